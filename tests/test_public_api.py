@@ -14,7 +14,7 @@ from pathlib import Path
 import attrs
 import pytest
 
-from xlapy.backend.lazy import lazy
+from xlapy.lazy import lazy
 
 ROOT = Path(__file__).parent.parent
 SNAPSHOT = Path(__file__).with_name("public_api.txt")

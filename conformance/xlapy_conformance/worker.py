@@ -18,11 +18,11 @@ import xlapy
 from xlapy.backend import BackendError, get_backend
 from xlapy.backend.compiler import takes_whole_graphs
 from xlapy.backend.errors import describe_exception
+from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError
 from xlapy.importers import parse
 from xlapy.ir import ELEMENT_TYPES, Array, Builder, ElementType, Function, TensorType
 from xlapy.runtime import Device
-from xlapy.runtime.target import Target
 from xlapy_conformance.case import is_literal
 from xlapy_conformance.encoding import Json, decode_arrays, encode_arrays
 from xlapy_conformance.outcomes import Outcome

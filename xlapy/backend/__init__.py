@@ -1,6 +1,6 @@
 """The backend contract: the four interfaces, ready-made parts for them, and discovery."""
 
-from xlapy.backend.archive import ArchiveError, pack, unpack
+from xlapy.archive.container import ArchiveError, pack, unpack
 from xlapy.backend.collectives import Collectives, Participant
 from xlapy.backend.compiler import AotCompilationOptions, Compiler
 from xlapy.backend.discovery import BackendStatus, get_backend, hookimpl, list_backends

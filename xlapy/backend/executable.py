@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from attrs import field, frozen
 
-from xlapy.backend.lazy import lazy
 from xlapy.backend.memory import DeviceBuffer
 from xlapy.backend.stream import Stream
 from xlapy.errors import UnsupportedError
 from xlapy.instructions.program import Program
 from xlapy.ir import Array
+from xlapy.lazy import lazy
 
 if TYPE_CHECKING:
     _default = property

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 import numpy as np
 from attrs import frozen
 
-from xlapy.backend.lazy import lazy
 from xlapy.backend.memory import DeviceBuffer, MemoryLedger, MemoryStatistics
 from xlapy.backend.stream import Stream, WorkerStream
 from xlapy.ir import Array
+from xlapy.lazy import lazy
 
 
 @frozen

@@ -13,9 +13,9 @@ from attrs import frozen
 
 from xlapy.backend.errors import BackendError, OutOfMemoryError
 from xlapy.backend.executor import DeviceDescription, StreamExecutor
-from xlapy.backend.lazy import lazy
 from xlapy.backend.memory import DeviceBuffer, MemoryLedger, MemoryStatistics
 from xlapy.ir import Array, TensorType
+from xlapy.lazy import lazy
 
 HOST_ALIGNMENT = 64
 

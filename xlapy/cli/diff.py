@@ -15,8 +15,8 @@ from xlapy.cli.array_files import encode_npz
 from xlapy.cli.destinations import check_new_folder, write_new_folder
 from xlapy.cli.output import json_option, print_json, progress
 from xlapy.cli.results import named_outputs
+from xlapy.diagnose.findings import Reproducer
 from xlapy.runtime.diff import diff as find_difference
-from xlapy.runtime.findings import Reproducer
 
 
 @click.command(epilog=options.INPUTS_HELP)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from xlapy.backend.errors import suggest
 from xlapy.cli.output import format_table
+from xlapy.compiler.blame import blaming
 from xlapy.errors import XlapyError
 from xlapy.files import write_atomically
 from xlapy.instructions import (
@@ -24,7 +25,6 @@ from xlapy.instructions import (
 )
 from xlapy.ir import Function
 from xlapy.runtime import Partition, Stages
-from xlapy.runtime.blame import blaming
 from xlapy.text import print_module
 
 _LARGEST_CONSTANT_SHOWN = 64

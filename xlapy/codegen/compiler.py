@@ -21,7 +21,6 @@ from xlapy.backend import (
     pack,
     unpack,
 )
-from xlapy.backend.lazy import lazy
 from xlapy.codegen.arithmetic import NATIVE_ELEMENTS, can_calculate
 from xlapy.codegen.chips import chip_objection, describe_chip
 from xlapy.codegen.dot_products import preferred_bytes
@@ -32,6 +31,7 @@ from xlapy.codegen.whole_program import ENTRY, RUN_STEPS_MODULE, render_program
 from xlapy.instructions.program import Program
 from xlapy.ir import Array, Function, Node, ops
 from xlapy.kernels import has_kernel, panel_width
+from xlapy.lazy import lazy
 from xlapy.passes import (
     PassOptions,
     channels_last,

@@ -11,6 +11,10 @@ from attrs import evolve, frozen
 
 from xlapy import passes
 from xlapy.backend import Backend, get_backend
+from xlapy.compiler.fitting import lower_within
+from xlapy.compiler.planner import declined_nodes
+from xlapy.compiler.subgraphs import extract
+from xlapy.compiler.target import Target
 from xlapy.errors import XlapyError
 from xlapy.importers import Model
 from xlapy.ir import Array, Builder, Module, Node, Op, Type, ops
@@ -23,10 +27,6 @@ from xlapy.quantize.recording import affordable_batch, record_profile
 from xlapy.quantize.report import QuantizeReport
 from xlapy.quantize.samples import Data, Samples, specialize_for
 from xlapy.runtime.api import as_model
-from xlapy.runtime.fitting import lower_within
-from xlapy.runtime.planner import declined_nodes
-from xlapy.runtime.subgraphs import extract
-from xlapy.runtime.target import Target
 
 #: The report's errors are measured on no more batches than this.
 _MEASURED_BATCHES = 8

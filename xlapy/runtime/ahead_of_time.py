@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 import numpy.typing as npt
 
 from xlapy.backend import AotCompilationOptions, Backend
+from xlapy.compiler.plan import HostStep
+from xlapy.compiler.settings import DEFAULT_BACKEND
 from xlapy.errors import UnsupportedError
 from xlapy.importers import Model
 from xlapy.ir import Function, Module, Type
 from xlapy.runtime.api import compile
-from xlapy.runtime.plan import HostStep
-from xlapy.runtime.settings import DEFAULT_BACKEND
 
 
 def compile_ahead_of_time(

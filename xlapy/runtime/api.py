@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from xlapy.backend import Backend, get_backend
+from xlapy.compiler.donation import Donate, resolve_donations
+from xlapy.compiler.fitting import check_precision
+from xlapy.compiler.settings import DEFAULT_BACKEND, Settings
 from xlapy.errors import XlapyError
 from xlapy.importers import Model
 from xlapy.importers.formats import is_tensorflow_object, load
 from xlapy.ir import Function, Module, ProcessGrid
 from xlapy.passes import PassOptions
 from xlapy.runtime.arguments import InputError, as_array
+from xlapy.runtime.buckets import make_buckets
 from xlapy.runtime.compiled import CompiledModel
 from xlapy.runtime.device import Device, DeviceArray, shared_device
-from xlapy.runtime.donation import Donate, resolve_donations
-from xlapy.runtime.fitting import check_precision
+from xlapy.runtime.model_file import Precompiled
 from xlapy.runtime.parallel import ParallelModel
-from xlapy.runtime.settings import DEFAULT_BACKEND, Settings
-from xlapy.runtime.shipping.buckets import make_buckets
-from xlapy.runtime.shipping.model_file import Precompiled
 
 
 def as_model(model: Model | Module | Function) -> Model:

@@ -14,6 +14,12 @@ import numpy.typing as npt
 from attrs import evolve
 
 from xlapy.backend import Backend, ProfileEvent
+from xlapy.compiler.cache import compile_through_cache
+from xlapy.compiler.programs import RestoredProgram, SavedProgram
+from xlapy.compiler.report import Report
+from xlapy.compiler.settings import Settings
+from xlapy.compiler.stages import Stages
+from xlapy.compiler.target import Target
 from xlapy.errors import XlapyError
 from xlapy.importers import Model, Signature
 from xlapy.ir import Array, TupleType, Type
@@ -25,22 +31,16 @@ from xlapy.runtime.arguments import (
     nest,
     values_of_static_inputs,
 )
+from xlapy.runtime.buckets import Buckets, Trim
 from xlapy.runtime.device import Device, shared_device
-from xlapy.runtime.report import Report
-from xlapy.runtime.runner import Environment, Runner
-from xlapy.runtime.settings import Settings
-from xlapy.runtime.shipping.buckets import Buckets, Trim
-from xlapy.runtime.shipping.cache import compile_through_cache
-from xlapy.runtime.shipping.model_file import (
+from xlapy.runtime.model_file import (
     Key,
     ModelFile,
     Precompiled,
     refuse_shape,
     specialization_key,
 )
-from xlapy.runtime.shipping.programs import RestoredProgram, SavedProgram
-from xlapy.runtime.stages import Stages
-from xlapy.runtime.target import Target
+from xlapy.runtime.runner import Environment, Runner
 
 _Entry = Callable[[Sequence[Any]], tuple[Any, ...]]
 _Compiled = Stages | RestoredProgram

@@ -24,9 +24,9 @@ from xlapy.backend import (
     get_backend,
 )
 from xlapy.backend.host import check_result
+from xlapy.compiler.blame import blaming
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, TensorType, ops
-from xlapy.runtime.blame import blaming
 from xlapy.runtime.pool import BufferPool
 
 _DLPACK_CPU = (1, 0)

@@ -16,18 +16,18 @@ from attrs import evolve, frozen
 
 from xlapy import passes
 from xlapy.backend import Backend, BackendError, DeviceError, OutOfMemoryError, get_backend
+from xlapy.compiler.plan import LaunchStep, Plan
+from xlapy.compiler.subgraphs import cheap_sources, extract, with_sources
+from xlapy.compiler.target import has_only_tensors, is_control_flow
+from xlapy.diagnose import rounding
+from xlapy.diagnose.findings import Difference, Reproducer, Verdict
 from xlapy.importers import Model
 from xlapy.ir import Array, Function, Module, Node, Value, evaluate, ops
 from xlapy.passes import PassOptions
-from xlapy.runtime import rounding
 from xlapy.runtime.api import as_model, compile
 from xlapy.runtime.arguments import bind_arguments, values_of_static_inputs
 from xlapy.runtime.compiled import CompiledModel
 from xlapy.runtime.device import Device
-from xlapy.runtime.findings import Difference, Reproducer, Verdict
-from xlapy.runtime.plan import LaunchStep, Plan
-from xlapy.runtime.subgraphs import cheap_sources, extract, with_sources
-from xlapy.runtime.target import has_only_tensors, is_control_flow
 
 #: The nodes of a loop run alone for this many iterations. The whole loop still runs later.
 _ITERATIONS_CHECKED = 3

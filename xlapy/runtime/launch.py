@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from xlapy.backend import DeviceBuffer, DeviceError, Executable, OutOfMemoryError, ProfileEvent
-from xlapy.runtime.blame import blame, blaming
+from xlapy.compiler.blame import blame, blaming
+from xlapy.compiler.partition import Partition
 from xlapy.runtime.device import Device, DeviceArray
-from xlapy.runtime.partition import Partition
 
 
 class Launch:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from xlapy import importers
-from xlapy.backend.lazy import lazy
+from xlapy.compiler.report import Report
 from xlapy.errors import XlapyError
+from xlapy.lazy import lazy
 from xlapy.runtime.api import compile
 from xlapy.runtime.compiled import CompiledModel
-from xlapy.runtime.report import Report
-from xlapy.runtime.shipping.model_file import Precompiled, is_model_file
+from xlapy.runtime.model_file import Precompiled, is_model_file
 
 
 class ShippedModel(Precompiled):

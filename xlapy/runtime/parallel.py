@@ -8,16 +8,16 @@ from typing import Any
 
 from attrs import evolve
 
+from xlapy.compiler.report import Report
+from xlapy.compiler.stages import Stages
 from xlapy.errors import XlapyError
 from xlapy.ir import ProcessGrid
 from xlapy.runtime.arguments import InputError, bind_arguments, nest
 from xlapy.runtime.compiled import CompiledModel
 from xlapy.runtime.device import Device
 from xlapy.runtime.donation import consume, separate
-from xlapy.runtime.meetings import ParallelRun
-from xlapy.runtime.report import Report
+from xlapy.runtime.rendezvous import ParallelRun
 from xlapy.runtime.runner import Environment, Runner
-from xlapy.runtime.stages import Stages
 
 
 class ParallelModel:

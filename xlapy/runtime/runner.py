@@ -14,14 +14,14 @@ from attrs import evolve, frozen
 from xlapy.backend import Backend, BackendError, DeviceError, Feed, ProfileEvent
 from xlapy.backend.errors import describe_exception
 from xlapy.backend.host import check_result
+from xlapy.compiler.plan import HostStep, LaunchStep, Plan, Step
+from xlapy.compiler.settings import Settings
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, Node, Value, ops
 from xlapy.runtime.device import Device, DeviceArray, shared_device
 from xlapy.runtime.donation import consume, separate
 from xlapy.runtime.launch import Launch
-from xlapy.runtime.meetings import Meeting, Process
-from xlapy.runtime.plan import HostStep, LaunchStep, Plan, Step
-from xlapy.runtime.settings import Settings
+from xlapy.runtime.rendezvous import Meeting, Process
 
 
 @frozen

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 from attrs import evolve
 
+from xlapy.compiler.target import Target
 from xlapy.ir import Builder, Function, Value, ops
 from xlapy.passes import is_free
-from xlapy.runtime.target import Target
 from xlapy_conformance.case import without_dead_nodes
 
 

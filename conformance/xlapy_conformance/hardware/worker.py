@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 import xlapy
+from xlapy.compiler.fitting import holds
 from xlapy.errors import UnsupportedError
 from xlapy.importers import parse
 from xlapy.ir import Array, Function, TensorType
-from xlapy.runtime.fitting import holds
 from xlapy_conformance.encoding import Json, decode_arrays, encode_arrays
 from xlapy_conformance.hardware.packing import keeping, results_of_one_launch, side_by_side
 from xlapy_conformance.outcomes import Outcome

@@ -14,15 +14,15 @@ from attrs import evolve
 from hypothesis import strategies as st
 
 import xlapy
+from xlapy.archive.encoding import digest_of
 from xlapy.backend import DeviceBuffer, Executable, pack, unpack
-from xlapy.backend.encoding import digest_of
+from xlapy.compiler.partition import Partition
+from xlapy.compiler.programs import Maker
+from xlapy.compiler.sources import fingerprint
+from xlapy.compiler.store import Store
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.ir import I32, Array, Builder, ElementType, TensorType, Value, ops
 from xlapy.runtime import Device
-from xlapy.runtime.partition import Partition
-from xlapy.runtime.shipping.programs import Maker
-from xlapy.runtime.shipping.sources import fingerprint
-from xlapy.runtime.shipping.store import Store
 from xlapy.text import print_module
 from xlapy_conformance.case import Case
 from xlapy_conformance.interface.memory import read

@@ -17,8 +17,8 @@ from xlapy.errors import LimitError, UnsupportedError, XlapyError
 from xlapy.importers import Model
 from xlapy.ir import Array, TensorType
 from xlapy.runtime import CompiledModel
-from xlapy.runtime.shipping.buckets import Trim
-from xlapy.runtime.shipping.model_file import Precompiled, refuse_shape
+from xlapy.runtime.buckets import Trim
+from xlapy.runtime.model_file import Precompiled, refuse_shape
 from xlapy.serving.batching import BatchQueue, call_now
 from xlapy.serving.servables.interface import LoadContext, SignatureDef, Tensors, TensorSpec
 from xlapy.serving.servables.probing import mixes_rows, sample_inputs

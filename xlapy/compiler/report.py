@@ -8,12 +8,12 @@ from typing import Any
 
 from attrs import asdict, field, frozen
 
+from xlapy.compiler.grouping import total_bytes
+from xlapy.compiler.plan import HostStep, LaunchStep, Plan
+from xlapy.compiler.planner import Exile
 from xlapy.instructions import peak_live_bytes
 from xlapy.ir import Function, Op, Value, ops
 from xlapy.passes import is_free
-from xlapy.runtime.grouping import total_bytes
-from xlapy.runtime.plan import HostStep, LaunchStep, Plan
-from xlapy.runtime.planner import Exile
 
 REPORT_VERSION = 1
 _HOST_REASONS: dict[type[Op], str] = {

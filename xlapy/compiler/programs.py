@@ -10,16 +10,16 @@ from importlib import metadata
 from attrs import evolve, frozen
 
 from xlapy.backend import ArchiveError, get_backend
+from xlapy.compiler.blame import blaming
+from xlapy.compiler.partition import Partition
+from xlapy.compiler.plan import HostStep, LaunchStep, Plan, Step
+from xlapy.compiler.report import NodeNote, Placement, Report
+from xlapy.compiler.restored import restore_executable
+from xlapy.compiler.settings import Settings
+from xlapy.compiler.stages import Stages
+from xlapy.compiler.target import Target
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, Builder, Function, MultiResultOp, TensorType, Type, Value, ops
-from xlapy.runtime.blame import blaming
-from xlapy.runtime.partition import Partition
-from xlapy.runtime.plan import HostStep, LaunchStep, Plan, Step
-from xlapy.runtime.report import NodeNote, Placement, Report
-from xlapy.runtime.restored import restore_executable
-from xlapy.runtime.settings import Settings
-from xlapy.runtime.stages import Stages
-from xlapy.runtime.target import Target
 
 
 @cache

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from xlapy.compiler.blame import blaming
+from xlapy.compiler.grouping import Side, total_bytes
+from xlapy.compiler.target import Target, is_control_flow
 from xlapy.ir import Node, Value, ops
 from xlapy.ir.ops.quantized_group import computed_by
 from xlapy.passes import is_free
-from xlapy.runtime.blame import blaming
-from xlapy.runtime.grouping import Side, total_bytes
-from xlapy.runtime.target import Target, is_control_flow
 
 #: Operations a second, assumed for a backend whose `estimate_cost` has no answer.
 NOMINAL_DEVICE_RATE = 1e11

@@ -8,11 +8,11 @@ from attrs import frozen
 
 from xlapy import passes
 from xlapy.backend import Backend, BackendError, Collectives, Compiler
+from xlapy.compiler.blame import blame, blaming
+from xlapy.compiler.fitting import apply_layout, lower_within
+from xlapy.compiler.quantized import integer_lowerings
 from xlapy.ir import Builder, Function, Node, Op, TensorType, ops
 from xlapy.passes import PassOptions, Replacement, Rule
-from xlapy.runtime.blame import blame, blaming
-from xlapy.runtime.fitting import apply_layout, lower_within
-from xlapy.runtime.quantized import integer_lowerings
 
 
 def is_control_flow(node: Node) -> bool:

@@ -10,17 +10,17 @@ from typing import NoReturn, Self
 
 from attrs import field, frozen
 
+from xlapy.archive.container import MAGIC, read_aligned
 from xlapy.backend import ArchiveError, Backend, get_backend, pack, unpack
-from xlapy.backend.archive import MAGIC, read_aligned
+from xlapy.compiler.programs import PROGRAM_CLASSES, RestoredProgram, SavedProgram
+from xlapy.compiler.settings import Settings
+from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.files import write_atomically
 from xlapy.importers import Input, Model, Signature
 from xlapy.ir import Array, Type, ops
 from xlapy.runtime.arguments import InputError
-from xlapy.runtime.settings import Settings
-from xlapy.runtime.shipping.buckets import Buckets, Dimension
-from xlapy.runtime.shipping.programs import PROGRAM_CLASSES, RestoredProgram, SavedProgram
-from xlapy.runtime.target import Target
+from xlapy.runtime.buckets import Buckets, Dimension
 
 SUFFIX = ".xlapy"
 #: The input types, and then the position and bytes of each input that decides a shape.

@@ -8,13 +8,13 @@ from typing import Any
 from attrs import asdict, evolve, frozen
 
 from xlapy import passes
+from xlapy.compiler.costs import operation_count
+from xlapy.compiler.planner import declined_nodes
+from xlapy.compiler.report import op_label
+from xlapy.compiler.subgraphs import extract
+from xlapy.compiler.target import Target
 from xlapy.ir import Function, Node, Op, Type
 from xlapy.passes import Rule
-from xlapy.runtime.costs import operation_count
-from xlapy.runtime.planner import declined_nodes
-from xlapy.runtime.report import op_label
-from xlapy.runtime.subgraphs import extract
-from xlapy.runtime.target import Target
 
 
 @frozen

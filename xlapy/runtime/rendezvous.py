@@ -16,9 +16,9 @@ from typing import Any, TypeAlias
 from attrs import frozen
 
 from xlapy.backend import Collectives, DeviceError, Participant
+from xlapy.compiler.blame import blaming
 from xlapy.errors import XlapyError
 from xlapy.ir import Node, ProcessGrid, ops
-from xlapy.runtime.blame import blaming
 from xlapy.runtime.device import Device, DeviceArray
 from xlapy.threads import submit_or_run
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xlapy.backend import ArchiveError, BackendError, DeviceBuffer, Executable, Stream
+from xlapy.compiler.blame import blaming
+from xlapy.compiler.target import Target
 from xlapy.ir import Array
-from xlapy.runtime.blame import blaming
-from xlapy.runtime.target import Target
 
 _DELEGATED = ("execute", "listings", "profile", "serialize_code")
 

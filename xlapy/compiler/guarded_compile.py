@@ -19,13 +19,13 @@ import threading
 from collections.abc import Iterator
 from typing import IO, Any, NoReturn
 
+from xlapy.archive.container import assemble
+from xlapy.archive.encoding import Encoder
 from xlapy.backend import BackendError, Compiler, RejectedError, get_backend, pack, unpack
-from xlapy.backend.archive import assemble
-from xlapy.backend.encoding import Encoder
 from xlapy.backend.errors import describe_exception
+from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.ir import Function
-from xlapy.runtime.target import Target
 
 #: What happened, as a word, and then its details. See `outcome_of`.
 Outcome = tuple[Any, ...]

@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 from attrs import evolve, frozen
 
-from xlapy.backend.lazy import lazy
+from xlapy.compiler.costs import is_unprofitable_loop, unprofitable_islands
+from xlapy.compiler.grouping import Side, group_nodes
+from xlapy.compiler.partition import Partition
+from xlapy.compiler.plan import HostStep, LaunchStep, Plan, Step
+from xlapy.compiler.subgraphs import cheap_sources, extract, with_sources
+from xlapy.compiler.target import Target, has_only_tensors, is_control_flow
 from xlapy.errors import UnsupportedError
 from xlapy.ir import Builder, Function, Node, TensorType, Value, ops
+from xlapy.lazy import lazy
 from xlapy.passes import PassOptions, is_free
-from xlapy.runtime.costs import is_unprofitable_loop, unprofitable_islands
-from xlapy.runtime.grouping import Side, group_nodes
-from xlapy.runtime.partition import Partition
-from xlapy.runtime.plan import HostStep, LaunchStep, Plan, Step
-from xlapy.runtime.subgraphs import cheap_sources, extract, with_sources
-from xlapy.runtime.target import Target, has_only_tensors, is_control_flow
 
 _LOOP_REASON = "the supported part of the loop is not worth transfers on every iteration"
 _ISLAND_REASON = "supported, but too little work to be worth the transfers"

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from attrs import frozen
 
+from xlapy.compiler.partition import Partition
 from xlapy.ir import Node, Value
-from xlapy.runtime.partition import Partition
 
 
 @frozen(eq=False)

@@ -8,13 +8,13 @@ import numpy as np
 
 from xlapy import passes
 from xlapy.backend import Capabilities, RescaleRule
+from xlapy.compiler.fitting import apply_layout, holds
 from xlapy.ir import F32, I32, Builder, Function, Node, Value, ops
 from xlapy.ir.ops.quantized import centred
 from xlapy.ir.ops.quantized_group import Pool, pool_of
 from xlapy.passes import PassOptions, Supports
 from xlapy.passes.integer_layers import group_integer_layers
 from xlapy.passes.quantized_groups import group_quantized
-from xlapy.runtime.fitting import apply_layout, holds
 
 
 def offer_groups(

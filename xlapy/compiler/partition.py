@@ -8,13 +8,13 @@ from collections.abc import Mapping
 
 from xlapy.backend import BackendError, Executable
 from xlapy.backend.compiler import takes_whole_graphs
-from xlapy.backend.lazy import lazy
+from xlapy.compiler.blame import blaming
+from xlapy.compiler.graph_compiler import compile_graph
+from xlapy.compiler.target import Target
 from xlapy.instructions import Program, build_program
 from xlapy.ir import Array, Builder, Function, Node, TensorType, Value, ops
+from xlapy.lazy import lazy
 from xlapy.passes import PassOptions, rewrite
-from xlapy.runtime.blame import blaming
-from xlapy.runtime.graph_compiler import compile_graph
-from xlapy.runtime.target import Target
 
 #: Smaller constants are not worth sharing.
 _SHARED_CONSTANT_BYTES = 4096

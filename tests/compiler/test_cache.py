@@ -12,8 +12,8 @@ from tests.support.cli import shell
 from tests.support.strict_device import install_strict
 from xlapy import Builder
 from xlapy.backend import get_backend
+from xlapy.compiler import sources
 from xlapy.passes import PassOptions
-from xlapy.runtime.shipping import sources
 
 X = np.ones((2, 160), np.float32)
 
@@ -109,7 +109,7 @@ def xlapy_backend():
     return evolve(strict_device.xlapy_backend(), make_compiler=Edited)
 """
 COMPILE = """import xlapy
-from xlapy.runtime.shipping import sources
+from xlapy.compiler import sources
 real = sources._stamp_package
 sources._stamp_package = lambda name: real(name) if name == "edited" else name
 build = xlapy.Builder()

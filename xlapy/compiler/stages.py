@@ -10,21 +10,21 @@ from attrs import evolve
 
 from xlapy import passes
 from xlapy.backend import get_backend
-from xlapy.backend.lazy import lazy
+from xlapy.compiler.donation import pair_donations
+from xlapy.compiler.fitting import holds, plan_narrowing
+from xlapy.compiler.missing import MissingOp, rank_missing_ops
+from xlapy.compiler.partition import Partition
+from xlapy.compiler.plan import Plan
+from xlapy.compiler.planner import Exile, Planner
+from xlapy.compiler.quantized import offer_groups
+from xlapy.compiler.rejection import PartitionCompiler
+from xlapy.compiler.report import Report, build_report
+from xlapy.compiler.settings import DEFAULT_BACKEND, Settings
+from xlapy.compiler.target import Target, has_only_tensors
 from xlapy.errors import LimitError
 from xlapy.ir import Builder, Function, Node, TensorType, TokenType, Type, Value, ops
+from xlapy.lazy import lazy
 from xlapy.passes.fitting.precision import Narrowing
-from xlapy.runtime.donation import pair_donations
-from xlapy.runtime.fitting import holds, plan_narrowing
-from xlapy.runtime.missing import MissingOp, rank_missing_ops
-from xlapy.runtime.partition import Partition
-from xlapy.runtime.plan import Plan
-from xlapy.runtime.planner import Exile, Planner
-from xlapy.runtime.quantized import offer_groups
-from xlapy.runtime.rejection import PartitionCompiler
-from xlapy.runtime.report import Report, build_report
-from xlapy.runtime.settings import DEFAULT_BACKEND, Settings
-from xlapy.runtime.target import Target, has_only_tensors
 
 #: No machine addresses more, and sums of such sizes still fit a code generator's 64 bits.
 MAX_TENSOR_BYTES = 1 << 47

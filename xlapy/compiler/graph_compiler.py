@@ -8,11 +8,11 @@ import tempfile
 
 from xlapy.backend import BackendError, Executable, OutOfMemoryError, RejectedError
 from xlapy.backend.errors import describe_exception
+from xlapy.compiler.guarded_compile import compile_elsewhere
+from xlapy.compiler.restored import restore_executable
+from xlapy.compiler.target import Target
 from xlapy.errors import LimitError, UnsupportedError, XlapyError
 from xlapy.ir import Function
-from xlapy.runtime.guarded_compile import compile_elsewhere
-from xlapy.runtime.restored import restore_executable
-from xlapy.runtime.target import Target
 from xlapy.text import print_module
 
 

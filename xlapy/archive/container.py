@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from xlapy.backend.encoding import Decoder, Encoder, digest_of
+from xlapy.archive.encoding import Decoder, Encoder, digest_of
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, aligned_empty
 

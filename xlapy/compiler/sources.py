@@ -9,10 +9,10 @@ import time
 from collections.abc import Iterator
 from functools import cache
 
+from xlapy.archive.encoding import digest_of
 from xlapy.backend import get_backend
-from xlapy.backend.encoding import digest_of
+from xlapy.compiler.target import Target
 from xlapy.errors import XlapyError
-from xlapy.runtime.target import Target
 
 #: About when this process began to import things.
 _STARTED_NS = time.time_ns() - time.process_time_ns()

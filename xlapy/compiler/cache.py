@@ -8,17 +8,17 @@ import weakref
 
 from attrs import evolve
 
+from xlapy.archive.container import assemble
+from xlapy.archive.encoding import Encoder, digest_of
 from xlapy.backend import ArchiveError, Compiler, get_backend, unpack
-from xlapy.backend.archive import assemble
-from xlapy.backend.encoding import Encoder, digest_of
+from xlapy.compiler.programs import PROGRAM_CLASSES, Maker, RestoredProgram, SavedProgram
+from xlapy.compiler.settings import DEFAULT_BACKEND
+from xlapy.compiler.sources import fingerprint
+from xlapy.compiler.stages import Stages
+from xlapy.compiler.store import Store
+from xlapy.compiler.target import Target
 from xlapy.errors import XlapyError
 from xlapy.ir import Array
-from xlapy.runtime.settings import DEFAULT_BACKEND
-from xlapy.runtime.shipping.programs import PROGRAM_CLASSES, Maker, RestoredProgram, SavedProgram
-from xlapy.runtime.shipping.sources import fingerprint
-from xlapy.runtime.shipping.store import Store
-from xlapy.runtime.stages import Stages
-from xlapy.runtime.target import Target
 
 ORIGIN = "the compile cache"
 #: A blob this large has a file of its own, which every shape of the model shares.

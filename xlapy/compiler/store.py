@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-from xlapy.backend.archive import FORMAT_VERSION, read_aligned
+from xlapy.archive.container import FORMAT_VERSION, read_aligned
 from xlapy.backend.options import parse_size
 from xlapy.errors import XlapyError
 from xlapy.files import write_atomically

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from attrs import evolve, frozen
 
 from xlapy.backend import RejectedError
+from xlapy.compiler.partition import Partition
+from xlapy.compiler.plan import HostStep, LaunchStep, Plan, Step
+from xlapy.compiler.planner import Exile, UnsupportedNodesError
+from xlapy.compiler.subgraphs import cheap_sources, extract, with_sources
+from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError
 from xlapy.ir import Function, Node, Value
 from xlapy.passes import PassOptions
-from xlapy.runtime.partition import Partition
-from xlapy.runtime.plan import HostStep, LaunchStep, Plan, Step
-from xlapy.runtime.planner import Exile, UnsupportedNodesError
-from xlapy.runtime.subgraphs import cheap_sources, extract, with_sources
-from xlapy.runtime.target import Target
 
 
 def _rejection(partition: Partition) -> RejectedError | None:

@@ -9,10 +9,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from xlapy.compiler.costs import operation_count
 from xlapy.ir import Array, ElementType, Function, Kind, Node, TensorType, Value, evaluate, ops
 from xlapy.ir.accuracy import ULP_BOUNDS
 from xlapy.ir.numerics import convert, widest
-from xlapy.runtime.costs import operation_count
 
 _EXACT_OPS = (
     *(ops.Constant, ops.Iota, ops.BroadcastInDim, ops.Reshape, ops.Reinterpret, ops.Transpose),

@@ -1,0 +1,1 @@
+"""The stored formats: stable tags, named fields and migrations."""

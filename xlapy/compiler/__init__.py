@@ -1,0 +1,1 @@
+"""From a graph to a `CompiledProgram`: the pipeline, partitioning, fallback and the cache."""

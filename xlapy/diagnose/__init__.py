@@ -1,0 +1,1 @@
+"""Finds out why a backend gives a wrong value."""

@@ -1,1 +1,0 @@
-"""Compiled code that outlives the process: `.xlapy` files, the disk cache, and buckets."""
