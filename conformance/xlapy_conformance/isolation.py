@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
-import os
 import signal
-import subprocess
-import sys
-import tempfile
-import threading
 import time
-from typing import IO, Any
+from typing import Any
 
+from xlapy.child import Child, ChildError, HungError
 from xlapy.errors import XlapyError
 from xlapy_conformance.encoding import Json
 from xlapy_conformance.outcomes import Outcome
@@ -45,20 +40,25 @@ class IsolatedBackend:
         #: By `time.monotonic`. No request outlasts it.
         self.deadline = deadline
         self._cache = cache
-        self._process: subprocess.Popen[bytes] | None = None
-        self._log: IO[bytes] | None = None
+        self._worker: Child | None = None
 
     def ask(self, request: str, timeout: float, **fields: Any) -> Json:
         """The worker's reply. It has an `outcome` that fails if the worker died or hung."""
         self.check_deadline()
-        if self._process is None:
-            self._start()
+        if (worker := self._worker) is None:
+            worker = self._worker = Child.worker(
+                self.module,
+                self.spec,
+                name="the process",
+                environment={"XLAPY_CACHE": self._cache},
+                may_dump_core=True,
+            )
             opening = {"request": "open", "device": request not in _DEVICELESS}
-            opened = self._exchange(opening | {"timeout": max(timeout, _START_SECONDS)})
+            opened = self._exchange(worker, opening, max(timeout, _START_SECONDS))
             if opened["outcome"] != Outcome.NATIVE:
                 self.close()
                 return opened
-        reply = self._exchange({"request": request, "timeout": timeout, **fields})
+        reply = self._exchange(worker, {"request": request, **fields}, timeout)
         if reply.get("restart"):
             self.close()
         return reply
@@ -69,73 +69,42 @@ class IsolatedBackend:
 
     def kill(self) -> None:
         """End the request that another thread waits for."""
-        if process := self._process:
-            process.kill()
+        if worker := self._worker:
+            worker.interrupt()
 
-    def _start(self) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", self.module, self.spec],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            # A plugin is found wherever this process would find it.
-            env=os.environ
-            | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "XLAPY_CACHE": self._cache},
-        )
-
-    def _exchange(self, request: Json) -> Json:
-        process, log = self._process, self._log
-        assert process and process.stdin and process.stdout and log
-        log.seek(0)
-        log.truncate()
-        patience = min(request["timeout"] + _GRACE_SECONDS, self.deadline - time.monotonic())
-        watchdog = threading.Timer(patience, process.kill)
-        watchdog.start()
+    def _exchange(self, worker: Child, request: Json, timeout: float) -> Json:
+        patience = min(timeout + _GRACE_SECONDS, self.deadline - time.monotonic())
         try:
-            with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(json.dumps(request).encode() + b"\n")
-                process.stdin.flush()
-            line = process.stdout.readline()
-            if line.endswith(b"\n"):
-                return dict(json.loads(line))
-            status = process.wait()
-            killed = watchdog.finished.wait(0.05)
+            (reply,) = worker.ask(
+                json.dumps(request).encode(), timeout=patience, own_timeout=timeout
+            )
+        except ChildError as error:
+            self.close()
+            if error.status in (None, -signal.SIGKILL):
+                self.check_deadline()
+            return _post_mortem(error, timeout)
         except BaseException:
             self.close()
             raise
-        finally:
-            watchdog.cancel()
-        log.seek(0)
-        output = log.read().decode(errors="replace")
-        self.close()
-        if status == -signal.SIGKILL:
-            self.check_deadline()
-        return _post_mortem(status, output, killed, request["timeout"])
+        worker.messages()  # They have no bearing on a later crash.
+        return dict(json.loads(reply))
 
     def close(self) -> None:
-        process, log, self._process, self._log = self._process, self._log, None, None
-        if process is None or log is None:
-            return
-        assert process.stdin and process.stdout
-        with contextlib.suppress(OSError):
-            process.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(1)
-        process.kill()
-        process.wait()
-        process.stdout.close()
-        log.close()
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close(grace=1)  # The backend may want to release its device.
 
 
-def _post_mortem(status: int, output: str, killed: bool, timeout: float) -> Json:
-    lines = [line for line in output.splitlines() if line.strip()]
+def _post_mortem(error: ChildError, timeout: float) -> Json:
+    lines = [line for line in error.output.splitlines() if line.strip()]
     # The stacks that faulthandler writes start with one of these.
     marks = [n for n, line in enumerate(lines) if line.startswith(("Timeout (", "Fatal Python"))]
-    timed_out = killed or (bool(marks) and lines[marks[-1]].startswith("Timeout ("))
+    timed_out = bool(marks) and lines[marks[-1]].startswith("Timeout (")
     shown = lines[max(marks[-1] - 3, 0) :][:_LOG_LINES] if marks else lines[-_LOG_LINES:]
-    if timed_out:
+    if timed_out or isinstance(error, HungError):
         outcome, cause = Outcome.HUNG, f"no answer in {timeout:g} seconds"
+    elif (status := error.status) is None:
+        outcome, cause = Outcome.CRASHED, str(error)
     elif status < 0:
         outcome, cause = Outcome.CRASHED, f"the process died: {signal.strsignal(-status)}"
     else:

@@ -1,12 +1,11 @@
-"""The process that holds the backend. It answers one JSON line with another, until it dies."""
+"""The job of the process that holds the backend. It answers JSON with JSON, until it dies."""
 
 from __future__ import annotations
 
 import faulthandler
 import json
-import os
-import sys
 import traceback
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -168,22 +167,7 @@ def _answer(worker: Worker, request: Json) -> Json:
         return {"outcome": Outcome.CRASHED, "message": "\n".join(lines), "frames": "".join(frames)}
 
 
-def serve(kind: type[Worker]) -> None:
-    # Whatever a backend prints or reads, the conversation with the kit stays out of its way.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+def start(spec: str, kind: type[Worker] = Worker) -> Callable[[bytes], list[bytes]]:
     faulthandler.enable()
-    worker = kind(sys.argv[1])
-    for line in requests:
-        request = json.loads(line)
-        # This timer needs no GIL, and ends a hung worker even if the kit itself is gone.
-        faulthandler.dump_traceback_later(request.pop("timeout"), exit=True)
-        reply = _answer(worker, request)
-        faulthandler.cancel_dump_traceback_later()
-        replies.write(json.dumps(reply).encode() + b"\n")
-        replies.flush()
-
-
-if __name__ == "__main__":
-    serve(Worker)
+    worker = kind(spec)
+    return lambda request: [json.dumps(_answer(worker, json.loads(request))).encode()]

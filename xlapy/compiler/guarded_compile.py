@@ -7,22 +7,18 @@ interpreter cannot load is forked.
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import faulthandler
 import os
 import pkgutil
 import signal
-import subprocess
 import sys
-import threading
-from collections.abc import Iterator
-from typing import IO, Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 from xlapy.archive.container import assemble
 from xlapy.archive.encoding import Encoder
 from xlapy.backend import BackendError, Compiler, RejectedError, get_backend, pack, unpack
 from xlapy.backend.errors import describe_exception
+from xlapy.child import Child, ChildError, HungError, IdleWorkers
 from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.ir import Function
@@ -32,8 +28,9 @@ Outcome = tuple[Any, ...]
 
 #: Loading the backend counts against this, and not against its `compile_timeout`.
 _START_SECONDS = 300
-#: A worker whose parent is gone ends itself this long after the timeout.
-_GRACE_SECONDS = 10
+_NAME = "its compiler"
+#: Each is kept under the backend and the surroundings that it started with.
+_idle = IdleWorkers(most=4)
 
 
 def outcome_of(compiler: Compiler, function: Function) -> Outcome:
@@ -50,127 +47,16 @@ def outcome_of(compiler: Compiler, function: Function) -> Outcome:
 
 def compile_elsewhere(target: Target, function: Function, timeout: float) -> Outcome | None:
     """None if there is no way to make such a process."""
-    if outcome := _ask_a_worker(target, function, timeout):
-        return outcome
-    return _ask_a_fork(target, function, timeout) if hasattr(os, "fork") else None
-
-
-def _send(pipe: IO[bytes], data: bytes) -> None:
-    pipe.write(len(data).to_bytes(8, "little"))
-    pipe.write(data)
-    pipe.flush()
-
-
-def _receive(pipe: IO[bytes]) -> bytes:
-    """Empty if the other end is gone."""
-    size = int.from_bytes(pipe.read(8), "little")
-    data = pipe.read(size)
-    return data if len(data) == size else b""
-
-
-def _kill(pid: int) -> None:
-    """It leads a group of its own, so any tool that it started ends too."""
-    for kill in filter(None, (getattr(os, "killpg", None), os.kill)):
-        with contextlib.suppress(OSError):
-            kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-
-
-@contextlib.contextmanager
-def _watched(pid: int, seconds: float) -> Iterator[None]:
-    """Ends the process after that time, which closes its pipes, or if the caller is interrupted."""
-    expired = threading.Event()
-
-    def expire() -> None:
-        expired.set()
-        _kill(pid)
-
-    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
-    timer.daemon = True
-    timer.start()
     try:
-        yield
-    except BaseException:
-        _kill(pid)
-        raise
-    finally:
-        timer.cancel()
-    if expired.is_set():
-        raise BackendError(f"its compiler hung, and was stopped after {seconds:g} s")
-
-
-def _death(status: int) -> BackendError:
-    if status < 0:
-        return BackendError(f"its compiler crashed ({signal.strsignal(-status)})")
-    return BackendError(f"its compiler ended its process, with status {status}")
-
-
-class _Worker:
-    def __init__(self, spec: str) -> None:
-        # It must find the packages that this process found, however it did.
-        path = [each for each in sys.path if isinstance(each, str)]
-        start = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.serve()"
-        command, pipe = [sys.executable, "-c", start, spec, *path], subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
-
-    @property
-    def is_running(self) -> bool:
-        return self._process.poll() is None
-
-    def ask(self, seconds: float, *request: bytes) -> Outcome:
-        process, answer = self._process, b""
-        assert process.stdin and process.stdout
-        try:
-            with _watched(process.pid, seconds):
-                with contextlib.suppress(OSError):  # It died, and its status says how.
-                    for frame in request:
-                        _send(process.stdin, frame)
-                    answer = _receive(process.stdout)
-                status = None if answer else process.wait()
-            if status is not None:
-                raise _death(status)
-        except BaseException:
-            self.close()
-            raise
-        return tuple(unpack(answer))
-
-    def close(self) -> None:
-        if self.is_running:
-            _kill(self._process.pid)
-        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
-            with contextlib.suppress(OSError):
-                pipe.close()
-        self._process.wait()
-
-
-#: Each idle worker, after the backend and the surroundings that it started with.
-_idle: list[tuple[object, _Worker]] = []
-_idle_lock = threading.Lock()
-_MAX_IDLE = 4
-
-
-def _take(key: object) -> _Worker | None:
-    with _idle_lock:
-        found = next((pair for pair in _idle if pair[0] == key and pair[1].is_running), None)
-        if found:
-            _idle.remove(found)
-    return found[1] if found else None
-
-
-def _keep(key: object, worker: _Worker) -> None:
-    with _idle_lock:
-        _idle.append((key, worker))
-        while len(_idle) > _MAX_IDLE:
-            _idle.pop(0)[1].close()
-
-
-@atexit.register
-def _close_idle() -> None:
-    while _idle:
-        _idle.pop()[1].close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+        if outcome := _ask_a_worker(target, function, timeout):
+            return outcome
+        return _ask_a_fork(target, function, timeout) if hasattr(os, "fork") else None
+    except HungError:
+        raise BackendError(f"{_NAME} hung, and was stopped after {timeout:g} s") from None
+    except ChildError as error:
+        if error.status is not None and error.status < 0:
+            raise BackendError(f"{_NAME} crashed ({signal.strsignal(-error.status)})") from None
+        raise BackendError(str(error)) from None
 
 
 def _ask_a_worker(target: Target, function: Function, timeout: float) -> Outcome | None:
@@ -181,35 +67,34 @@ def _ask_a_worker(target: Target, function: Function, timeout: float) -> Outcome
             return None
         graph = assemble(encoder.encode(function), encoder.blobs)
         key = spec, os.getcwd(), dict(os.environ), list(sys.path)
-        if (worker := _take(key)) is None:
-            worker = _Worker(spec)
-            worker.ask(_START_SECONDS)
+        if (worker := _idle.take(key)) is None:
+            worker = Child.worker(
+                __name__, spec, name=_NAME, shares_stderr=True, may_dump_core=True
+            )
+            worker.ask(timeout=_START_SECONDS)
     except (XlapyError, OSError):
         return None
     classes = [f"{each.__module__}:{each.__qualname__}" for each in encoder.classes]
-    outcome = worker.ask(timeout, pack((float(timeout), classes)), graph)
+    (reply,) = worker.ask(pack(classes), graph, timeout=timeout)
+    outcome = tuple(unpack(reply))
     if outcome[0] == "failed":
         worker.close()  # Whatever state the failure left must not reach the next compile.
     else:
-        _keep(key, worker)
+        _idle.keep(worker, key)
     return None if outcome[0] == "unreadable" else outcome
 
 
-def serve() -> None:
-    # Whatever the compiler prints or reads, the conversation stays out of its way.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+def start(spec: str) -> Callable[..., list[bytes]]:
+    """The worker's job. A request with no frames only shows that the backend has loaded."""
     try:
-        compiler = get_backend(sys.argv[1]).create_compiler()
+        compiler = get_backend(spec).create_compiler()
     except XlapyError:
         sys.exit(1)
-    _send(replies, pack(["ready"]))
-    while header := _receive(requests):
-        timeout, names = unpack(header)
-        faulthandler.dump_traceback_later(min(timeout + _GRACE_SECONDS, 1e8), exit=True)
-        _send(replies, pack(_answer(compiler, _receive(requests), names)))
-        faulthandler.cancel_dump_traceback_later()
+
+    def answer(*request: bytes) -> list[bytes]:
+        return [pack(_answer(compiler, request[1], unpack(request[0])))] if request else []
+
+    return answer
 
 
 def _answer(compiler: Compiler, graph: bytes, class_names: list[str]) -> Outcome:
@@ -221,29 +106,6 @@ def _answer(compiler: Compiler, graph: bytes, class_names: list[str]) -> Outcome
 
 
 def _ask_a_fork(target: Target, function: Function, timeout: float) -> Outcome:
-    reading, writing = os.pipe()
-    with open(reading, "rb") as answers:
-        with open(writing, "wb") as pipe:
-            if (child := os.fork()) == 0:
-                _be_the_fork(target.compiler, function, pipe)
-        status = None
-        try:
-            with _watched(child, timeout):
-                answer = _receive(answers)
-                status = os.waitpid(child, 0)[1]
-        finally:
-            if status is None:
-                os.waitpid(child, 0)
-    if not answer:
-        raise _death(os.waitstatus_to_exitcode(status))
-    return tuple(unpack(answer))
-
-
-def _be_the_fork(compiler: Compiler, function: Function, pipe: IO[bytes]) -> NoReturn:
-    status = 1
-    try:
-        os.setpgid(0, 0)
-        _send(pipe, pack(outcome_of(compiler, function)))
-        status = 0
-    finally:
-        os._exit(status)
+    compiler = target.compiler
+    fork = Child(lambda: [pack(outcome_of(compiler, function))], _NAME, may_dump_core=True)
+    return tuple(unpack(fork.reply_of_fork(timeout)[0]))

@@ -6,10 +6,10 @@ The decoder is native code that can abort on corrupt input, so it runs in a proc
 from __future__ import annotations
 
 import importlib.util
-import subprocess
-import sys
+from contextlib import closing
 from pathlib import Path
 
+from xlapy.child import Child, ChildError
 from xlapy.errors import UnsupportedError, XlapyError
 
 MAGIC = b"ML\xefR"
@@ -24,15 +24,15 @@ def to_text(data: bytes, filename: str) -> str:
             f"{filename} is MLIR bytecode, which needs the jax extra: pip install 'xlapy[jax]'"
         )
     seconds = _SECONDS_TO_START + len(data) // _SLOWEST_BYTES_PER_SECOND
-    # -P keeps this folder off the worker's path, where its files would hide other modules.
-    command = [sys.executable, "-P", str(_WORKER)]
     try:
-        done = subprocess.run(command, input=data, capture_output=True, timeout=seconds)
-    except subprocess.TimeoutExpired:
-        reason = f"the decoder did not finish in {seconds} seconds"
+        with closing(Child.worker(str(_WORKER), name="the decoder")) as decoder:
+            text, problem = decoder.ask(data, timeout=seconds)
+            diagnostics = decoder.messages()
+    except ChildError as error:
+        reason = str(error)
     else:
-        if done.returncode == 0:
-            return done.stdout.decode(errors="replace")
-        said = " ".join(done.stderr.decode(errors="replace").split())[:500]
-        reason = said if done.returncode == 1 else f"the decoder crashed. {said}".strip()
+        if not problem:
+            return text.decode(errors="replace")
+        reason = diagnostics + problem.decode(errors="replace")
+    reason = " ".join(reason.split())[:500]
     raise XlapyError(f"{filename}: the bytecode is corrupt, or newer than jaxlib reads: {reason}")

@@ -1,10 +1,10 @@
-"""A script that reads MLIR bytecode on standard input and writes text on standard output."""
+"""The job of the worker that turns MLIR bytecode into text. It imports nothing of xlapy."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import sys
+from collections.abc import Callable
 
 
 def load_quant_dialect(context: object) -> None:
@@ -50,10 +50,14 @@ def _limit_resources(input_size: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (allowed, allowed))
 
 
-if __name__ == "__main__":
-    given = sys.stdin.buffer.read()
-    _limit_resources(len(given))
+def _answer(data: bytes) -> tuple[bytes, bytes]:
+    """The text, or what is wrong."""
+    _limit_resources(len(data))
     try:
-        sys.stdout.buffer.write(decode(given))
+        return decode(data), b""
     except Exception as error:
-        sys.exit(str(error) or type(error).__name__)
+        return b"", (str(error) or type(error).__name__).encode(errors="replace")
+
+
+def start() -> Callable[[bytes], tuple[bytes, bytes]]:
+    return _answer

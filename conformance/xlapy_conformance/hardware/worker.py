@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from xlapy.compiler.fitting import holds
 from xlapy.errors import UnsupportedError
 from xlapy.importers import parse
 from xlapy.ir import Array, Function, TensorType
+from xlapy_conformance import worker
 from xlapy_conformance.encoding import Json, decode_arrays, encode_arrays
 from xlapy_conformance.hardware.packing import keeping, results_of_one_launch, side_by_side
 from xlapy_conformance.outcomes import Outcome
-from xlapy_conformance.worker import Worker, first_changed, serve
+from xlapy_conformance.worker import Worker, first_changed
 
 
 class PackWorker(Worker):
@@ -77,5 +79,4 @@ def _kept_function(member: Json) -> Function:
     return keeping(parse(member["program"]).specialize().main, member["kept"])
 
 
-if __name__ == "__main__":
-    serve(PackWorker)
+start = partial(worker.start, kind=PackWorker)

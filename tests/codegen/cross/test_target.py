@@ -6,8 +6,8 @@ import xlapy
 from tests.support.cross import TARGETS, needs
 from tests.support.kernel_cases import CASES
 from xlapy.backend import AotCompilationOptions as Options
+from xlapy.child import describe_exit
 from xlapy.codegen import CrossCompiler, describe_target
-from xlapy.codegen.cross.child import describe_exit
 from xlapy.codegen.cross.external import for_older_llvm
 from xlapy.codegen.cross.isolated import CodegenError
 from xlapy.codegen.cross.triples import TargetError, parse_features, parse_triple

@@ -19,8 +19,8 @@ from xlapy.backend import (
     PipeOptions,
     StreamExecutor,
 )
+from xlapy.child import ChildError
 from xlapy.codegen.cross import toolchain
-from xlapy.codegen.cross.child import ChildError
 from xlapy.codegen.cross.ports import RunnerPort
 from xlapy.codegen.cross.runner import Runner
 from xlapy.codegen.cross.target import describe_target

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+import shlex
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from xlapy.codegen.cross.child import describe_exit, run_tool, split_command
+from xlapy.child import describe_exit, run_tool
 from xlapy.codegen.cross.isolated import COMPILE_SECONDS, CodegenError, Compiled
+from xlapy.errors import XlapyError
 
 _LANES_OR_SPLAT = re.compile(r"<(\d+) x |splat \(((?:[^()]|\([^()]*\))*)\)")
 
@@ -79,6 +81,17 @@ def compile_externally(ir: str, command: str, settings: Mapping[str, str]) -> Co
         if not made.is_file() or not made.stat().st_size:
             raise CodegenError(f"the compiler {words[0]!r} wrote no object to {{output}}")
         return Compiled(made.read_bytes(), said)
+
+
+def split_command(command: str) -> list[str]:
+    """The words of a command line. No shell ever sees it."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise XlapyError(f"cannot read the command {command!r}: {error}") from None
+    if not words:
+        raise XlapyError("the command is empty")
+    return words
 
 
 def fill_in(words: Sequence[str], values: Mapping[str, str]) -> list[str]:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
+import os
 import re
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 from attrs import frozen
 
-from xlapy.codegen.cross.child import Child, ChildError
+from xlapy.child import Child, ChildError, IdleWorkers
 from xlapy.errors import XlapyError
 
 #: A compiler that says nothing for this long is taken to have hung.
 COMPILE_SECONDS = 600
-_idle: list[Child] = []
+_idle = IdleWorkers(most=os.cpu_count() or 1)
 
 
 class CodegenError(XlapyError):
@@ -31,21 +31,7 @@ class Compiled:
 
 
 def _start() -> Child:
-    script = Path(__file__).with_name("llvm_worker.py")
-    # The worker must find the llvmlite that this process found, however it did.
-    launch = f"import sys, runpy; sys.path[:] = {sys.path!r}; runpy.run_path({str(script)!r},"
-    command = [sys.executable, "-c", f"{launch} run_name='__main__')"]
-    return Child(command, "LLVM", COMPILE_SECONDS)
-
-
-def _take_worker() -> Child:
-    while True:
-        try:
-            worker = _idle.pop()
-        except IndexError:
-            return _start()
-        if worker.is_running:
-            return worker
+    return Child.worker(str(Path(__file__).with_name("llvm_worker.py")), name="LLVM")
 
 
 def compile_isolated(
@@ -58,18 +44,13 @@ def compile_isolated(
 ) -> Compiled:
     """`machine` holds arguments of llvmlite's `create_target_machine`."""
     request = json.dumps({"triple": triple, "machine": machine, "assembly": assembly})
-    worker = worker or _take_worker()
+    worker = worker or _idle.take() or _start()
     try:
-        for frame in (request.encode(), ir.encode()):
-            worker.send(len(frame).to_bytes(8, "little") + frame)
-        header, code = (worker.receive(int.from_bytes(worker.receive(8), "little")) for _ in "12")
+        header, code = worker.ask(request.encode(), ir.encode(), timeout=COMPILE_SECONDS)
     except ChildError as error:
         raise CodegenError(f"cannot compile for {triple}: {error}") from None
-    except BaseException:
-        worker.close()
-        raise
     reply, messages = json.loads(header), worker.messages()
-    _idle.append(worker)
+    _idle.keep(worker)
     if "error" in reply:
         raise CodegenError(f"cannot compile for {triple}: {reply['error']}")
     return Compiled(code, messages, reply["layout"])

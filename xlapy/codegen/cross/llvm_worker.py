@@ -1,15 +1,13 @@
-"""The script of the process in which LLVM compiles for cross targets, and is free to abort.
+"""The job of the worker in which LLVM compiles for cross targets, and is free to abort.
 
-It imports nothing of xlapy, so that it starts quickly. A request is two frames, JSON and IR, and
-so is a reply, JSON and code. A frame is its length in eight bytes and then its content.
+It imports nothing of xlapy, so that it starts quickly.
 """
 
 from __future__ import annotations
 
 import json
-import os
-import sys
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -29,24 +27,15 @@ def _compile(request: dict[str, Any], ir: bytes) -> tuple[dict[str, str], bytes]
     return {"layout": layout}, machine.emit_object(module)
 
 
-def _read(pipe: BinaryIO) -> bytes:
-    return pipe.read(int.from_bytes(pipe.read(8), "little"))
+def _answer(request: bytes, ir: bytes) -> tuple[bytes, bytes]:
+    try:
+        reply, code = _compile(json.loads(request), ir)
+    except RuntimeError as error:
+        reply, code = {"error": str(error)}, b""
+    return json.dumps(reply).encode(), code
 
 
-def main() -> None:
+def start() -> Callable[..., tuple[bytes, bytes]]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    while request := _read(sys.stdin.buffer):
-        try:
-            reply, code = _compile(json.loads(request), _read(sys.stdin.buffer))
-        except RuntimeError as error:
-            reply, code = {"error": str(error)}, b""
-        for frame in (json.dumps(reply).encode(), code):
-            replies.write(len(frame).to_bytes(8, "little") + frame)
-        replies.flush()
-
-
-if __name__ == "__main__":
-    main()
+    return _answer

@@ -9,8 +9,9 @@ from functools import lru_cache
 from pathlib import Path
 
 from xlapy.backend import BackendUnavailableError, PipeOptions
+from xlapy.child import describe_exit, run_tool
 from xlapy.codegen.cross import elf
-from xlapy.codegen.cross.child import describe_exit, run_tool, split_command
+from xlapy.codegen.cross.external import split_command
 from xlapy.codegen.cross.isolated import COMPILE_SECONDS, CodegenError
 from xlapy.codegen.cross.ports import PORTS, RunnerPort, runner_ir
 from xlapy.codegen.cross.target import SCALAR_BYTES, CrossTarget
