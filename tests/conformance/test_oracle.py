@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from xlapy.backend import Deviation
+from xlapy.diagnose.rounding.budgets import budget_of, budget_table
 from xlapy.errors import LimitError
 from xlapy.ir import BF16, BOOL, F32, F64, I32, Builder, TensorType, evaluate, ops
 from xlapy.ir.accuracy import ULP_BOUNDS
 from xlapy_conformance.case import Case
 from xlapy_conformance.oracle import Rules, assert_conforms, expect, find_mismatch
-from xlapy_conformance.oracle.budgets import budget_of, budget_table
 from xlapy_conformance.strategies.choices import SeededChoices
 from xlapy_conformance.strategies.composition import COMMON
 from xlapy_conformance.strategies.draft import Extent

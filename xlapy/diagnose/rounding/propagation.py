@@ -8,15 +8,9 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
-from xlapy.errors import LimitError
-from xlapy.ir import Array, Builder, Function, Kind, Node, Op, TensorType, Value, ops
-from xlapy.ir.interpreter import is_scalar_function
-from xlapy.ir.numerics import widest
-from xlapy.ir.ops.reduction import combiner_of
-from xlapy.passes import lower
-from xlapy_conformance.oracle import sums
-from xlapy_conformance.oracle.budgets import Rules
-from xlapy_conformance.oracle.estimate import (
+from xlapy.diagnose.rounding import sums
+from xlapy.diagnose.rounding.budgets import Rules
+from xlapy.diagnose.rounding.estimate import (
     TINY,
     UNKNOWN,
     Estimate,
@@ -27,7 +21,13 @@ from xlapy_conformance.oracle.estimate import (
     ulp,
     unknown_of,
 )
-from xlapy_conformance.oracle.scalar import elementwise
+from xlapy.diagnose.rounding.scalar import elementwise
+from xlapy.errors import LimitError
+from xlapy.ir import Array, Builder, Function, Kind, Node, Op, TensorType, Value, ops
+from xlapy.ir.interpreter import is_scalar_function
+from xlapy.ir.numerics import widest
+from xlapy.ir.ops.reduction import combiner_of
+from xlapy.passes import lower
 
 MAX_ITERATIONS = 1000
 
@@ -59,13 +59,13 @@ class Oracle:
             for node in function.nodes:
                 operands = [values[operand] for operand in node.operands]
                 feeds_others = nested or not read.isdisjoint(node.results)
-                results = self._apply(node, operands, feeds_others)
+                results = self.apply(node, operands, feeds_others)
                 if node in group_ends:
                     results = [results[0].off_by_one(feeds_others)]
                 values.update(zip(node.results, results, strict=True))
         return values
 
-    def _apply(self, node: Node, operands: list[Any], feeds_others: bool) -> Sequence[Any]:
+    def apply(self, node: Node, operands: list[Any], feeds_others: bool) -> Sequence[Any]:
         op = node.op
         if isinstance(op, _PLUMBING):
             return op.compute(operands)
@@ -135,7 +135,7 @@ class Oracle:
         if isinstance(op, (ops.Composite, *_BATCH_NORMS)):
             return self._formula(node, operands, values)
         if isinstance(op, ops.Reduce | ops.ReduceWindow | ops.Scatter | ops.SelectAndScatter):
-            return _fold(op, operands, values)
+            return _fold(op, operands, values, rules)
         order = _order_of_first_operand(op)
         if order and not order.total_order:
             # NaN makes a plain comparison no order at all.
@@ -211,10 +211,10 @@ def _move(op: Op, operands: list[Estimate], data_count: int | None) -> Estimate:
     return Estimate(value, np.asarray(slack))
 
 
-def _fold(op: Op, operands: list[Estimate], values: list[Array]) -> list[Estimate]:
+def _fold(op: Op, operands: list[Estimate], values: list[Array], rules: Rules) -> list[Estimate]:
     body, count = op.regions[-1], len(values)
     if isinstance(op, ops.SelectAndScatter):
-        return [_select_and_scatter(op, operands, values[0])]
+        return [_select_and_scatter(op, operands, values[0], rules)]
     indices = [operands[count]] if isinstance(op, ops.Scatter) else []
     terms = [*operands[:count], *operands[-count:]]
     if not all(index.is_exact for index in indices):
@@ -229,7 +229,7 @@ def _fold(op: Op, operands: list[Estimate], values: list[Array]) -> list[Estimat
 
     combiner, element = combiner_of(body), terms[0].element
     if element.kind in Kind.INEXACT and isinstance(combiner, ops.Add):
-        return [sums.fold_sum(values[0], terms, add_up)]
+        return [sums.fold_sum(values[0], terms, add_up, rules)]
     if element.kind in Kind.INEXACT and isinstance(combiner, ops.Multiply):
         return [sums.fold_product(values[0], terms, add_up)]
     slack: Any = 0.0
@@ -255,7 +255,7 @@ def _rounds(body: Function) -> bool:
 
 
 def _select_and_scatter(
-    op: ops.SelectAndScatter, operands: list[Estimate], value: Array
+    op: ops.SelectAndScatter, operands: list[Estimate], value: Array, rules: Rules
 ) -> Estimate:
     operand, source, initial = operands
     adds = isinstance(combiner_of(op.scatter), ops.Add)
@@ -272,7 +272,9 @@ def _select_and_scatter(
         ),
     )
     wide = evolve(op, select=select, scatter=sums.F64_SUM)
-    return sums.fold_sum(value, (source, initial), lambda arrays: wide.evaluate(keys, *arrays))
+    return sums.fold_sum(
+        value, (source, initial), lambda arrays: wide.evaluate(keys, *arrays), rules
+    )
 
 
 def _order_of_first_operand(op: Op) -> ops.Compare | None:

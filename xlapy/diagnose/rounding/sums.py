@@ -9,10 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from attrs import evolve
 
-from xlapy.ir import F32, F64, Array, Builder, ElementType, Kind, Op, TensorType, element_type, ops
-from xlapy.ir.numerics import convert, widest
-from xlapy_conformance.oracle.budgets import FFT_EPSILONS, SOLVE_EPSILONS, Rules
-from xlapy_conformance.oracle.estimate import (
+from xlapy.diagnose.rounding.budgets import FFT_EPSILONS, SOLVE_EPSILONS, Rules
+from xlapy.diagnose.rounding.estimate import (
     TINY,
     UNKNOWN,
     Estimate,
@@ -22,6 +20,8 @@ from xlapy_conformance.oracle.estimate import (
     smallest_normal,
     ulp,
 )
+from xlapy.ir import F32, F64, Array, Builder, ElementType, Kind, Op, TensorType, element_type, ops
+from xlapy.ir.numerics import convert, widest
 
 #: Adds up, for each result element, the given f64 stand-ins for the elements that go into it.
 Summation: TypeAlias = Callable[[Sequence[Array]], Array]
@@ -52,10 +52,10 @@ def _with_open_zeros(value: Array, slack: Array) -> Estimate:
     return Estimate.of(value, np.maximum(slack, unsigned * TINY))
 
 
-def fold_sum(value: Array, terms: Sequence[Estimate], add_up: Summation) -> Estimate:
+def fold_sum(value: Array, terms: Sequence[Estimate], add_up: Summation, rules: Rules) -> Estimate:
     carried = add_up([term.slack for term in terms])
     total = add_up([finite(term.magnitude) for term in terms]) + carried
-    count = add_up([np.ones(term.value.shape) for term in terms])
+    count = rules.roundings(add_up([np.ones(term.value.shape) for term in terms]), terms[0].element)
     error = _rounding(count, total, terms[0].element, _are_whole(terms))
     return _with_open_zeros(value, np.where(carried < 1e-320, 0, carried) + error)
 
@@ -111,7 +111,7 @@ def contraction(
     count = products(*ones) * (4 if element.is_complex else 1) + 2
     # A constant scale that follows may be folded into the weights, which are then not whole.
     whole = not feeds_others and _are_whole((lhs, rhs))
-    error = carried + _rounding(count, total, accumulator, whole)
+    error = carried + _rounding(rules.roundings(count, accumulator), total, accumulator, whole)
     if accumulator != element:
         error = error + (error > 0) * ulp(np.abs(widest(value)) + error, element)
         borderline = (error > 0) & ~np.isfinite(widest(value)) & (total > largest(element))

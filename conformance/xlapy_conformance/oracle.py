@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from attrs import frozen
 
+from xlapy.diagnose.rounding.budgets import Rules
+from xlapy.diagnose.rounding.estimate import Estimate
+from xlapy.diagnose.rounding.propagation import Oracle
 from xlapy.ir import Array, TensorType, Value
 from xlapy_conformance.case import Case
-from xlapy_conformance.oracle.budgets import Rules
-from xlapy_conformance.oracle.estimate import Estimate
-from xlapy_conformance.oracle.propagation import Oracle
 
 __all__ = ["Estimate", "Mismatch", "Rules", "assert_conforms", "expect", "find_mismatch", "trace"]
 

@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from xlapy.ir import Array, ElementType, Kind, Op, element_type, ops
-from xlapy.ir.numerics import convert, to_bits, widen, widest
-from xlapy_conformance.oracle.budgets import Rules, budget_of
-from xlapy_conformance.oracle.estimate import (
+from xlapy.diagnose.rounding.budgets import Rules, budget_of
+from xlapy.diagnose.rounding.estimate import (
     TINY,
     UNKNOWN,
     Estimate,
@@ -23,6 +21,8 @@ from xlapy_conformance.oracle.estimate import (
     smallest_normal,
     ulp,
 )
+from xlapy.ir import Array, ElementType, Kind, Op, element_type, ops
+from xlapy.ir.numerics import convert, to_bits, widen, widest
 
 # Over a range of one operand, these stray furthest from their value at one end of the range.
 _MONOTONIC = {

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
 from attrs import frozen
 
 from xlapy.backend import Deviation
@@ -48,6 +51,16 @@ FFT_EPSILONS = 16
 SOLVE_EPSILONS = 8
 
 
+def margin(element: ElementType) -> float:
+    """How many typical errors still count as rounding. Narrow floats have little room to spare."""
+    return 16.0 if element.real.bits >= 32 else 3.0
+
+
+def typical_growth(count: Any, element: ElementType) -> Any:
+    """Errors of random sign mostly cancel, so `count` steps typically add up to this many."""
+    return np.maximum(np.sqrt(count) / 8, 1) if element.real.bits >= 32 else 1
+
+
 def budget_of(op: Op) -> Budget:
     return BUDGETS.get(op.name, _EXACT)
 
@@ -68,6 +81,14 @@ class Rules:
     #: Whether results that the spec leaves open must be what XLA gives.
     conventions: bool = True
     deviations: tuple[Deviation, ...] = ()
+    #: Whether a sum may be as far off as its worst order on the worst data can make it.
+    worst_case: bool = True
+
+    def roundings(self, count: Any, element: ElementType) -> Any:
+        """How many of the errors of `count` additions may pile up."""
+        if self.worst_case:
+            return count
+        return np.minimum(count, margin(element) * typical_growth(count, element))
 
     def declared(self, kind: str, op: Op, element: ElementType) -> list[Deviation]:
         # A type that is emulated inherits the habits of the type that it is computed in.
