@@ -1,4 +1,4 @@
-"""Writes files so that a reader never sees half of one."""
+"""Reads users' text, and writes files so that a reader never sees half of one."""
 
 from __future__ import annotations
 
@@ -9,6 +9,22 @@ import stat
 from pathlib import Path
 
 from xlapy.errors import XlapyError
+
+
+def decode_text(data: bytes, filename: str | os.PathLike[str]) -> str:
+    """Users' text is UTF-8, with or without a byte-order mark."""
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.end].splitlines())
+        raise XlapyError(f"{filename}:{line}: this is not UTF-8 text: save it as UTF-8") from None
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    try:
+        return decode_text(Path(path).read_bytes(), path)
+    except OSError as error:
+        raise XlapyError(f"cannot read {path}: {error.strerror or error}") from error
 
 
 def write_atomically(

@@ -11,7 +11,7 @@ import numpy as np
 from attrs import frozen
 
 from xlapy.errors import XlapyError
-from xlapy.files import write_atomically
+from xlapy.files import read_text, write_atomically
 from xlapy.ir import Array, TensorType
 from xlapy.ir.numerics import widen
 from xlapy_conformance.case import Case
@@ -55,7 +55,7 @@ def parse_reproducer(text: str, place: str) -> Case:
 
 
 def read_reproducer(path: Path) -> Case:
-    return parse_reproducer(_read(path), str(path))
+    return parse_reproducer(read_text(path), str(path))
 
 
 @frozen
@@ -80,7 +80,7 @@ def read_known_failures(path: Path) -> dict[str, KnownFailure]:
     try:
         entries = [
             KnownFailure(**entry | {"reproducer": "\n".join(entry.get("reproducer", ()))})
-            for entry in _versioned(_read(path), str(path))["failures"]
+            for entry in _versioned(read_text(path), str(path))["failures"]
         ]
         for entry in entries:
             if not all(isinstance(text, str) for text in (entry.key, entry.reason, entry.check)):
@@ -97,13 +97,6 @@ def write_known_failures(path: Path, entries: Iterable[KnownFailure]) -> None:
         for entry in sorted(entries, key=lambda entry: entry.key)
     ]
     write_atomically(path, json.dumps({"version": VERSION, "failures": failures}, indent=2) + "\n")
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise XlapyError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
 
 def _versioned(text: str, place: str) -> Json:

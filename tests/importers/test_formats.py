@@ -21,11 +21,18 @@ def artifact():
     return export.export(jax.jit(lambda x: x * x.shape[0]))(spec).mlir_module_serialized
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_text_loads_whatever_its_name_and_line_ends(tmp_path, encoding):
     path = tmp_path / "my model é.txt"
     path.write_text("// é\n" + sample("static"), encoding, newline="\r\n")
     assert load(path).specialize().main == main_of(sample("static"))
+
+
+def test_text_in_another_encoding_is_refused_with_its_line():
+    with pytest.raises(XlapyError, match=r"^m\.mlir:2: this is not UTF-8"):
+        parse(b"\xef\xbb\xbf//\r\n\xe9" + sample("static").encode(), "m.mlir")
+    with pytest.raises(XlapyError, match=r"^m\.mlir:1:1: this is neither UTF-8"):
+        parse(sample("static").encode("utf-16"), "m.mlir")
 
 
 def test_a_portable_artifact(tmp_path, artifact):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from xlapy.errors import UnsupportedError, XlapyError
+from xlapy.files import decode_text
 from xlapy.importers import bytecode
 from xlapy.importers.lfs import refuse_lfs_pointer
 from xlapy.importers.model import Model
@@ -54,12 +54,9 @@ def load(path: str | os.PathLike[str] | Any, signature: str | None = None) -> Mo
 def _as_text(data: bytes, filename: str) -> str:
     if data.startswith(bytecode.MAGIC):
         return bytecode.to_text(data, filename)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
     if b"\0" in data[:_SNIFFED_BYTES]:
         raise SourceError(Location(filename, 1, 1), "this is neither UTF-8 text nor MLIR bytecode")
-    # Other encodings can differ only in comments and names. Anywhere else is a syntax error.
-    return data.decode("utf-8-sig", errors="replace")
+    return decode_text(data, filename)
 
 
 def _read_stablehlo(path: Path) -> Model:

@@ -12,7 +12,7 @@ import numpy as np
 from attrs import frozen
 
 from xlapy.errors import XlapyError
-from xlapy.files import write_atomically
+from xlapy.files import read_text, write_atomically
 from xlapy.quantize.histogram import BIN_COUNT, Histogram
 
 FORMAT = "xlapy-profile"
@@ -43,9 +43,7 @@ class Profile:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Profile:
         try:
-            content = json.loads(Path(path).read_bytes())
-        except OSError as error:
-            raise XlapyError(f"cannot read {path}: {error.strerror or error}") from error
+            content = json.loads(read_text(path))
         except json.JSONDecodeError as error:
             place = f"line {error.lineno}, column {error.colno}"
             raise XlapyError(f"{path} is truncated, or not JSON: at {place}") from error

@@ -10,6 +10,7 @@ from pathlib import Path
 from attrs import frozen
 
 from xlapy import XlapyError
+from xlapy.files import read_text
 
 _FOLDERS = ("testdata", "testdata/quantized", "interpret", "interpret/chlo")
 _SEPARATOR = re.compile(r"^// -----[ \t\r]*$", re.MULTILINE)
@@ -26,7 +27,7 @@ class CorpusCase:
 
     def text(self) -> str:
         """The chunk, after enough blank lines that errors give its lines in the file."""
-        chunks = _SEPARATOR.split(self.path.read_text(encoding="utf-8"))
+        chunks = _SEPARATOR.split(read_text(self.path))
         skipped = sum(earlier.count("\n") for earlier in chunks[: self.chunk])
         return "\n" * skipped + chunks[self.chunk]
 
@@ -44,7 +45,7 @@ def find_cases(root: str | os.PathLike[str], pattern: str = "*") -> list[CorpusC
     cases = []
     for path in paths:
         name = path.relative_to(top).with_suffix("").as_posix()
-        chunks = _SEPARATOR.split(path.read_text(encoding="utf-8"))
+        chunks = _SEPARATOR.split(read_text(path))
         for index, chunk in enumerate(chunks):
             label = f"{name}:{index}" if len(chunks) > 1 else name
             spellings = (label, name, label.rpartition("/")[2], path.stem)

@@ -9,13 +9,12 @@ import ml_dtypes
 import numpy as np
 
 from xlapy.ir import Array
-from xlapy.serving.protocol.messages import Message
-from xlapy.serving.protocol.schema import ENUMS
+from xlapy.serving.protocol.messages import SCHEMA, Message
 from xlapy.serving.servables.interface import STRING
 from xlapy.serving.status import Code, ServingError, invalid
 
 MAX_RANK = 32
-_NUMBERS = ENUMS["DataType"]
+_NUMBERS = {each.name: each.number for each in SCHEMA.enum_types_by_name["DataType"].values}
 
 #: For each type, its dtype, the field that lists its values, and what that field holds.
 _LAYOUTS: dict[int, tuple[np.dtype[Any], str, np.dtype[Any]]] = {

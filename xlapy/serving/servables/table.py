@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import csv
+import io
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from xlapy.serving.encodings import encoding_of
+from xlapy.errors import XlapyError
+from xlapy.files import read_text
 from xlapy.serving.lifecycle.loader import Loader
 from xlapy.serving.servables.interface import (
     DEFAULT_SIGNATURE,
@@ -54,23 +56,22 @@ class TableLoader(Loader[Servable]):
 
     def load(self) -> LookupTable:
         path, entries = self._file(), {}
-        with path.open("rb") as start:
-            encoding = encoding_of(start.read(2))
-        with path.open(newline="", encoding=encoding, errors="surrogateescape") as file:
-            rows = csv.reader(file, strict=True)
-            try:
-                for row in filter(any, rows):
-                    if len(row) == 1 and row[0].isspace():
-                        continue
-                    if len(row) != 2:
-                        wanted = "a key and a value, with a comma between them"
-                        raise csv.Error(f"a row needs {wanted}, not {len(row)} field(s)")
-                    key, value = (cell.encode(errors="surrogateescape") for cell in row)
-                    if key in entries:
-                        raise csv.Error(f"the key {row[0]!r} appears twice")
-                    entries[key] = value
-            except (csv.Error, UnicodeError) as error:
-                raise invalid(f"{path}:{rows.line_num}: {error}") from None
+        try:
+            rows = csv.reader(io.StringIO(read_text(path), newline=""), strict=True)
+            for row in filter(any, rows):
+                if len(row) == 1 and row[0].isspace():
+                    continue
+                if len(row) != 2:
+                    wanted = "a key and a value, with a comma between them"
+                    raise csv.Error(f"a row needs {wanted}, not {len(row)} field(s)")
+                key, value = (cell.encode() for cell in row)
+                if key in entries:
+                    raise csv.Error(f"the key {row[0]!r} appears twice")
+                entries[key] = value
+        except csv.Error as error:
+            raise invalid(f"{path}:{rows.line_num}: {error}") from None
+        except XlapyError as error:
+            raise invalid(str(error)) from None
         if not entries:
             raise invalid(f"{path} is empty")
         return LookupTable(entries)
