@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-full test-gpu lint bench
+.PHONY: demo test test-integration test-full test-gpu lint bench
 
 demo: $(VENV)/.core
 	$(BIN)/xlapy demo
 
-test: $(VENV)/.dev
-	$(PYTEST)
+test: $(VENV)/.test
+	$(PYTEST) -m "not integration"
+
+test-integration: $(VENV)/.dev
+	$(PYTEST) -m integration
 
 test-full: $(VENV)/.dev
 	XLAPY_FULL=1 $(PYTEST)
@@ -38,8 +41,12 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
+$(VENV)/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	touch $@ $(VENV)/.core
+
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	@# Only its client stubs are wanted: it would install a second build of TensorFlow.
 	$(BIN)/python -m pip install --quiet --no-deps tensorflow-serving-api
-	touch $@ $(VENV)/.core
+	touch $@ $(VENV)/.core $(VENV)/.test

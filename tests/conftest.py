@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -9,3 +10,20 @@ os.environ["XLAPY_CACHE"] = "off"
 @pytest.fixture(scope="session", autouse=True)
 def _reproducers_go_to_a_test_folder(tmp_path_factory):
     os.environ["XLAPY_REPRODUCERS"] = str(tmp_path_factory.mktemp("reproducers"))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick suite does not import a module of integration tests, as it lacks their packages."""
+    if config.option.markexpr == "not integration" and collection_path.match("test_*.py"):
+        lines = collection_path.read_text("utf-8").splitlines()
+        # False would overrule `--ignore`.
+        return "pytestmark = pytest.mark.integration" in lines or None
+    return None
+
+
+def pytest_runtest_setup(item):
+    """In CI a missing program is a failure."""
+    programs = [each for mark in item.iter_markers("integration") for each in mark.args]
+    missing = [each for each in programs if not shutil.which(each)]
+    if missing and not os.environ.get("CI"):
+        pytest.skip(f"it needs {', '.join(missing)}")

@@ -24,6 +24,7 @@ def python_script(page):
     return script
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("page", list(filter(python_script, PAGES)), ids=page_name)
 def test_the_python_examples_run_in_order(page, tmp_path):
     script = tmp_path / f"{page.stem}_md.py"

@@ -10,6 +10,8 @@ from tests.support.cli import REPOSITORY, shell
 from tests.support.pages import code_blocks
 from tests.support.texts import FULL
 
+pytestmark = pytest.mark.integration
+
 #: Unless XLAPY_FULL is set, a run of the whole kit is cut down to a seeded sample.
 KIT_SAMPLE = "" if FULL else "--time-limit 10 --workers 1"
 

@@ -9,6 +9,8 @@ from benchmarks import contest, cpu, engines, measurements
 from benchmarks.timing import Effort, Timing, time_interleaved
 from benchmarks.workloads import ODD_OFFSET, workloads
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(autouse=True)
 def environment_is_restored(monkeypatch):

@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 
 from benchmarks import jax_bridge
 from benchmarks.timing import Effort
+
+pytestmark = pytest.mark.integration
 
 
 def test_every_engine_is_timed():

@@ -1,6 +1,9 @@
+import pytest
 from click.testing import CliRunner
 
 from benchmarks.serving import main
+
+pytestmark = pytest.mark.integration
 
 
 def test_the_benchmark_checks_its_answers_and_reports_each_figure():

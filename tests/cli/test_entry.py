@@ -74,6 +74,7 @@ def test_a_name_that_is_not_utf_8(tmp_path):
     assert "xlapy-acme" in shell(*command, cwd=tmp_path, PYTHONIOENCODING="utf-8:strict").out
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_ctrl_c_on_a_terminal_ends_an_endless_model(tmp_path, backend):
     (tmp_path / "loop.mlir").write_text(ENDLESS_LOOP)

@@ -82,6 +82,7 @@ def scaffolded(name, kind, monkeypatch):
     return importlib.import_module(f"xlapy_{name}").xlapy_backend()
 
 
+@pytest.mark.integration
 def test_the_scaffold_runs_minilm_with_no_fallback(monkeypatch):
     backend, inputs = scaffolded("fresh", "python", monkeypatch), padded_sentences(9, 4)
     (actual,) = compile(load(minilm_path()), backend, fallback=False)(*inputs)
@@ -89,6 +90,7 @@ def test_the_scaffold_runs_minilm_with_no_fallback(monkeypatch):
     assert np.abs(np.asarray(actual) - expected).max() < 1e-4 * np.ptp(expected)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("kind", "sample"), [("python", 60), ("graph", 20)])
 def test_a_numpy_kind_passes_stablehlos_vectors_with_no_fallback(kind, sample, monkeypatch):
     cases = [case for case in find_cases(corpus_root(), "testdata/*") if case.name.count("/") == 1]

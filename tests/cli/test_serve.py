@@ -11,6 +11,10 @@ from tests.support.serving import adder, batching, eventually, monitoring, serve
 from xlapy.serving.ports import reserved_ports
 
 
+def on_ray(*arguments):
+    return pytest.param(*arguments, marks=pytest.mark.integration)
+
+
 def test_one_file_is_served_and_sigterm_drains(tmp_path):
     (model := tmp_path / "add.mlir").write_text(adder(1))
     flags = batching(tmp_path, "batch_timeout_micros { value: 3000000 }") | monitoring(tmp_path)
@@ -59,8 +63,8 @@ def test_one_file_is_served_and_sigterm_drains(tmp_path):
         ("add.mlir --version_policy=quick", "resource_preserving"),
         ("add.mlir --device_memory_bytes=1", "of 1 are free"),
         ("add.mlir --replicas=2", "needs --ray"),
-        ("absent.mlir --ray", "cannot read absent.mlir"),
-        ("--model_base_path=absent --ray", "Could not find base path absent"),
+        on_ray("absent.mlir --ray", "cannot read absent.mlir"),
+        on_ray("--model_base_path=absent --ray", "Could not find base path absent"),
     ],
 )
 def test_bad_input(arguments, cause, tmp_path, monkeypatch):
@@ -73,7 +77,7 @@ def test_bad_input(arguments, cause, tmp_path, monkeypatch):
         assert cause in refusal("serve", *ports, *arguments.split())
 
 
-@pytest.mark.parametrize("flags", ["--port={}", "--ray --rest_api_port={}"])
+@pytest.mark.parametrize("flags", ["--port={}", on_ray("--ray --rest_api_port={}")])
 def test_a_port_that_is_taken(flags, monkeypatch):
     monkeypatch.setattr("xlapy.cli.serve.tune_process", lambda: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -306,6 +306,7 @@ def test_bad_choices_of_precision_are_refused(options, message):
         xlapy.compile(xlapy.parse(SQUARES), "reference", **options)
 
 
+@pytest.mark.integration
 def test_minilm_in_f16_runs_wholly_on_the_device():
     model, inputs = xlapy.load(minilm_path()), padded_sentences(9, 4)
     run = xlapy.compile(model, STRICT, fallback=False, precision="f16")

@@ -20,6 +20,7 @@ TIES = "faulty:fault=ties_round_away"
 ROUNDING = ("--only", "op", "--op", "round_nearest_even", "--op", "floor", "--dtype", "f32")
 
 
+@pytest.mark.integration
 def test_a_finding_is_shrunk_reported_everywhere_and_replayed(conform):
     done = conform(TIES, *ROUNDING, "--junit", "junit.xml", "--out", "my findings", "-n2")
 
@@ -42,6 +43,7 @@ def test_a_finding_is_shrunk_reported_everywhere_and_replayed(conform):
     assert conform("faulty", "--replay", finding["path"]).returncode == 0
 
 
+@pytest.mark.integration
 def test_known_failures_are_stored_replayed_and_reported_once_fixed(conform):
     known = ("--known-failures", "known.json")
     assert conform(TIES, *ROUNDING, *known, "--update-known-failures").returncode == 1
@@ -56,6 +58,7 @@ def test_known_failures_are_stored_replayed_and_reported_once_fixed(conform):
     assert read_known_failures(Path("known.json")) == {}
 
 
+@pytest.mark.integration
 def test_the_run_goes_on_after_a_crash(conform):
     chosen = ("--only", "op", "--op", "divide", "--op", "xor", "--dtype", "i32")
     done = conform("faulty:fault=division_overflow_traps", *chosen)
@@ -63,6 +66,7 @@ def test_the_run_goes_on_after_a_crash(conform):
     assert "Segmentation fault" in done.stdout and "division_overflow_traps" in done.stdout
 
 
+@pytest.mark.integration
 def test_a_hung_worker_is_replaced():
     backend = IsolatedBackend("reference")
     endless = """func.func @main() -> tensor<i1> {
@@ -76,12 +80,14 @@ def test_a_hung_worker_is_replaced():
     backend.close()
 
 
+@pytest.mark.integration
 def test_a_convention_is_told_from_the_spec(conform):
     chosen = ("faulty:fault=division_by_zero_gives_zero", "-k", "op[divide-i32]")
     assert [each["standard"] for each in conform(*chosen).report["findings"]] == ["xla"]
     assert conform(*chosen, "--spec-only").returncode == 0
 
 
+@pytest.mark.integration
 def test_a_declared_deviation_is_allowed_and_shown(conform):
     done = conform("faulty:fault=declared_flushing", "-k", "op[multiply-f32] or pair[divide-f32]")
     assert done.returncode == 0, done.stdout
@@ -96,11 +102,13 @@ def test_fallback_is_no_pass(conform):
     assert done.returncode == 0 and "2 passed, 1 skipped" in done.stdout
 
 
+@pytest.mark.integration
 def test_a_backend_that_runs_nothing_fails(conform):
     done = conform("faulty:fault=runs_nothing", "-k", "op[add-f32] or op[real-f32] or alignment")
     assert done.returncode == 1 and "the backend ran nothing itself" in done.stdout
 
 
+@pytest.mark.integration
 def test_a_time_limit_leaves_checks_out_and_says_so(conform):
     done = conform("faulty", "--time-limit", "0.001", "--only", "model")
     assert (done.returncode, done.report["checks"]) == (1, [])
@@ -108,6 +116,7 @@ def test_a_time_limit_leaves_checks_out_and_says_so(conform):
     assert done.report["not_run"] == len(MODELS)
 
 
+@pytest.mark.integration
 def test_the_corpus_is_run_in_the_worker(conform):
     Path("vectors").mkdir()
     Path("vectors/tie.mlir").write_text("""func.func @tie() {
@@ -121,6 +130,7 @@ def test_the_corpus_is_run_in_the_worker(conform):
     assert conform("faulty", *shlex.split(finding["replay"])[3:]).returncode == 0
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -194,6 +204,7 @@ def test_the_plugin_is_inert_without_a_backend(faulty_plugin):
     assert "1 passed, 1 skipped" in vendor_pytest()
 
 
+@pytest.mark.integration
 def test_a_vendors_pytest_runs_the_kit_beside_its_own_cases(faulty_plugin):
     output = vendor_pytest(f"--xlapy-backend={TIES}", "-k", "own_case or op[floor-f32]")
     assert "1 failed, 1 passed" in output and "round_nearest_even-f32-wrong" in output

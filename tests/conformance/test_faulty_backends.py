@@ -18,6 +18,8 @@ from xlapy_conformance.judging import Judge
 from xlapy_conformance.reproducers import read_reproducer
 from xlapy_conformance.settings import Settings
 
+pytestmark = pytest.mark.integration
+
 if os.environ.get("XLAPY_FULL") == "1":
     RUNS = [(name, seed) for seed in (0, 1, 2) for name in FAULTS]
 else:

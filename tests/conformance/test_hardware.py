@@ -57,6 +57,7 @@ def compiles():
     return len(Path("log").read_text().splitlines())
 
 
+@pytest.mark.integration
 def test_quick_needs_few_compiles_and_a_rerun_none(tmp_path):
     pattern = "" if FULL else r"op\[(add-|transpose-f16|sort-i8)"
     first = results("strict:log=log", pattern, cache=str(tmp_path / "cache"))
@@ -70,6 +71,7 @@ def test_quick_needs_few_compiles_and_a_rerun_none(tmp_path):
     assert compiles() == count
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", BOARD_FAULTS if FULL else ["maximum_ignores_zero_sign"])
 def test_packed_quick_catches(name):
     fault = FAULTS[name]
@@ -79,6 +81,7 @@ def test_packed_quick_catches(name):
         assert 1 <= len(read_reproducer(Path(finding.path)).operations) <= 3, finding.reproducer
 
 
+@pytest.mark.integration
 def test_rounding_twice_passes_only_when_it_is_declared():
     (declared,) = results("board:rounds_twice=true,declares_it=true", r"op\[rescale")
     assert (declared.outcome, declared.computed) == ("native", declared.cases)
@@ -86,6 +89,7 @@ def test_rounding_twice_passes_only_when_it_is_declared():
     assert [each.key for each in undeclared.findings] == ["rescale-i32-wrong"]
 
 
+@pytest.mark.integration
 def test_quantized_ops_are_judged_by_the_declared_rules():
     def outcome(options):
         (result,) = results(f"board:takes_groups=true,{options}", r"op\[quantized")
@@ -95,6 +99,7 @@ def test_quantized_ops_are_judged_by_the_declared_rules():
     assert outcome("adds_in_one_scale=true") == "wrong"
 
 
+@pytest.mark.integration
 def test_two_runs_share_a_board_that_wedges(tmp_path, monkeypatch):
     monkeypatch.setattr(PackedJudge, "attempts", 0)  # Each try at shrinking would hang again.
     backend = f"board:folder={tmp_path},wedges=negate"
@@ -112,6 +117,7 @@ def test_two_runs_share_a_board_that_wedges(tmp_path, monkeypatch):
     assert not (tmp_path / "wedged").exists()
 
 
+@pytest.mark.integration
 def test_the_budget_ends_a_compile_and_the_report_lists_what_is_left(conform):
     arguments = ["board:stalls=abs", "--lease", "board.lease", "--op", "abs", "--only", "op"]
     # On a busy machine a short budget may not even open the backend.

@@ -11,6 +11,8 @@ from xlapy_conformance.outcomes import Finding, Result
 from xlapy_conformance.reports import Summary, write_reports
 from xlapy_conformance.settings import Settings
 
+pytestmark = pytest.mark.integration
+
 MARKUP = "</pre><script>document.title = 'ran'</script> & <b>"
 
 

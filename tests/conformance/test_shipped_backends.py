@@ -9,6 +9,8 @@ import pytest
 from tests.support.cli import REPOSITORY, shell
 from tools.conformance_matrix import as_markdown
 
+pytestmark = pytest.mark.integration
+
 FULL = os.environ.get("XLAPY_FULL") == "1"
 
 

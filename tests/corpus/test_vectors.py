@@ -17,6 +17,8 @@ from xlapy_conformance.corpus import Status, find_cases, run_case
 from xlapy_conformance.corpus.programs import checked_program
 from xlapy_conformance.strategies import Case, assert_conforms
 
+pytestmark = pytest.mark.integration
+
 #: The only cases that may be left out for a reason other than those that `out_of_scope` names.
 INTERPRETER_FEATURES = {"interpret/api_input_arguments", "interpret/probe:8"}
 

@@ -6,6 +6,8 @@ import pytest
 import xlapy
 from examples import distilgpt2
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def model():

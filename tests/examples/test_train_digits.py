@@ -1,8 +1,11 @@
 import numpy as np
+import pytest
 
 import xlapy
 from examples import train_digits
 from tests.support.cli import DEMO_MODEL
+
+pytestmark = pytest.mark.integration
 
 
 def test_a_short_training_gives_a_model_that_xlapy_runs(tmp_path):

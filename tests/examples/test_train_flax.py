@@ -9,6 +9,8 @@ import pytest
 from tests.support.cli import REPOSITORY, install_plugin, shell, xlapy
 from tests.support.texts import FULL
 
+pytestmark = pytest.mark.integration
+
 STEPS = 200 if FULL else 20
 
 

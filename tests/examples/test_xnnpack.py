@@ -18,6 +18,8 @@ from tests.support.texts import FULL, main_of
 from xlapy.ir import F32, evaluate, ops
 from xlapy.text import print_module
 
+pytestmark = pytest.mark.integration
+
 PACKAGE = REPOSITORY / "examples/xlapy-xnnpack"
 RANDOM = np.random.default_rng(0)
 

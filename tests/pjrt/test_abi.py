@@ -9,6 +9,8 @@ import pytest
 
 from xlapy.pjrt import abi
 
+pytestmark = pytest.mark.integration
+
 OTHERS = (abi.Version, abi.Program, abi.NamedValue, abi.ExecuteOptions, abi.TiledLayout)
 STRUCTS = [*abi.ARGS.values(), *OTHERS]
 SIZES = {"bool": 1, "int": 4, "int32_t": 4}

@@ -1,5 +1,9 @@
+import pytest
+
 from tests.support.jax_harnesses import harnesses, outcome
 from tests.support.texts import FULL
+
+pytestmark = pytest.mark.integration
 
 
 def test_97_percent_of_jaxs_own_harnesses_agree():

@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.integration
+
 CALLS = """
 from xlapy_cuda.driver import DriverError
 from xlapy_cuda.nvidia import nvidia_driver

@@ -17,6 +17,8 @@ from xlapy.ir import ELEMENT_TYPES, F32, F64, I32, Builder, TensorType
 from xlapy_conformance.checks import list_checks
 from xlapy_conformance.settings import Settings
 
+pytestmark = pytest.mark.integration
+
 ARCHITECTURES = ("sm_80", "sm_90")
 _SHARDS = 4
 

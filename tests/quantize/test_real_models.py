@@ -10,6 +10,8 @@ from xlapy.cli.demo import load_int8_task, load_task
 from xlapy.ir import F32, TensorType
 from xlapy.quantize import quantize, record_profile
 
+pytestmark = pytest.mark.integration
+
 
 def accuracy(task, scores):
     return np.mean(np.argmax(np.asarray(scores), axis=1) == task.labels)

@@ -174,6 +174,7 @@ np.savez(sys.argv[2], *[shipped(*padded_sentences(each))[0] for each in lengths]
 """
 
 
+@pytest.mark.integration
 def test_minilm_in_three_buckets_serves_any_length_with_no_compiler(path, tmp_path):
     import onnxruntime
 

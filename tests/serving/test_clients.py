@@ -15,6 +15,8 @@ from tests.support.serving import identity, publish, serve
 from xlapy.cli.demo import load_task
 from xlapy.serving.protocol.messages import TYPES
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def api():

@@ -2,9 +2,13 @@
 
 import sys
 
+import pytest
+
 from tests.support.cli import REPOSITORY, shell
 from tests.support.serving import adder, serve_command
 from tests.support.texts import FULL
+
+pytestmark = pytest.mark.integration
 
 
 def test_two_nodes_survive_the_death_of_a_replica(tmp_path):

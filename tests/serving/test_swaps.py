@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from onnx import numpy_helper
 
 from benchmarks.serving import resident_bytes
@@ -17,6 +18,8 @@ from tests.support.serving import (
     serve_command,
     withdraw,
 )
+
+pytestmark = pytest.mark.integration
 
 CLIENTS = 32
 WEIGHT_BYTES = 16 << 20

@@ -1,4 +1,4 @@
-"""Cross targets, and the tools that their tests need. In CI a missing tool is a failure."""
+"""Cross targets, and the tools that their tests need."""
 
 import os
 import random
@@ -20,14 +20,8 @@ TARGETS = {
 }
 LINKER = shutil.which("ld.lld-19") or "ld.lld"
 
-
-def needs(*tools):
-    missing = [tool for tool in tools if not shutil.which(tool)]
-    return pytest.mark.skipif(
-        bool(missing) and not os.environ.get("CI"), reason=f"it needs {', '.join(missing)}"
-    )
-
-
+#: A test that runs these programs is an integration test.
+needs = pytest.mark.integration
 needs_qemu = needs("qemu-aarch64", LINKER)
 DSP_MODES = ["dsp:mode=functional", pytest.param("dsp:mode=qemu", marks=needs_qemu)]
 

@@ -1,11 +1,13 @@
 """MiniLM, and padded sentences for it."""
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 
 
-def minilm_path():
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+def minilm_path(variant="model"):
+    """Only for integration tests."""
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{variant}.onnx")
 
 
 def padded_sentences(*lengths):

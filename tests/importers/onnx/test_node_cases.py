@@ -10,6 +10,8 @@ from tests.support.onnx_cases import check_case, node_cases
 from xlapy import onnx_backend
 from xlapy.errors import UnsupportedError
 
+pytestmark = pytest.mark.integration
+
 #: ONNX makes their expected values with NumPy's f32 transform, whose error exceeds their tolerance.
 NOISY = ("test_dft_inverse", "test_dft_inverse_opset19")
 

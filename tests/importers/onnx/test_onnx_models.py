@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from huggingface_hub import hf_hub_download
 
 import xlapy
+from tests.support.minilm import minilm_path
 from tests.support.onnx_models import by_onnx_runtime, parse_model
 from xlapy import onnx_backend
 from xlapy.importers.onnx import from_onnx, support_table
@@ -25,18 +25,20 @@ def sentences(batch, length):
     return tokens, mask.astype(np.int64), np.zeros_like(tokens)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("backend", ["reference", "cpu", *["npu"] * FULL])
 def test_minilm_matches_onnx_runtime_at_three_sizes(backend):
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    path = minilm_path()
     run = xlapy.compile(xlapy.load(path), backend, fallback=False)
     for inputs in (sentences(1, 5), sentences(2, 16), sentences(3, 37)):
         (expected,) = by_onnx_runtime(path, inputs)
         assert np.abs(np.asarray(run(*inputs)[0]) - expected).max() < 1e-4 * np.ptp(expected)
 
 
+@pytest.mark.integration
 def test_quantized_minilm_points_the_same_way():
     path, inputs = (
-        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+        minilm_path("model_quantized"),
         sentences(2, 16),
     )
     actual = np.ravel(xlapy.compile(xlapy.load(path), fallback=False)(*inputs)[0])
@@ -44,6 +46,7 @@ def test_quantized_minilm_points_the_same_way():
     assert actual @ expected >= 0.99 * np.linalg.norm(actual) * np.linalg.norm(expected)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "path", [x for x in LIGHT if FULL or "squeezenet" in x.name], ids=lambda path: path.stem
 )

@@ -13,6 +13,8 @@ from xlapy.importers.tensorflow import from_tensorflow, load_signatures
 from xlapy.ir import ops
 from xlapy.text import print_module
 
+pytestmark = pytest.mark.integration
+
 
 def assert_close(actual, expected):
     expected = np.asarray(expected)

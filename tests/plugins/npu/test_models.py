@@ -12,6 +12,8 @@ from xlapy.cli.demo import load_task
 from xlapy_npu.machine import Config, FaultError, decode, encode, simulate
 from xlapy_npu.machine.isa import Instruction, Register
 
+pytestmark = pytest.mark.integration
+
 
 def _demo():
     task = load_task()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from grpc import StatusCode
 
+from tests.support.cross import needs
 from tests.support.serving import PATIENCE, adder, identity, publish, serve
 from xlapy.serving import STRING
 from xlapy.serving.protocol.messages import TYPES
@@ -104,6 +105,7 @@ def check_health(channel):
         return channel.unary_unary(f"/{HEALTH}")(b"", timeout=PATIENCE)
 
 
+@needs("openssl")
 def test_tls_with_client_certificates_and_a_unix_socket(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command = (
