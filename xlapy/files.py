@@ -6,9 +6,13 @@ import contextlib
 import os
 import secrets
 import stat
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from xlapy.errors import XlapyError
+
+#: Bytes, whole or in pieces.
+Content = bytes | memoryview | Iterator[bytes | memoryview]
 
 
 def decode_text(data: bytes, filename: str | os.PathLike[str]) -> str:
@@ -28,27 +32,29 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def write_atomically(
-    path: str | os.PathLike[str], data: bytes | memoryview | str, *, durable: bool = True
+    path: str | os.PathLike[str], data: str | Content, *, durable: bool = True
 ) -> None:
     """Replace `path` with `data` (text as UTF-8). After a failure the old file is untouched."""
     content = data.encode() if isinstance(data, str) else data
+    pieces = content if isinstance(content, Iterator) else [content]
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             # Renaming would destroy a pipe or a device. On a folder this gives the right error.
-            Path(path).write_bytes(content)
+            with open(path, "wb") as file:
+                file.writelines(pieces)
         else:
-            _replace(Path(os.path.realpath(path)), content, durable)
+            _replace(Path(os.path.realpath(path)), pieces, durable)
     except OSError as error:
         raise XlapyError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _replace(target: Path, content: bytes | memoryview, durable: bool) -> None:
+def _replace(target: Path, pieces: Iterable[bytes | memoryview], durable: bool) -> None:
     temporary = target.with_name(f".xlapy-{secrets.token_hex(8)}.tmp")
     try:
         with temporary.open("xb") as file:
             with contextlib.suppress(FileNotFoundError):
                 temporary.chmod(stat.S_IMODE(target.stat().st_mode))
-            file.write(content)
+            file.writelines(pieces)
             file.flush()
             if durable:
                 os.fsync(file.fileno())

@@ -8,6 +8,7 @@ from functools import partial
 from xlapy import Executable
 from xlapy.backend import UnsupportedError
 from xlapy.codegen import (
+    JitCompiler,
     KernelCompiler,
     compile_object,
     host_grid_module,
@@ -16,7 +17,7 @@ from xlapy.codegen import (
 from xlapy.instructions import Program
 from xlapy.ir import Function
 from xlapy.kernels import GridMachine, Routine, RoutineTable, schedule_grid
-from xlapy.passes import PassOptions, channels_last, split_reductions
+from xlapy.passes import PassOptions, channels_last, fuse, split_reductions
 from xlapy_cuda.executable import CudaExecutable
 from xlapy_cuda.options import CudaOptions
 from xlapy_cuda.ptx import GpuArithmetic, compile_ptx, nvptx_module
@@ -30,9 +31,8 @@ class CudaCompiler(KernelCompiler):
         self.options = options
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
-        function = options.run("layout", channels_last, function)
         split = partial(split_reductions, results=MACHINE.busy_threads // 4)
-        return super().run_passes(options.run("split", split, function), options)
+        return options.run_stage("backend", function, layout=channels_last, split=split, fuse=fuse)
 
     def run_backend(self, program: Program) -> Executable:
         table = RoutineTable(partial(schedule_grid, machine=MACHINE), MACHINE.access_bytes)
@@ -54,14 +54,19 @@ class CudaCompiler(KernelCompiler):
         return CudaExecutable.load(data)
 
     def describe_chip(self) -> str:
-        """The emulator runs the host's own code."""
-        return repr(host_target()) if self.options.mode == "emulate" else self.options.arch
+        return self.options.arch if self.options.mode == "gpu" else _host().describe_chip()
 
     def chip_objection(self, chip: str) -> str | None:
-        if chip == self.describe_chip():
-            return None
-        made_for = chip if chip.startswith("sm_") else "the emulator on some other processor"
-        return f"it was compiled for {made_for}"
+        is_for_gpu = chip.startswith("sm_")
+        if self.options.mode == "emulate" and not is_for_gpu:
+            return _host().chip_objection(chip)
+        made_for = chip if is_for_gpu else "the emulator"
+        return None if chip == self.describe_chip() else f"it was compiled for {made_for}"
+
+
+def _host() -> JitCompiler:
+    """The emulator runs this processor's own code."""
+    return JitCompiler(host_target())
 
 
 def _listings(routines: Mapping[str, Routine], arch: str) -> Mapping[str, str]:

@@ -13,21 +13,24 @@ from xlapy.codegen import (
     Body,
     CrossCompiler,
     Habits,
-    KernelCompiler,
+    JitCompiler,
     PipeExecutable,
+    Target,
     describe_target,
     host_target,
 )
 from xlapy.instructions import Program
 from xlapy.ir import Function
 from xlapy.kernels import Kernel, Machine, Memory, Routine
-from xlapy.passes import PassOptions, Rule, channels_last
+from xlapy.passes import PassOptions, Rule, channels_last, fuse
 from xlapy_dsp.fixed_point import recognise_saturation
 from xlapy_dsp.functional import FunctionalExecutable
 from xlapy_dsp.hvx import HvxArithmetic, ModelledArithmetic
 from xlapy_dsp.options import VECTOR_BYTES, DspOptions
 from xlapy_dsp.products import recognise_byte_product, schedule_product
 from xlapy_dsp.vectors import schedule_elementwise
+
+_MODELLED_ON = ", modelled on "
 
 
 class DspCompiler(CrossCompiler):
@@ -45,8 +48,7 @@ class DspCompiler(CrossCompiler):
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         # Weights are not packed ahead, since kernels pack them as they stage them.
-        function = options.run("layout", channels_last, function)
-        return KernelCompiler.run_passes(self, function, options)
+        return options.run_stage("backend", function, layout=channels_last, fuse=fuse)
 
     def schedule(self, kernel: Kernel, operands: Sequence[Memory]) -> Routine:
         tcm, routine = self.options.tcm, None
@@ -76,8 +78,17 @@ class DspCompiler(CrossCompiler):
 
     def describe_chip(self) -> str:
         chip, host = f"{super().describe_chip()}, {self.options.tcm} bytes of TCM", host_target()
-        modelled = f", modelled on {host.triple} {host.features}"
+        modelled = f"{_MODELLED_ON}{host.triple} {host.features}"
         return chip if self.options.mode == "qemu" else chip + modelled
+
+    def chip_objection(self, chip: str) -> str | None:
+        """A model of it runs on any processor that has the features of the one that made it."""
+        dsp, is_modelled, host = chip.partition(_MODELLED_ON)
+        if not (is_modelled and self.describe_chip().startswith(dsp + _MODELLED_ON)):
+            return super().chip_objection(chip)
+        triple, _, features = host.partition(" ")
+        made_for = JitCompiler(Target(triple, host_target().cpu, features)).describe_chip()
+        return JitCompiler(host_target()).chip_objection(made_for)
 
     def compile_ahead_of_time(
         self, function: Function, options: AotCompilationOptions

@@ -7,7 +7,7 @@ from functools import partial
 
 from xlapy import Compiler, Executable
 from xlapy.instructions import Compute, Copy, Program, assign_layouts, walk
-from xlapy.ir import ELEMENT_TYPES, F64, Function, Node, Op, ops
+from xlapy.ir import ELEMENT_TYPES, F64, Function, Node, Op, derive_weights, ops
 from xlapy.kernels import LocalMemoryError, TileMachine, TileTable
 from xlapy.passes import PassOptions, Rule, fuse
 from xlapy_npu import support
@@ -60,7 +60,9 @@ class NpuCompiler(Compiler):
             kernel_starts=[each.start for each in emitter.kernels],
             kernel_names=[each.name for each in emitter.kernels],
         )
-        constants = [pack(each) for each in program.constant_values]
+        constants = [
+            derive_weights(x, "npu layout", partial(pack, x)) for x in program.constant_values
+        ]
         more_listings = partial(listings, program, emitter.kernels)
         return NpuExecutable(binary, manifest, constants, more_listings)
 

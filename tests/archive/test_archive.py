@@ -1,10 +1,16 @@
+from pathlib import Path
+
+import attrs
 import numpy as np
 import pytest
-from attrs import frozen
+from attrs import field, frozen
 
 from tests.support.programs import tangled_function
+from xlapy.archive import container
+from xlapy.archive.encoding import Decoder
 from xlapy.backend import ArchiveError, UnsupportedError, pack, unpack
-from xlapy.ir import BF16, TensorType
+from xlapy.ir import BF16, TensorType, ops
+from xlapy.runtime import model_file
 
 
 @frozen
@@ -43,3 +49,53 @@ def test_only_known_classes_are_made():
         unpack(pack(Step(1)))
     with pytest.raises(UnsupportedError, match="cannot be serialised"):
         pack(print)
+
+
+def vendor_class(module, name="Step", /, **fields):
+    kind = attrs.make_class(name, fields, frozen=True)
+    kind.__module__ = module
+    return kind
+
+
+def test_a_class_may_move_and_its_fields_may_be_reordered_or_added():
+    old = vendor_class("acme.steps", size=field(), name=field())
+    new = vendor_class("acme_v2.plan", name=field(), bank=field(default=7), size=field(default=0))
+    assert unpack(pack([old(3, "a")]), [new]) == (new(name="a", bank=7, size=3),)
+    with pytest.raises(ArchiveError, match="unknown field 'bank'"):
+        unpack(pack(new("a")), [old])
+
+
+def test_a_renamed_class_keeps_its_stored_name():
+    @frozen
+    class Stage:
+        stored_as = "Step"
+        size: int
+
+    assert unpack(pack(Step(3)), [Stage]) == Stage(3)
+
+
+def test_classes_of_one_name_stay_apart():
+    kinds = [vendor_class(module, "Reshape", shape=field()) for module in ("acme.a", "acme.b")]
+    value = (kinds[1](1), ops.Reshape((2,)), kinds[0](3))
+    assert unpack(pack(value), kinds) == value
+
+
+def test_a_newer_format_says_which_xlapy_it_needs(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(container, "FORMAT_VERSION", 3)
+        later.setattr(container, "_FIRST_READER", b"0.7.0")
+        data = pack(1)
+    with pytest.raises(ArchiveError, match=r"format version is 3.*needs xlapy 0\.7\.0 or later"):
+        unpack(data)
+
+
+def test_every_class_that_was_ever_stored_still_reads_its_fields():
+    """A rename needs `stored_as`, and a new field needs a default."""
+    decoder = Decoder(None, model_file._CLASSES)
+    for line in Path(__file__).with_name("stored_fields.txt").read_text().splitlines():
+        tag, *stored = line.split()
+        today = decoder.fields_of(tag) or []
+        assert set(stored) <= set(today), tag
+        added = set(today) - set(stored)
+        fields = attrs.fields(decoder._class(tag)) if added else ()
+        assert all(x.default is not attrs.NOTHING for x in fields if x.alias in added), tag

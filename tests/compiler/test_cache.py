@@ -1,5 +1,6 @@
 """The compile cache on disk."""
 
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,7 +24,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XLAPY_CACHE", str(tmp_path / "cache"))
     # Someone may edit xlapy while the tests run, which would rightly switch the cache off.
     monkeypatch.setattr(sources, "_stamp_package", str)
-    return tmp_path / "cache/compiled-v1"
+    return tmp_path / "cache/compiled-v2"
 
 
 def is_a_hit(seed=0, backend="cpu", change=0, **options):
@@ -57,6 +58,7 @@ def test_a_damaged_file_is_only_a_miss(folder):
     assert len(files) == 2
     for file in files:
         file.write_bytes(file.read_bytes()[:-9] + b"misplaced")
+        gc.collect()  # Weights that the process still holds are not read again.
         assert [is_a_hit(1), is_a_hit(1)] == [False, True]
 
 

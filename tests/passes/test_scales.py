@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from xlapy.ir import F32, Builder, evaluate, ops
+from xlapy.ir.weights import hold
 from xlapy.passes import PassOptions, optimize
 
 RANDOM = np.random.default_rng(0)
@@ -13,7 +14,7 @@ VECTORS = RANDOM.uniform(0.5, 2, (5, 4)).astype(np.float32)
 def convolved(after, batch=2, kernel=KERNEL):
     build, axes = Builder(), (0, 1, 2)
     op = ops.Convolution([1], [1], [1], [1], [1], [0], axes, axes, axes, 1, 1, F32)
-    y = build.apply(op, build.input((batch, 3, 3), F32), build.constant(kernel))
+    y = build.apply(op, build.input((batch, 3, kernel.shape[2] + 1), F32), build.constant(kernel))
     results = after(build, y)
     return build.finish(*(results if isinstance(results, tuple) else (results,)))
 
@@ -78,12 +79,13 @@ def test_what_would_change_a_value_or_repeat_work_stays(after, kernel):
 
 
 def test_specialisations_share_the_folded_weights_and_drop_the_old():
-    functions = [optimize(convolved(batch_norm, batch)) for batch in (1, 2)]
+    kernel = hold(np.tile(KERNEL, (1, 1, 500)))
+    functions = [optimize(convolved(batch_norm, batch, kernel)) for batch in (1, 2)]
     (first,), (second,) = (
-        [n.op.value for n in each.nodes if n.op.name == "constant" and n.type.shape == KERNEL.shape]
+        [n.op.value for n in each.nodes if n.op.name == "constant" and n.type.shape == kernel.shape]
         for each in functions
     )
-    assert first is second and first is not KERNEL
+    assert np.shares_memory(first, second) and not np.shares_memory(first, kernel)
 
 
 def test_a_weight_of_rank_zero():

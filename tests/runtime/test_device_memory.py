@@ -70,7 +70,7 @@ def test_specialisations_share_even_constants_that_each_computes_afresh():
         assert run(np.zeros(size, np.float32))[0][-1] == 2048
     assert run.report.counters["uploads"] == 3 + 1
     first, second = (run.stages(TensorType((n,), F32)).partitions[0].executable for n in (4, 5))
-    assert first.constants[0] is second.constants[0]
+    assert np.shares_memory(first.constants[0], second.constants[0])
 
 
 def test_all_memory_comes_back():

@@ -168,7 +168,7 @@ SERVE = """
 import json, sys, numpy as np, xlapy
 import xlapy.codegen.compiler as jit
 from tests.support.minilm import padded_sentences
-jit.render_program = jit.compile_object = xlapy.runtime.Stages.__init__ = None
+jit.render_program = jit.compile_object = xlapy.compiler.stages.Stages.__init__ = None
 shipped, lengths = xlapy.load(sys.argv[1]), json.loads(sys.argv[3])
 np.savez(sys.argv[2], *[shipped(*padded_sentences(each))[0] for each in lengths])
 """
@@ -207,3 +207,21 @@ def test_the_command_refuses_bad_shapes(arguments, message, path, tmp_path):
     )
     assert message in cli.refusal("compile", source, "-o", path, *arguments)
     assert not path.exists()
+
+
+def test_a_backend_says_which_of_its_older_files_it_reads(path):
+    xlapy.compile(open_model(), strict_backend(), precision="f16", buckets=SIZES).save(path)
+    newer = evolve(strict_backend(), version="2.0", reads_versions=["0.9", "1.*"])
+    np.testing.assert_array_equal(
+        xlapy.compile(xlapy.load(path), newer)(rows(2))[0], rows(2) @ WEIGHTS
+    )
+    with pytest.raises(ArchiveError, match=r"version '1\.0' of 'strict'"):
+        xlapy.compile(xlapy.load(path), evolve(newer, reads_versions="1.1"))
+
+
+def test_code_of_another_calling_convention_is_refused(path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("xlapy.compiler.target.CALLING_CONVENTION", 2)
+        xlapy.compile(open_model(), buckets={"rows": [1]}).save(path)
+    with pytest.raises(ArchiveError, match="calling convention 2"):
+        xlapy.compile(xlapy.load(path))

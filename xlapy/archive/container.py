@@ -5,57 +5,56 @@ The header has the digest of the index, and the index has that of each blob.
 
 from __future__ import annotations
 
+import hashlib
+import io
 import json
-import os
 import struct
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib import metadata
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from xlapy.archive.encoding import Decoder, Encoder, digest_of
+from xlapy.archive import version_1
+from xlapy.archive.encoding import Decoder, Encoder
 from xlapy.errors import XlapyError
-from xlapy.ir import Array, aligned_empty
+from xlapy.ir import Array, aligned_empty, weights
+from xlapy.ir.mapping import chunks, freeze
 
 MAGIC = b"\x89XLAPY\r\n"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+#: The first release that reads `FORMAT_VERSION`. Every later format keeps it at the same place.
+_FIRST_READER = b"0.2.0"
 _ALIGNMENT = 64
 #: The magic, the version, the size of the whole, and the size and digest of the index.
 _HEADER = struct.Struct("<8sIQQ64s")
+#: From version 2 on, the index starts with the first reader, padded with spaces to this size.
+_READER_SIZE = 16
+_DAMAGED = "it was altered or damaged: its {} does not match its checksum"
 
 
 class ArchiveError(XlapyError):
     """Saved data is truncated, altered, or made for something else."""
 
 
-def read_aligned(path: Path) -> Array:
-    """A copy of a file, which no later change to the file can reach."""
-    with path.open("rb") as file:
-        data = aligned_empty([os.fstat(file.fileno()).st_size])
-        return data[: file.readinto(data.data)]
-
-
-def _padded(size: int) -> int:
-    return size + -size % _ALIGNMENT
-
-
-def assemble(tree: Any, blobs: Mapping[str, Array]) -> bytes:
-    """An archive of what an `Encoder` made."""
+def pieces(tree: Any, blobs: Mapping[str, Array]) -> Iterator[bytes | memoryview]:
+    """An archive of what an `Encoder` made, in pieces that take little memory."""
     sizes = [[digest, blob.size] for digest, blob in blobs.items()]
-    index = json.dumps({"blobs": sizes, "value": tree}, separators=(",", ":")).encode()
-    pieces: list[Any] = [index, bytes(-(_HEADER.size + len(index)) % _ALIGNMENT)]
+    content = json.dumps({"blobs": sizes, "value": tree}, separators=(",", ":"))
+    index = _FIRST_READER.ljust(_READER_SIZE) + content.encode()
+    start = _HEADER.size + len(index)
+    size = sum(each + -each % _ALIGNMENT for each in (start, *[x.size for x in blobs.values()]))
+    yield _HEADER.pack(MAGIC, FORMAT_VERSION, size, len(index), _checksum(index))
+    yield index + bytes(-start % _ALIGNMENT)
     for blob in blobs.values():
-        pieces += (blob.data, bytes(-blob.size % _ALIGNMENT))
-    size = _HEADER.size + sum(map(len, pieces))
-    header = _HEADER.pack(MAGIC, FORMAT_VERSION, size, len(index), digest_of(index).encode())
-    return b"".join([header, *pieces])
+        yield from (chunk.data for chunk in chunks(blob))
+        yield bytes(-blob.size % _ALIGNMENT)
 
 
 def pack(value: Any) -> bytes:
     """Numbers, strings, bytes, arrays, tuples, dicts, graphs and attrs values as checked bytes."""
     encoder = Encoder()
-    return assemble(encoder.encode(value), encoder.blobs)
+    return b"".join(pieces(encoder.encode(value), encoder.blobs))
 
 
 def unpack(
@@ -65,65 +64,75 @@ def unpack(
 ) -> Any:
     """The inverse of `pack`. Lists come back as tuples, and arrays are read-only.
 
-    `classes` are the attrs classes that it may hold besides the IR's. `missing` gives any blob
-    that is stored elsewhere.
+    `classes` are the attrs classes and enums that it may hold besides the IR's. `missing` gives
+    any blob that is stored elsewhere.
     """
-    if not isinstance(data, np.ndarray):
-        given, data = data, aligned_empty([len(data)])
-        data[...] = np.frombuffer(given, np.uint8)
-    index, start = _read_index(data)
+    return read(io.BytesIO(data.data if isinstance(data, np.ndarray) else data), classes, missing)
+
+
+def read(
+    file: BinaryIO, classes: Iterable[type] = (), missing: Callable[[str], Array] | None = None
+) -> Any:
+    """`unpack` of a whole file. No later change to the file can reach the result."""
+    version, index = _read_index(file)
     try:
         content = json.loads(index)
-        blobs = _read_blobs(data[start:], content["blobs"])
+        blobs = {}
+        for digest, size in content["blobs"]:
+            blobs[digest] = read_blob(file, size, digest)
+            _skip_padding(file, "data")
 
         def fetch(digest: str) -> Array:
             return blobs[digest] if digest in blobs or missing is None else missing(digest)
 
-        return Decoder(fetch, classes).decode(content["value"])
+        decoder, tree = Decoder(fetch, classes), content["value"]
+        return decoder.decode(version_1.migrate(tree, decoder.fields_of) if version == 1 else tree)
     except ArchiveError:
         raise
-    except (
-        XlapyError,
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        RecursionError,
-    ) as error:
-        raise ArchiveError(
-            f"another version of xlapy or of the backend wrote it ({error})"
-        ) from None
+    except (XlapyError, LookupError, TypeError, ValueError, AttributeError, RecursionError) as why:
+        raise ArchiveError(f"another version of xlapy or of the backend wrote it ({why})") from None
 
 
-def _read_index(data: Array) -> tuple[bytes, int]:
-    """The index, and where the blobs start."""
-    head = data[: _HEADER.size].tobytes()
+def read_blob(file: BinaryIO, size: int, digest: str) -> Array:
+    """The next `size` bytes, checked, on the memory of any equal weights that are held already."""
+    blob = aligned_empty([size])
+    file.readinto(blob.data)  # type: ignore[attr-defined]
+    if weights.digest(freeze(blob)) != digest:
+        raise ArchiveError(_DAMAGED.format("data"))
+    return weights.share(blob)
+
+
+def _checksum(index: bytes) -> bytes:
+    return hashlib.sha256(index).hexdigest().encode()
+
+
+def _skip_padding(file: BinaryIO, part: str) -> None:
+    if any(file.read(-file.tell() % _ALIGNMENT)):
+        raise ArchiveError(_DAMAGED.format(part))
+
+
+def _read_index(file: BinaryIO) -> tuple[int, bytes]:
+    """The format version and the JSON. The file is left at the first blob."""
+    actual = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    head = file.read(_HEADER.size)
     if not MAGIC.startswith(head[: len(MAGIC)]):
         raise ArchiveError("it is not in xlapy's compiled format")
     if len(head) < _HEADER.size:
         raise ArchiveError(f"it is truncated to {len(head)} bytes")
-    _, version, size, index_size, digest = _HEADER.unpack(head)
-    if version != FORMAT_VERSION:
-        raise ArchiveError(f"its format version is {version}; this xlapy reads {FORMAT_VERSION}")
-    if data.size < size:
-        raise ArchiveError(f"it is truncated to {data.size:,} of its {size:,} bytes")
-    if data.size > size:
-        raise ArchiveError(f"it was altered: it has {data.size:,} bytes instead of {size:,}")
-    start = _padded(_HEADER.size + index_size)
-    index = data[_HEADER.size :][:index_size].tobytes()
-    if digest_of(index).encode() != digest or data[_HEADER.size + index_size : start].any():
-        raise ArchiveError("it was altered or damaged: its index does not match its checksum")
-    return index, start
-
-
-def _read_blobs(rest: Array, sizes: Iterable[tuple[str, int]]) -> dict[str, Array]:
-    blobs = {}
-    for digest, size in sizes:
-        blobs[digest], padding, rest = (
-            rest[:size],
-            rest[size : _padded(size)],
-            rest[_padded(size) :],
-        )
-        if digest_of(blobs[digest]) != digest or padding.any():
-            raise ArchiveError("it was altered or damaged: its data does not match its checksum")
-    return blobs
+    _, version, size, index_size, checksum = _HEADER.unpack(head)
+    if version > FORMAT_VERSION:
+        reader = file.read(_READER_SIZE).strip()
+        is_stated = reader != _FIRST_READER and reader.replace(b".", b"").isdigit()
+        needed = f"xlapy {reader.decode()} or later" if is_stated else "a newer xlapy"
+        ours = f"xlapy {metadata.version('xlapy')} reads up to {FORMAT_VERSION}"
+        raise ArchiveError(f"its format version is {version}, and {ours}: it needs {needed}")
+    if actual < size:
+        raise ArchiveError(f"it is truncated to {actual:,} of its {size:,} bytes")
+    if actual > size:
+        raise ArchiveError(f"it was altered: it has {actual:,} bytes instead of {size:,}")
+    index = file.read(min(index_size, size))
+    if not version or _checksum(index) != checksum:
+        raise ArchiveError(_DAMAGED.format("index"))
+    _skip_padding(file, "index")
+    return version, index if version == 1 else index[_READER_SIZE:]

@@ -1,6 +1,8 @@
 """Graphs, arrays and attrs values as JSON, with the bytes of each array kept apart and once.
 
-Decoding makes only the IR's own classes and those that the caller lists. It runs no other code.
+A class is stored under its name, and its fields under theirs, so moving a class, or adding a
+field with a default, breaks no file. Decoding makes only the IR's own classes and those that the
+caller lists. It runs no other code.
 """
 
 from __future__ import annotations
@@ -9,29 +11,40 @@ import enum
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import attrs
 import numpy as np
 
 from xlapy import ir
 from xlapy.errors import UnsupportedError
-from xlapy.ir import ELEMENT_TYPES, Array, ElementType, Function, Node, TensorType, ops
+from xlapy.ir import ELEMENT_TYPES, Array, ElementType, Function, Node, TensorType, ops, weights
 from xlapy.text import syntax
 
 
-def digest_of(data: bytes | Array) -> str:
-    return hashlib.sha256(data if isinstance(data, bytes) else data.data).hexdigest()
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
-def _class_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+def _stored_name(kind: type) -> str:
+    """A class that is renamed keeps its first name in a class attribute, `stored_as`."""
+    return str(vars(kind).get("stored_as", kind.__name__))
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("xlapy.")
 
 
 @cache
-def _field_names(kind: type) -> tuple[tuple[str, str], ...]:
-    """Each field's name as an attribute, and as an argument."""
-    return tuple((each.name, each.alias) for each in attrs.fields(kind) if each.init)
+def _tag(kind: type) -> str:
+    """A vendor's module is only a hint, for a reader that knows two classes of one name."""
+    return _stored_name(kind) if _is_ours(kind) else f"{_stored_name(kind)}@{kind.__module__}"
+
+
+@cache
+def _fields(kind: type) -> dict[str, str]:
+    """Each field's name as an attribute, by its name as an argument, under which it is stored."""
+    return {each.alias: each.name for each in attrs.fields(kind) if each.init}
 
 
 class Encoder:
@@ -42,8 +55,7 @@ class Encoder:
         self.blobs: dict[str, Array] = {}
         #: The attrs classes and enums that it has met.
         self.classes: set[type] = set()
-        # Holding each object keeps its id from being reused.
-        self._arrays: dict[int, tuple[object, str]] = {}
+        # Holding each function keeps its id from being reused.
         self._functions: dict[int, tuple[Function, int]] = {}
 
     def encode(self, value: Any) -> Any:
@@ -57,14 +69,14 @@ class Encoder:
             return self._function(value)
         if attrs.has(kind := type(value)):
             self.classes.add(kind)
-            fields = [self.encode(getattr(value, name)) for name, _ in _field_names(kind)]
-            return {_class_name(kind): fields}
+            fields = _fields(kind).items()
+            return {_tag(kind): {key: self.encode(getattr(value, name)) for key, name in fields}}
         return self._builtin(value)
 
     def _builtin(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
             self.classes.add(type(value))
-            return {_class_name(type(value)): self.encode(value.value)}
+            return {_tag(type(value)): self.encode(value.value)}
         if isinstance(value, np.ndarray):
             return {"array": [self._blob(value), self.encode(TensorType.of(value))]}
         if isinstance(value, bytes):
@@ -80,12 +92,9 @@ class Encoder:
         raise UnsupportedError(f"a {type(value).__name__} cannot be serialised")
 
     def _blob(self, array: Array) -> str:
-        if id(array) not in self._arrays:
-            dense = np.asarray(array, TensorType.of(array).dtype, order="C")
-            flat = dense.reshape(-1).view(np.uint8)
-            self._arrays[id(array)] = array, (digest := digest_of(flat))
-            self.blobs[digest] = flat
-        return self._arrays[id(array)][1]
+        flat = weights.flat_bytes(np.asarray(array, TensorType.of(array).dtype, order="C"))
+        self.blobs[digest := weights.digest(flat)] = flat
+        return digest
 
     def _function(self, function: Function) -> Any:
         if id(function) in self._functions:
@@ -106,7 +115,7 @@ class Encoder:
 def _ir_classes() -> dict[str, type]:
     members = (each for module in (ir, ops, syntax) for each in vars(module).values())
     classes = (each for each in members if isinstance(each, type))
-    return {_class_name(x): x for x in classes if attrs.has(x) or issubclass(x, enum.Enum)}
+    return {_tag(x): x for x in classes if attrs.has(x) or issubclass(x, enum.Enum)}
 
 
 class Decoder:
@@ -114,7 +123,7 @@ class Decoder:
 
     def __init__(self, fetch: Callable[[str], Array], classes: Iterable[type] = ()) -> None:
         self._fetch = fetch
-        self._classes = _ir_classes() | {_class_name(each): each for each in classes}
+        self._classes = _ir_classes() | {_tag(each): each for each in classes}
         self._arrays: dict[tuple[str, TensorType], Array] = {}
         self._functions: list[Function] = []
 
@@ -141,12 +150,25 @@ class Decoder:
                 return self._function(*body)
             case "again":
                 return self._functions[body]
-        if (kind := self._classes.get(tag)) is None:
-            raise UnsupportedError(f"it holds a {tag}, which this reader was not told of")
-        if issubclass(kind, enum.Enum):
+        if issubclass(kind := self._class(tag), enum.Enum):
             return kind(self.decode(body))
-        names = [alias for _, alias in _field_names(cast(Any, kind))]
-        return kind(**dict(zip(names, self.decode(body), strict=True)))
+        if unknown := body.keys() - _fields(kind).keys():
+            raise UnsupportedError(f"its {kind.__name__} has the unknown field {min(unknown)!r}")
+        return kind(**{name: self.decode(each) for name, each in body.items()})
+
+    def fields_of(self, tag: str) -> list[str] | None:
+        """The stored names of a class's fields, in order, or None for an enum."""
+        kind = self._class(tag)
+        return None if issubclass(kind, enum.Enum) else list(_fields(kind))
+
+    def _class(self, tag: str) -> type:
+        if tag not in self._classes:
+            name, is_vendors, _ = tag.partition("@")
+            moved = [kind for key, kind in self._classes.items() if key.startswith(f"{name}@")]
+            if not is_vendors or len(moved) != 1:
+                raise UnsupportedError(f"it holds a {name}, which this reader was not told of")
+            self._classes[tag] = moved[0]
+        return self._classes[tag]
 
     def _array(self, digest: str, type_: TensorType) -> Array:
         if (digest, type_) not in self._arrays:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
-from attrs import frozen
+from attrs import field, frozen
 
 from xlapy import instructions
 from xlapy.backend.errors import BackendError
@@ -37,6 +37,10 @@ class AotCompilationOptions:
     compiler_command: str = ""
     #: Whether to give the code as text too, such as assembly.
     listings: bool = False
+    #: For `run_passes` and for the instructions.
+    passes: PassOptions = field(factory=PassOptions, kw_only=True, eq=False)
+    #: For each output that takes over the memory of a donated input, that input's position.
+    aliases: Mapping[int, int] = field(factory=dict, kw_only=True, eq=False)
 
     @property
     def names_a_machine(self) -> bool:
@@ -108,10 +112,12 @@ class Compiler(ABC):
 
         By default the serialised executable, which suits only this machine.
         """
+        from xlapy.backend.partition import Partition  # It needs this class.
+
         if options.names_a_machine:
             raise UnsupportedError(f"{type(self).__name__} cannot compile for another machine")
-        executable = self.compile(self.run_passes(function, PassOptions()))
-        return {f"{options.entry_point}.bin": executable.serialize()}
+        partition = Partition(self, function, options.passes, options.aliases)
+        return {f"{options.entry_point}.bin": partition.executable.serialize()}
 
     def load_executable(self, data: bytes) -> Executable:
         """The inverse of `Executable.serialize`."""

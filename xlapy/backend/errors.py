@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
-from xlapy.errors import UnsupportedError, XlapyError
+from xlapy.errors import LimitError, UnsupportedError, XlapyError
 from xlapy.ir import Node
 
 
@@ -57,3 +58,20 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
     guess = f"did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}(choices: {', '.join(known) or 'none'})"
+
+
+def blame(backend: str, doing: str, error: Exception, default: type[XlapyError]) -> XlapyError:
+    """An error of the same broad kind as `error`, caused by it, that names the backend."""
+    if isinstance(error, OutOfMemoryError):
+        return OutOfMemoryError(error.needed, error.free, f"backend {backend!r}")
+    kinds = (UnsupportedError, LimitError, BackendError, DeviceError)
+    kind = next((kind for kind in kinds if isinstance(error, kind)), default)
+    return kind(f"backend {backend!r} failed while {doing}: {describe_exception(error)}")
+
+
+@contextmanager
+def blaming(backend: str, doing: str, default: type[XlapyError] = BackendError) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise blame(backend, doing, error, default) from error

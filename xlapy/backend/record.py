@@ -31,8 +31,12 @@ def _element_set(elements: Iterable[Any] | None) -> frozenset[ElementType] | Non
     return None if elements is None else frozenset(map(element_type, elements))
 
 
+def _strings(given: Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
 def sharing_ops(names: Iterable[str]) -> frozenset[str]:
-    given = frozenset([names] if isinstance(names, str) else names)
+    given = frozenset(_strings(names))
     kinds = [each for each in vars(ops).values() if isinstance(each, type)]
     known = {x.name for x in kinds if issubclass(x, GROUPED) and not issubclass(x, Product)}
     for name in sorted(given - known):
@@ -126,6 +130,8 @@ class Backend:
     summary: str = ""
     #: The plugin's own version.
     version: str = ""
+    #: Its earlier versions whose saved code it still loads, as patterns such as "1.*".
+    reads_versions: tuple[str, ...] = field(default=(), converter=_strings)
     #: Give a frozen attrs class whose fields all have defaults. Reads back as an instance of it.
     options: Any = field(default=NoOptions, converter=_default_options)
     capabilities: Capabilities = Capabilities()

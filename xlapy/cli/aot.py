@@ -15,6 +15,7 @@ from xlapy.cli.output import json_option, print_json, progress
 from xlapy.codegen.cross.c_text import EXAMPLE, check_bundle_name, is_unedited_example
 from xlapy.errors import XlapyError
 from xlapy.files import write_atomically
+from xlapy.passes import PassOptions
 from xlapy.runtime import compile_ahead_of_time
 
 
@@ -44,6 +45,13 @@ from xlapy.runtime import compile_ahead_of_time
     metavar="COMMAND",
     help="Compile with your own LLVM: llc, clang, or any command with {input} and {output}.",
 )
+@click.option(
+    "--donate",
+    metavar="INPUT",
+    multiple=True,
+    help="An input, by name or position, whose memory an output takes over. May repeat.",
+)
+@options.disable_option
 @options.backend_option
 @json_option
 def aot(
@@ -51,6 +59,8 @@ def aot(
     sources: Sequence[str],
     shapes: Sequence[str],
     folder: Path,
+    donate: Sequence[str],
+    disabled: Sequence[str],
     backend: str,
     as_json: bool,
     **given: Any,
@@ -63,7 +73,7 @@ def aot(
     Example:
       xlapy aot model.mlir --target thumbv7em-none-eabihf --name net -o bundle
     """
-    chosen = AotCompilationOptions(**given)
+    chosen = AotCompilationOptions(**given, passes=PassOptions(disabled))
     check_bundle_name(chosen.entry_point)
     existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
     if not existing.is_dir():
@@ -71,7 +81,12 @@ def aot(
     model, inputs = options.open_model(model_path, sources, shapes)
     with progress(f"compiling for {chosen.triple or backend}"):
         files = compile_ahead_of_time(
-            model, chosen, backend, types=inputs.types(), static_values=inputs.static_values()
+            model,
+            chosen,
+            backend,
+            types=inputs.types(),
+            static_values=inputs.static_values(),
+            donate=[int(each) if each.isdecimal() else each for each in donate],
         )
     written = _write(folder, files)
     manifest = json.loads(files.get(f"{chosen.entry_point}.manifest.json", b"{}"))

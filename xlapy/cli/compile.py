@@ -15,6 +15,7 @@ from xlapy.cli.output import json_option, print_json, progress
 from xlapy.errors import XlapyError
 from xlapy.passes import PassOptions
 from xlapy.passes.fitting.precision import PRECISIONS
+from xlapy.runtime.loading import ShippedModel
 
 
 @click.command(epilog=options.INPUTS_HELP)
@@ -83,7 +84,7 @@ def compile(
         raise XlapyError("give --shape or --bucket, not both: a bucket may have just one size")
     model, inputs = options.open_model(model_path, sources, shapes)
     check_output_file(destination, model_path)
-    if isinstance(model, runtime.ShippedModel):
+    if isinstance(model, ShippedModel):
         raise XlapyError(f"{model_path} is compiled already")
     with progress(f"compiling for {backend}"):
         compiled = runtime.compile(

@@ -12,8 +12,9 @@ import click
 from xlapy.cli import options
 from xlapy.cli.output import json_option, print_json, print_table, progress
 from xlapy.cli.stage_text import STAGES, pass_dumper, stage_text
+from xlapy.compiler.missing import MissingOp
 from xlapy.passes import PASS_NAMES, PassOptions
-from xlapy.runtime import MissingOp, compile
+from xlapy.runtime import compile
 
 _PASSES_HELP = "\b\nPasses:\n" + "\n".join(f"  {k:22} {v}" for k, v in PASS_NAMES.items())
 

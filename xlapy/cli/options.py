@@ -14,6 +14,7 @@ from xlapy.cli.output import progress
 from xlapy.errors import UnsupportedError
 from xlapy.passes import PassOptions
 from xlapy.runtime import CompiledModel
+from xlapy.runtime.loading import ShippedModel
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -105,7 +106,7 @@ def compile_to_run(
     disabled: Sequence[str],
 ) -> CompiledModel:
     passes = PassOptions(disabled=disabled)
-    if isinstance(model, runtime.ShippedModel) and not _backend_was_given():
+    if isinstance(model, ShippedModel) and not _backend_was_given():
         backend = model.backend.spec
     with progress(f"compiling for {backend}"):
         compiled = runtime.compile(model, backend, fallback, passes=passes, lazy=True)

@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from xlapy.backend.errors import suggest
+from xlapy.backend.errors import blaming, suggest
+from xlapy.backend.partition import Partition
 from xlapy.cli.output import format_table
-from xlapy.compiler.blame import blaming
+from xlapy.compiler.stages import Stages
 from xlapy.errors import XlapyError
 from xlapy.files import write_atomically
 from xlapy.instructions import (
@@ -24,7 +25,6 @@ from xlapy.instructions import (
     walk,
 )
 from xlapy.ir import Function
-from xlapy.runtime import Partition, Stages
 from xlapy.text import print_module
 
 _LARGEST_CONSTANT_SHOWN = 64

@@ -63,14 +63,14 @@ class KernelCompiler(Compiler):
 
 def prepare_products(function: Function, target: Target, options: PassOptions) -> Function:
     """The passes that suit the vector schedules. They come just before fusion."""
+    return options.run_stage("backend", function, layout=channels_last, pack=partial(_pack, target))
 
-    def pack_all(function: Function) -> Function:
-        function = pad_images(function)
-        if target.machine.multiplies_bytes:
-            function = fit_byte_products(function, preferred_bytes(target))
-        return pack_weights(function, partial(panel_width, machine=target.machine))
 
-    return options.run("pack", pack_all, options.run("layout", channels_last, function))
+def _pack(target: Target, function: Function) -> Function:
+    function = pad_images(function)
+    if target.machine.multiplies_bytes:
+        function = fit_byte_products(function, preferred_bytes(target))
+    return pack_weights(function, partial(panel_width, machine=target.machine))
 
 
 @cache
@@ -179,8 +179,11 @@ class JitCompiler(KernelCompiler):
         split = partial(
             split_reductions, results=1024, column_results=16384, packed=True, min_elements=1 << 18
         )
-        function = options.run("split", split, function)
-        return super().run_passes(prepare_products(function, self.target, options), options)
+        packing = partial(_pack, self.target)
+        function = options.run_stage(
+            "backend", function, layout=channels_last, split=split, pack=packing
+        )
+        return super().run_passes(function, options)
 
     def run_backend(self, program: Program) -> Executable:
         return self.executable_type(program, self.target)

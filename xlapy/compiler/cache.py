@@ -4,40 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import json
-import weakref
+import os
+from typing import cast
 
 from attrs import evolve
 
-from xlapy.archive.container import assemble
+from xlapy.archive import container
 from xlapy.archive.encoding import Encoder, digest_of
-from xlapy.backend import ArchiveError, Compiler, get_backend, unpack
-from xlapy.compiler.programs import PROGRAM_CLASSES, Maker, RestoredProgram, SavedProgram
-from xlapy.compiler.settings import DEFAULT_BACKEND
+from xlapy.backend import ArchiveError, Compiler
+from xlapy.compiler.program import PROGRAM_CLASSES, CompiledProgram
 from xlapy.compiler.sources import fingerprint
 from xlapy.compiler.stages import Stages
 from xlapy.compiler.store import Store
-from xlapy.compiler.target import Target
+from xlapy.compiler.target import Producer, Target
 from xlapy.errors import XlapyError
 from xlapy.ir import Array
+from xlapy.ir.mapping import MIN_MAPPED_BYTES, chunks
+from xlapy.ir.weights import WeakViews
 
 ORIGIN = "the compile cache"
-#: A blob this large has a file of its own, which every shape of the model shares.
-_SHARED_BYTES = 1 << 16
-_loaded_blobs: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
+_loaded_blobs = WeakViews()
 
 
-def compile_through_cache(stages: Stages) -> Stages | RestoredProgram:
-    """`stages`, compiled; or what an earlier compile of the same left on disk."""
+def compile_through_cache(stages: Stages) -> CompiledProgram:
+    """The program of `stages`, or the one that an earlier compile of the same left on disk."""
     entry = None
     if _is_cacheable(stages) and (store := Store.open()):
         with contextlib.suppress(XlapyError, OSError):
             entry = _Entry(store, stages)
             return entry.load()
-    stages.compile()
+    program = stages.program
     if entry:
         with contextlib.suppress(XlapyError, OSError):
-            entry.save()
-    return stages
+            entry.save(program)
+    return program
 
 
 def _is_cacheable(stages: Stages) -> bool:
@@ -45,10 +45,10 @@ def _is_cacheable(stages: Stages) -> bool:
     return loads and stages.settings.passes.dump is None
 
 
-def _identify(target: Target) -> tuple[Maker, str]:
+def _identify(target: Target) -> tuple[Producer, str]:
     if (sources := fingerprint(target)) is None:
         raise ArchiveError(f"there is no telling whether {target.name!r} has changed")
-    return Maker.of(target), sources
+    return target.producer, sources
 
 
 class _Entry:
@@ -72,40 +72,42 @@ class _Entry:
         #: The model's own weights, which need no copy on disk.
         self._given = encoder.blobs
 
-    def load(self) -> RestoredProgram:
-        saved, made_by = unpack(self._store.read(self._name), PROGRAM_CLASSES, self._blob)
-        fallback = self._fallback(saved)
+    def load(self) -> CompiledProgram:
+        with self._store.read(self._name) as file:
+            stored = container.read(file, PROGRAM_CLASSES, self._blob)
+        program, made_by = cast("tuple[CompiledProgram, object]", stored)
+        fallback = self._fallback(program)
         if fallback and _identify(fallback) != made_by:
             raise ArchiveError("the fallback backend has changed")
-        return RestoredProgram(saved, self._stages.target, fallback, ORIGIN)
+        return program.loaded(self._stages.target, fallback, ORIGIN)
 
-    def save(self) -> None:
-        saved, encoder = SavedProgram.of(self._stages), Encoder()
-        fallback = self._fallback(saved)
-        tree = encoder.encode((saved, fallback and _identify(fallback)))
+    def save(self, program: CompiledProgram) -> None:
+        fallback, encoder = self._fallback(program), Encoder()
+        tree = encoder.encode((program.serialized(), fallback and _identify(fallback)))
         blobs = {name: blob for name, blob in encoder.blobs.items() if name not in self._given}
         if sum(blob.size for blob in blobs.values()) > self._store.limit // 2:
             return
-        for name in [name for name, blob in blobs.items() if blob.size >= _SHARED_BYTES]:
+        # A large blob has a file of its own, which every shape of the model shares.
+        for name in [name for name, blob in blobs.items() if blob.size >= MIN_MAPPED_BYTES]:
             blob = blobs.pop(name)
             if not self._store.touch(name):
-                self._store.write(name, blob.data)
-        self._store.write(self._name, assemble(tree, blobs))
+                self._store.write(name, (chunk.data for chunk in chunks(blob)))
+        self._store.write(self._name, container.pieces(tree, blobs))
         self._store.trim()
 
-    def _fallback(self, saved: SavedProgram) -> Target | None:
+    def _fallback(self, program: CompiledProgram) -> Target | None:
         """Only a program that falls back depends on that backend, so it is not in the key."""
-        wanted = self._stages.settings.fallback
-        if saved.fallback is None or wanted is False:
-            return None
-        return Target.of(get_backend(DEFAULT_BACKEND if wanted is True else wanted))
+        return Target.of(self._stages.settings.fallback_backend()) if program.fallback else None
 
     def _blob(self, digest: str) -> Array:
-        blob = self._given.get(digest, _loaded_blobs.get(digest))
-        if blob is None:
-            blob = self._store.read(digest)
-            if digest_of(blob) != digest:
+        if (blob := self._given.get(digest, _loaded_blobs.get(digest))) is not None:
+            self._store.touch(digest)
+            return blob
+        with self._store.read(digest) as file:
+            try:
+                blob = container.read_blob(file, os.fstat(file.fileno()).st_size, digest)
+            except ArchiveError:
                 self._store.remove(digest)
-                raise ArchiveError("a file of weights is damaged")
-            _loaded_blobs[digest] = blob
+                raise
+        _loaded_blobs.put(digest, blob)
         return blob

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from xlapy.compiler.blame import blaming
+from xlapy.backend.errors import blaming
 from xlapy.compiler.grouping import Side, total_bytes
 from xlapy.compiler.target import Target, is_control_flow
 from xlapy.ir import Node, Value, ops

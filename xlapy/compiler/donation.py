@@ -63,6 +63,11 @@ def pair_donations(function: Function, donate: Mapping[int, int | None]) -> dict
     return pairs
 
 
+def aliases_of(pairs: Mapping[int, int | None]) -> dict[int, int]:
+    """The parameter that each result replaces, from what `pair_donations` gave."""
+    return {result: parameter for parameter, result in pairs.items() if result is not None}
+
+
 def _leaves(types: Sequence[Type]) -> list[dict[int, Type]]:
     """For each type, its leaves by their position among them all."""
     leaves, count = [], 0

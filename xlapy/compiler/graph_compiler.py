@@ -2,44 +2,55 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import tempfile
 
-from xlapy.backend import BackendError, Executable, OutOfMemoryError, RejectedError
+from xlapy.backend import (
+    Backend,
+    BackendError,
+    Compiler,
+    OutOfMemoryError,
+    RejectedError,
+)
 from xlapy.backend.errors import describe_exception
+from xlapy.backend.partition import Code, checked_executable
 from xlapy.compiler.guarded_compile import compile_elsewhere
-from xlapy.compiler.restored import restore_executable
-from xlapy.compiler.target import Target
 from xlapy.errors import LimitError, UnsupportedError, XlapyError
 from xlapy.ir import Function
 from xlapy.text import print_module
 
 
-def compile_graph(target: Target, function: Function) -> Executable:
+def compile_graph(backend: Backend, compiler: Compiler, function: Function) -> Code:
     try:
-        return _compile(target, function)
+        return _compile(backend, compiler, function)
     except (UnsupportedError, LimitError, OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
-        raise BackendError(f"{describe_exception(error)}; {_save(function, target)}") from error
+        raise BackendError(f"{describe_exception(error)}; {_save(function, backend)}") from error
 
 
-def _compile(target: Target, function: Function) -> Executable:
-    timeout = target.compiler.compile_timeout
-    match None if timeout is None else compile_elsewhere(target, function, timeout):
+def _compile(backend: Backend, compiler: Compiler, function: Function) -> Code:
+    timeout = compiler.compile_timeout
+    match None if timeout is None else compile_elsewhere(backend, compiler, function, timeout):
         case "compiled", code, constants, scratch_size:
-            return restore_executable(target, code, constants, scratch_size)
+            executable = checked_executable(compiler.load_executable(code))
+            # So that it is whole for whoever looks at this stage, unless its class forbids that.
+            with contextlib.suppress(AttributeError):
+                object.__setattr__(executable, "constants", constants)
+                object.__setattr__(executable, "scratch_size", scratch_size)
+            return Code(executable, constants, scratch_size)
         case "rejected", reason, place:
             raise RejectedError(reason, None if place is None else function.nodes[place])
         case "unsupported", reason:
             raise UnsupportedError(reason)
         case "failed", reason:
             raise BackendError(reason)
-    return target.compiler.compile(function)
+    return Code.of(compiler.compile(function))
 
 
-def _save(function: Function, target: Target) -> str:
+def _save(function: Function, backend: Backend) -> str:
     try:
         text = print_module(function)
         folder = os.environ.get("XLAPY_REPRODUCERS") or None
@@ -50,5 +61,5 @@ def _save(function: Function, target: Target) -> str:
             file.write(text)
     except (OSError, XlapyError) as error:
         return f"the partition could not be saved ({error})"
-    command = ["xlapy", "run", "--random", "--backend", target.name, path]
+    command = ["xlapy", "run", "--random", "--backend", backend.spec, path]
     return f"to reproduce it: {shlex.join(command)}"

@@ -14,12 +14,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from xlapy.archive.container import assemble
+from xlapy.archive.container import pieces
 from xlapy.archive.encoding import Encoder
-from xlapy.backend import BackendError, Compiler, RejectedError, get_backend, pack, unpack
+from xlapy.backend import Backend, BackendError, Compiler, RejectedError, get_backend, pack, unpack
 from xlapy.backend.errors import describe_exception
 from xlapy.child import Child, ChildError, HungError, IdleWorkers
-from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.ir import Function
 
@@ -45,12 +44,14 @@ def outcome_of(compiler: Compiler, function: Function) -> Outcome:
         return kind, describe_exception(error)
 
 
-def compile_elsewhere(target: Target, function: Function, timeout: float) -> Outcome | None:
+def compile_elsewhere(
+    backend: Backend, compiler: Compiler, function: Function, timeout: float
+) -> Outcome | None:
     """None if there is no way to make such a process."""
     try:
-        if outcome := _ask_a_worker(target, function, timeout):
+        if outcome := _ask_a_worker(backend, function, timeout):
             return outcome
-        return _ask_a_fork(target, function, timeout) if hasattr(os, "fork") else None
+        return _ask_a_fork(compiler, function, timeout) if hasattr(os, "fork") else None
     except HungError:
         raise BackendError(f"{_NAME} hung, and was stopped after {timeout:g} s") from None
     except ChildError as error:
@@ -59,13 +60,13 @@ def compile_elsewhere(target: Target, function: Function, timeout: float) -> Out
         raise BackendError(str(error)) from None
 
 
-def _ask_a_worker(target: Target, function: Function, timeout: float) -> Outcome | None:
+def _ask_a_worker(backend: Backend, function: Function, timeout: float) -> Outcome | None:
     """None unless the backend is an installed plugin, and the graph's classes can be imported."""
-    spec, encoder = target.backend.spec, Encoder()
+    spec, encoder = backend.spec, Encoder()
     try:
-        if get_backend(spec) != target.backend:
+        if get_backend(spec) != backend:
             return None
-        graph = assemble(encoder.encode(function), encoder.blobs)
+        graph = b"".join(pieces(encoder.encode(function), encoder.blobs))
         key = spec, os.getcwd(), dict(os.environ), list(sys.path)
         if (worker := _idle.take(key)) is None:
             worker = Child.worker(
@@ -105,7 +106,6 @@ def _answer(compiler: Compiler, graph: bytes, class_names: list[str]) -> Outcome
     return outcome_of(compiler, function)
 
 
-def _ask_a_fork(target: Target, function: Function, timeout: float) -> Outcome:
-    compiler = target.compiler
+def _ask_a_fork(compiler: Compiler, function: Function, timeout: float) -> Outcome:
     fork = Child(lambda: [pack(outcome_of(compiler, function))], _NAME, may_dump_core=True)
     return tuple(unpack(fork.reply_of_fork(timeout)[0]))

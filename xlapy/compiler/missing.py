@@ -9,7 +9,6 @@ from attrs import asdict, evolve, frozen
 
 from xlapy import passes
 from xlapy.compiler.costs import operation_count
-from xlapy.compiler.planner import declined_nodes
 from xlapy.compiler.report import op_label
 from xlapy.compiler.subgraphs import extract
 from xlapy.compiler.target import Target
@@ -42,7 +41,7 @@ def rank_missing_ops(function: Function, target: Target) -> list[MissingOp]:
     lowerings = target.lowerings()
     examined: dict[tuple[Op, tuple[Type, ...]], MissingOp] = {}
     totals: dict[tuple[str, tuple[str, ...], bool], MissingOp] = {}
-    for node in declined_nodes(target.apply_patterns(function), target):
+    for node in target.declined_nodes(target.apply_patterns(function)):
         key = (node.op, node.operand_types)
         if key not in examined:
             examined[key] = _examine(node, target, lowerings)
@@ -59,13 +58,13 @@ def rank_missing_ops(function: Function, target: Target) -> list[MissingOp]:
 def _examine(node: Node, target: Target, lowerings: Mapping[type[Op], Sequence[Rule]]) -> MissingOp:
     _, alone = extract([node], node.results)
     lowered = passes.lower(alone, target.supports, lowerings)
-    falls_back = bool(declined_nodes(lowered, target))
+    falls_back = bool(target.declined_nodes(lowered))
     needs: set[str] = set()
     if falls_back:
         ideal = passes.lower(
             alone, lambda each: target.supports(each) or passes.is_primitive(each), lowerings
         )
-        lacking = filter(passes.is_primitive, declined_nodes(ideal, target))
+        lacking = filter(passes.is_primitive, target.declined_nodes(ideal))
         needs = {f"{each.op.name} on {', '.join(_elements(each))}" for each in lacking}
     return MissingOp(
         op_label(node.op),

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from attrs import frozen
 
-from xlapy.compiler.partition import Partition
+from xlapy.backend.partition import Partition
 from xlapy.ir import Node, Value
 
 
@@ -44,8 +44,6 @@ class Plan:
     parameters: tuple[Value, ...]
     steps: tuple[Step, ...]
     results: tuple[Value, ...]
-    #: The positions of the parameters that a call uses up.
-    donated: frozenset[int] = frozenset()
 
     def walk(self) -> Iterator[Step]:
         """Every step in order, with those of loops and branches."""

@@ -2,94 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 from xlapy.compiler.costs import is_unprofitable_loop, unprofitable_islands
+from xlapy.compiler.donation import aliases_of
+from xlapy.compiler.fallback import Fallback, FallbackNode
 from xlapy.compiler.grouping import Side, group_nodes
-from xlapy.compiler.partition import Partition
 from xlapy.compiler.plan import HostStep, LaunchStep, Plan, Step
 from xlapy.compiler.subgraphs import cheap_sources, extract, with_sources
-from xlapy.compiler.target import Target, has_only_tensors, is_control_flow
-from xlapy.errors import UnsupportedError
+from xlapy.compiler.target import Target, is_control_flow
 from xlapy.ir import Builder, Function, Node, TensorType, Value, ops
-from xlapy.lazy import lazy
 from xlapy.passes import PassOptions, is_free
 
 _LOOP_REASON = "the supported part of the loop is not worth transfers on every iteration"
 _ISLAND_REASON = "supported, but too little work to be worth the transfers"
 
 
-class UnsupportedNodesError(UnsupportedError):
-    """Lists every node that cannot run, each with its place in the source and the reason."""
-
-    def __init__(self, summary: str, nodes: Sequence[Node], reasons: Sequence[str]) -> None:
-        lines = [
-            f"  {node.location or 'unknown location'}: {node}: {reason}"
-            for node, reason in zip(nodes, reasons, strict=True)
-        ]
-        super().__init__("\n".join([summary, *lines]))
-        self.nodes = tuple(nodes)
-
-
-@frozen(eq=False)
-class Exile:
-    """A node that does not run on the chosen backend: where it runs instead, and why."""
-
-    node: Node
-    place: str
-    reason: str
-
-
-def needs_host(node: Node, target: Target) -> bool:
-    """Whether the host carries it out on every backend."""
-    return (
-        isinstance(node.op, ops.Infeed | ops.Outfeed | ops.AfterAll | ops.ProcessOp | ops.HostOp)
-        or target.is_host_call(node)
-        or (is_free(node) and not has_only_tensors(node))
-    )
-
-
-def declined_nodes(function: Function, target: Target) -> list[Node]:
-    """What needs another backend, in order, looking inside loops and branches."""
-    declined, pending = [], list(reversed(function.nodes))
-    while pending:
-        node = pending.pop()
-        if is_control_flow(node):
-            pending += reversed([inner for region in node.op.regions for inner in region.nodes])
-        elif not needs_host(node, target) and not target.supports(node):
-            declined.append(node)
-    return declined
-
-
 class Planner:
-    """Makes one plan. The fallback backend is loaded only if some node needs it."""
-
-    def __init__(
-        self, target: Target, open_fallback: Callable[[], Target] | None, options: PassOptions
-    ) -> None:
-        self._target = target
-        self._open_fallback = open_fallback
-        self._options = options
+    def __init__(self, target: Target, fallback: Fallback, options: PassOptions) -> None:
+        self._target, self._fallback, self._options = target, fallback, options
         self._stranded: list[Node] = []
-        self.exiles: list[Exile] = []
 
     def plan(self, function: Function, donations: Mapping[int, int | None]) -> Plan:
         """`donations` gives, for each donated parameter, the result that may take its place."""
-        aliases = {to: source for source, to in donations.items() if to is not None}
-        if self._open_fallback is None:
-            self._refuse(declined_nodes(function, self._target), "")
+        aliases = aliases_of(donations)
+        if not self._fallback.is_allowed:
+            self._refuse(self._target.declined_nodes(function))
         if self._fits_one_launch(function):
-            partition = Partition(self._target, function, self._options, aliases)
+            partition = self._target.partition(function, self._options, aliases)
             outputs = tuple(map(Builder().parameter, function.result_types))
             step = LaunchStep(function.parameters, outputs, partition)
-            return Plan(function.parameters, (step,), outputs, frozenset(donations))
+            return Plan(function.parameters, (step,), outputs)
         plan = self._plan_in_steps(function)
-        if self._stranded:
-            self._refuse(self._stranded, f", nor can {self._fallback.name!r}")
-        steps = self._update_in_place(plan, aliases)
-        return evolve(plan, steps=steps, donated=frozenset(donations))
+        self._refuse(self._stranded)
+        return evolve(plan, steps=self._update_in_place(plan, aliases))
 
     def _update_in_place(self, plan: Plan, aliases: Mapping[int, int]) -> tuple[Step, ...]:
         """A launch takes over a donated input if it reads it last and makes its replacement."""
@@ -106,20 +54,12 @@ class Planner:
         steps = list(plan.steps)
         for at, step in enumerate(steps):
             if isinstance(step, LaunchStep) and step in found:
-                old = step.partition
-                new = Partition(old.target, old.graph, self._options, found[step])
-                steps[at] = evolve(step, partition=new)
+                steps[at] = evolve(step, partition=evolve(step.partition, donations=found[step]))
         return tuple(steps)
 
-    @lazy
-    def _fallback(self) -> Target:
-        assert self._open_fallback is not None
-        return self._open_fallback()
-
-    def _refuse(self, nodes: list[Node], others: str) -> None:
+    def _refuse(self, nodes: list[Node]) -> None:
         if nodes:
-            summary = f"backend {self._target.name!r} cannot run {len(nodes)} node(s){others}:"
-            raise UnsupportedNodesError(summary, nodes, list(map(self._target.why_declined, nodes)))
+            self._fallback.refuse([FallbackNode(x, self._target.why_declined(x)) for x in nodes])
 
     def _fits_one_launch(self, function: Function) -> bool:
         edges = (*function.parameter_types, *function.result_types)
@@ -157,33 +97,30 @@ class Planner:
             return Side.DEVICE
         if isinstance(node.op, ops.While) and self._moves_whole_loop(node):
             return Side.FALLBACK
-        if needs_host(node, self._target) or is_control_flow(node):
+        if self._target.needs_host(node) or is_control_flow(node):
             return Side.HOST
-        self._exile(node, self._target.why_declined(node))
+        self._fallback.take(node, self._target.why_declined(node))
         return Side.FALLBACK
 
     def _moves_whole_loop(self, loop: Node) -> bool:
         regions = loop.op.regions
-        declined = [node for region in regions for node in declined_nodes(region, self._target)]
-        if not (declined and is_unprofitable_loop(loop, self._target, self._fallback)):
+        declined = [node for region in regions for node in self._target.declined_nodes(region)]
+        if not (declined and is_unprofitable_loop(loop, self._target, self._fallback.target)):
             return False
         for node in declined:
-            self._exile(node, self._target.why_declined(node))
-        self._exile(loop, _LOOP_REASON)
+            self._fallback.take(node, self._target.why_declined(node))
+        self._fallback.take(loop, _LOOP_REASON)
         return True
-
-    def _exile(self, node: Node, reason: str) -> None:
-        self.exiles.append(Exile(node, self._fallback.name, reason))
 
     def _group(self, sides: dict[Node, Side], results: Sequence[Value]) -> list[list[Node]]:
         groups = group_nodes(sides, results)
         if Side.FALLBACK not in sides.values():
             return groups
-        islands = list(unprofitable_islands(groups, sides, self._target, self._fallback))
+        islands = list(unprofitable_islands(groups, sides, self._target, self._fallback.target))
         for node in (node for island in islands for node in island):
             sides[node] = Side.FALLBACK
             if not is_free(node):
-                self._exile(node, _ISLAND_REASON)
+                self._fallback.take(node, _ISLAND_REASON)
         return group_nodes(sides, results) if islands else groups
 
     def _step(
@@ -198,13 +135,10 @@ class Planner:
             return None
         inputs, graph = extract(with_sources(group, remade), outputs)
         if side is Side.DEVICE:
-            return LaunchStep(inputs, outputs, Partition(self._target, graph, self._options))
-        graph = self._fallback.lower(graph, self._options)
-        if not all(map(self._fallback.runs_whole, graph.nodes)):
-            loops = [node for node in graph.nodes if not self._fallback.runs_whole(node)]
-            self._stranded += declined_nodes(graph, self._fallback) or loops
-            return None
-        return LaunchStep(inputs, outputs, Partition(self._fallback, graph, self._options))
+            return LaunchStep(inputs, outputs, self._target.partition(graph, self._options))
+        partition, stranded = self._fallback.partition(graph)
+        self._stranded += stranded
+        return LaunchStep(inputs, outputs, partition)
 
 
 def _passes_on(step: HostStep) -> bool:

@@ -21,14 +21,11 @@ def offer_groups(
     function: Function, limits: Capabilities, supports: Supports, options: PassOptions
 ) -> Function:
     """For a backend that has floats and takes no group, the graph stays as it is."""
-    if "group_quantized" in options.disabled:
-        return function
 
     def takes_a_group(grouped: Function) -> bool:
         laid_out = apply_layout(grouped, limits, PassOptions(options.disabled))
         return any(isinstance(x.op, ops.Quantized) and supports(x) for x in laid_out.walk())
 
-    original = function
     if (grouped := group_integer_layers(function)) is not function and takes_a_group(grouped):
         function = grouped
     grouped = group_quantized(function)
@@ -37,8 +34,6 @@ def offer_groups(
     wants_integers = limits.rescale or not holds(limits, F32)
     if grouped is not function and (wants_integers or takes_a_group(grouped)):
         function = grouped
-    if options.dump is not None and function is not original:
-        options.dump("group_quantized", function)
     return function
 
 

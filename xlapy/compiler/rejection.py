@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from attrs import evolve, frozen
 
 from xlapy.backend import RejectedError
-from xlapy.compiler.partition import Partition
+from xlapy.backend.partition import Partition
+from xlapy.compiler.fallback import Fallback, FallbackNode
 from xlapy.compiler.plan import HostStep, LaunchStep, Plan, Step
-from xlapy.compiler.planner import Exile, UnsupportedNodesError
 from xlapy.compiler.subgraphs import cheap_sources, extract, with_sources
 from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError
@@ -77,14 +78,10 @@ class _Cutter:
 
 
 class PartitionCompiler:
-    """`open_fallback` is None where nothing may fall back."""
-
-    def __init__(
-        self, target: Target, open_fallback: Callable[[], Target] | None, options: PassOptions
-    ) -> None:
-        self._target, self._open_fallback, self._options = target, open_fallback, options
+    def __init__(self, target: Target, fallback: Fallback, options: PassOptions) -> None:
+        self._target, self._fallback = target, fallback
+        self._on_device = partial(target.partition, options=options)
         self._hopeless: dict[object, str] = {}
-        self.exiles: list[Exile] = []
         #: One line for each partition of the plan that was rejected.
         self.rejections: list[str] = []
 
@@ -101,7 +98,7 @@ class PartitionCompiler:
 
     def _replace(self, step: LaunchStep, error: RejectedError) -> list[LaunchStep]:
         cutter = _Cutter(step)
-        if step.partition.target is not self._target or not cutter.nodes:
+        if step.partition.compiler is not self._target.compiler or not cutter.nodes:
             raise UnsupportedError(
                 f"backend {step.partition.backend!r} rejects a partition: {error}"
             )
@@ -156,27 +153,23 @@ class PartitionCompiler:
                 return [_Span(start, stop, step)]
         return spans
 
-    def _on_device(self, graph: Function) -> Partition:
-        return Partition(self._target, graph, self._options)
-
     def _fall_back(self, cutter: _Cutter, spans: list[_Span]) -> LaunchStep:
-        nodes = cutter.nodes[spans[0].start : spans[-1].stop]
-        reasons = [f"{self._target.name} rejected it: {span.reason}" for span in spans]
-        summary = f"backend {self._target.name!r} cannot run {len(nodes)} node(s)"
-        if self._open_fallback is None:
-            raise UnsupportedNodesError(f"{summary}:", nodes, reasons)
-        fallback = self._open_fallback()
+        moved = [
+            FallbackNode(
+                cutter.nodes[span.start], f"{self._target.name} rejected it: {span.reason}"
+            )
+            for span in spans
+        ]
+        if not self._fallback.is_allowed:
+            self._fallback.refuse(moved)
 
         def on_fallback(graph: Function) -> Partition:
-            lowered = fallback.lower(graph, self._options)
-            partition = Partition(fallback, lowered, self._options)
-            if not all(map(fallback.runs_whole, lowered.nodes)) or _rejection(partition):
-                raise UnsupportedNodesError(
-                    f"{summary}, nor can {fallback.name!r}:", nodes, reasons
-                )
+            partition, stranded = self._fallback.partition(graph)
+            if stranded or _rejection(partition):
+                self._fallback.refuse(moved)
             return partition
 
-        self.exiles += (Exile(node, fallback.name, why) for node, why in zip(nodes, reasons))
+        self._fallback.nodes += moved
         return cutter.cut(spans[0].start, spans[-1].stop, on_fallback)
 
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from attrs import asdict, field, frozen
 
+from xlapy.compiler.fallback import Fallback
 from xlapy.compiler.grouping import total_bytes
 from xlapy.compiler.plan import HostStep, LaunchStep, Plan
-from xlapy.compiler.planner import Exile
 from xlapy.instructions import peak_live_bytes
-from xlapy.ir import Function, Op, Value, ops
+from xlapy.ir import Function, Node, Op, Value, ops
 from xlapy.passes import is_free
 
 REPORT_VERSION = 1
@@ -120,39 +120,33 @@ class Report:
         return "\n".join(lines)
 
 
-def build_report(
-    backend: str, graph: Function, plan: Plan, exiles: Sequence[Exile], seconds: float | None
-) -> Report:
+def build_report(backend: str, graph: Function, plan: Plan, fallback: Fallback) -> Report:
     launches = [step for step in plan.walk() if isinstance(step, LaunchStep)]
     on_host = [
-        Exile(step.node, "host", _HOST_REASONS[type(step.node.op)])
+        _note(step.node, "host", _HOST_REASONS[type(step.node.op)])
         for step in plan.walk()
         if isinstance(step, HostStep) and type(step.node.op) in _HOST_REASONS
     ]
-    makers = {value: step.partition.backend for step in launches for value in step.outputs}
+    producers = {value: step.partition.backend for step in launches for value in step.outputs}
     moved: set[Value] = {
         value
         for step in launches
         for value in step.inputs
-        if makers.get(value, step.partition.backend) != step.partition.backend
+        if producers.get(value, step.partition.backend) != step.partition.backend
     }
     return Report(
         backend,
         tuple(map(str, graph.parameter_types)),
         tuple(map(_placement, launches)),
-        tuple(map(_note, exiles)),
-        tuple(map(_note, on_host)),
+        tuple(_note(each.node, fallback.target.name, each.reason) for each in fallback.nodes),
+        tuple(on_host),
         len(moved),
         total_bytes(moved),
-        seconds or 0.0,
     )
 
 
-def _note(exile: Exile) -> NodeNote:
-    node = exile.node
-    return NodeNote(
-        op_label(node.op), str(node), str(node.location or ""), exile.place, exile.reason
-    )
+def _note(node: Node, place: str, reason: str) -> NodeNote:
+    return NodeNote(op_label(node.op), str(node), str(node.location or ""), place, reason)
 
 
 def _placement(step: LaunchStep) -> Placement:
@@ -162,7 +156,7 @@ def _placement(step: LaunchStep) -> Placement:
         dict(Counter(op_label(node.op) for node in partition.graph.nodes if not is_free(node))),
         total_bytes(step.inputs),
         total_bytes(step.outputs),
-        sum(type_.nbytes for type_ in partition.constant_types),
-        partition.executable.scratch_size,
+        sum(each.nbytes for each in partition.code.constants),
+        partition.code.scratch_size,
         None if partition.program is None else peak_live_bytes(partition.program),
     )

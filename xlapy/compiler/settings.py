@@ -7,7 +7,8 @@ from typing import Any
 
 from attrs import field, frozen
 
-from xlapy.backend import Backend
+from xlapy.backend import Backend, get_backend
+from xlapy.errors import XlapyError
 from xlapy.ir import ProcessGrid
 from xlapy.passes import PassOptions
 
@@ -33,6 +34,16 @@ class Settings:
     precision: str | None = None
     keep_precision: frozenset[str] = frozenset()
     compile_on_call: bool = True
+
+    @property
+    def fallback_choice(self) -> str | Backend | None:
+        return DEFAULT_BACKEND if self.fallback is True else self.fallback or None
+
+    def fallback_backend(self, default: str = DEFAULT_BACKEND) -> Backend:
+        """The one that the user named, or else `default`."""
+        if not self.fallback:
+            raise XlapyError(f"part of it runs on {default!r}, but fallback is off")
+        return get_backend(default if self.fallback is True else self.fallback)
 
     @property
     def poison_byte(self) -> int | None:

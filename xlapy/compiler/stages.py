@@ -3,56 +3,56 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 from attrs import evolve
 
 from xlapy import passes
-from xlapy.backend import get_backend
+from xlapy.backend.partition import Partition
 from xlapy.compiler.donation import pair_donations
+from xlapy.compiler.fallback import Fallback
 from xlapy.compiler.fitting import holds, plan_narrowing
 from xlapy.compiler.missing import MissingOp, rank_missing_ops
-from xlapy.compiler.partition import Partition
 from xlapy.compiler.plan import Plan
-from xlapy.compiler.planner import Exile, Planner
+from xlapy.compiler.planner import Planner
+from xlapy.compiler.program import CompiledProgram, as_function
 from xlapy.compiler.quantized import offer_groups
 from xlapy.compiler.rejection import PartitionCompiler
 from xlapy.compiler.report import Report, build_report
-from xlapy.compiler.settings import DEFAULT_BACKEND, Settings
+from xlapy.compiler.settings import Settings
 from xlapy.compiler.target import Target, has_only_tensors
 from xlapy.errors import LimitError
-from xlapy.ir import Builder, Function, Node, TensorType, TokenType, Type, Value, ops
+from xlapy.ir import Builder, Function, Node, TensorType, TokenType, Value, ops
 from xlapy.lazy import lazy
 from xlapy.passes.fitting.precision import Narrowing
+from xlapy.passes.pipeline import optimizations
 
 #: No machine addresses more, and sums of such sizes still fit a code generator's 64 bits.
 MAX_TENSOR_BYTES = 1 << 47
 
 
 class Stages:
-    """`graph`, `optimized`, `lowered`, `plan`, and then each of `partitions`, made on first use."""
+    """From `graph` through `optimized`, `lowered` and `plan` to `program`, made on first use."""
 
     def __init__(self, graph: Function, target: Target, settings: Settings) -> None:
         _check_sizes(graph)
         self.graph = graph
         self.target = target
         self.settings = settings
-        self.compile_seconds: float | None = None
-        self._rejections: tuple[str, ...] = ()
         self.donations = pair_donations(graph, settings.donate)
+        self._fallback = Fallback(target, settings)
 
     @lazy
     def optimized(self) -> Function:
         """From here on, tuples are flattened, in the signature too."""
-        grid = self.settings.grid
-        function = passes.lower_collectives(self.graph, grid, self.target.keeps_collective)
-        if self.settings.optimize:
-            function = passes.optimize(function, self.settings.passes)
-        function = passes.flatten_tuples(function)
-        if any(map(_is_call_with_tokens, function.walk())):
-            function = passes.rewrite(function, [_drop_call_tokens])
-        return function
+        settings, keeps = self.settings, self.target.keeps_collective
+        return settings.passes.run_stage(
+            "optimize",
+            self.graph,
+            collectives=partial(passes.lower_collectives, grid=settings.grid, keeps=keeps),
+            **(optimizations(settings.passes) if settings.optimize else {}),
+            tensors_only=_tensors_only,
+        )
 
     @lazy
     def narrowing(self) -> Narrowing | None:
@@ -65,15 +65,14 @@ class Stages:
     @lazy
     def narrowed(self) -> Function:
         """`optimized`, with quantized groups, and in the precision that the user asked for."""
-        limits = self.target.backend.capabilities
-        function = offer_groups(self.optimized, limits, self.target.supports, self.settings.passes)
-        if self.narrowing is None:
-            return function
-        return self.narrowing.apply(function, partial(holds, limits))
-
-    @property
-    def result_types(self) -> tuple[Type, ...]:
-        return self.graph.result_types
+        limits, options = self.target.backend.capabilities, self.settings.passes
+        narrowing, supports = self.narrowing, self.target.supports
+        return options.run_stage(
+            "narrow",
+            self.optimized,
+            group_quantized=lambda function: offer_groups(function, limits, supports, options),
+            precision=partial(narrowing.apply, holds=partial(holds, limits)) if narrowing else None,
+        )
 
     @lazy
     def lowered(self) -> Function:
@@ -82,47 +81,41 @@ class Stages:
             self.narrowed, settings.passes, tidy=settings.optimize, narrowed=is_narrow
         )
 
-    @property
+    @lazy
     def plan(self) -> Plan:
-        return self._planned[0]
+        """Making `program` changes it, if the backend rejects a partition."""
+        planner = Planner(self.target, self._fallback, self.settings.passes)
+        return planner.plan(self.lowered, self.donations)
 
     @property
     def partitions(self) -> tuple[Partition, ...]:
         return self.plan.partitions
 
+    @lazy
+    def program(self) -> CompiledProgram:
+        start, target, graph = time.perf_counter(), self.target, self.graph
+        compiler = PartitionCompiler(target, self._fallback, self.settings.passes)
+        plan = vars(self)["plan"] = compiler.compile(self.plan)
+        seconds, rejections = time.perf_counter() - start, tuple(compiler.rejections)
+        report = build_report(target.name, graph, plan, self._fallback)
+        falls_back = any(each.compiler is not target.compiler for each in plan.partitions)
+        return CompiledProgram(
+            graph.parameter_types,
+            graph.result_types,
+            as_function(plan, target),
+            frozenset(self.donations),
+            evolve(report, compile_seconds=seconds, rejections=rejections),
+            target.producer,
+            self._fallback.target.producer if falls_back else None,
+        )
+
     @property
     def report(self) -> Report:
-        self.compile()
-        report = build_report(self.target.name, self.graph, *self._planned, self.compile_seconds)
-        return evolve(report, rejections=self._rejections)
+        return self.program.report
 
     def missing_ops(self) -> list[MissingOp]:
         """What the backend should implement next for this model, most useful first."""
         return rank_missing_ops(self.narrowed, self.target)
-
-    def compile(self) -> None:
-        """Make every stage that is not made yet. The plan changes if a partition is rejected."""
-        if self.compile_seconds is None:
-            start = time.perf_counter()
-            plan, exiles = self._planned
-            compiler = PartitionCompiler(self.target, self._open_fallback, self.settings.passes)
-            vars(self)["_planned"] = compiler.compile(plan), exiles + compiler.exiles
-            self._rejections = tuple(compiler.rejections)
-            self.compile_seconds = time.perf_counter() - start
-
-    @lazy
-    def _open_fallback(self) -> Callable[[], Target] | None:
-        wanted = self.settings.fallback
-        spec = DEFAULT_BACKEND if wanted is True else wanted
-        if not spec or spec in (self.target.backend, self.target.backend.name):
-            return None
-        host_calls = self.target.host_calls
-        return cache(lambda: Target.of(get_backend(spec), host_calls))
-
-    @lazy
-    def _planned(self) -> tuple[Plan, list[Exile]]:
-        planner = Planner(self.target, self._open_fallback, self.settings.passes)
-        return planner.plan(self.lowered, self.donations), planner.exiles
 
 
 def _check_sizes(function: Function) -> None:
@@ -135,8 +128,12 @@ def _check_sizes(function: Function) -> None:
                 )
 
 
-def _is_call_with_tokens(node: Node) -> bool:
-    return isinstance(node.op, ops.CustomCall) and not has_only_tensors(node)
+def _tensors_only(function: Function) -> Function:
+    function = passes.flatten_tuples(function)
+    calls = (node for node in function.walk() if isinstance(node.op, ops.CustomCall))
+    if all(map(has_only_tensors, calls)):
+        return function
+    return passes.rewrite(function, [_drop_call_tokens])
 
 
 def _drop_call_tokens(node: Node, build: Builder) -> list[Value] | None:

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from pathlib import Path
+from typing import BinaryIO
 
-from xlapy.archive.container import FORMAT_VERSION, read_aligned
+import platformdirs
+
+from xlapy.archive.container import FORMAT_VERSION
 from xlapy.backend.options import parse_size
 from xlapy.errors import XlapyError
-from xlapy.files import write_atomically
-from xlapy.ir import Array
+from xlapy.files import Content, write_atomically
 
 DEFAULT_LIMIT = "2GiB"
 #: However small they are, there are no more files than this, so that trimming stays quick.
 MAX_FILES = 8192
 _OFF = ("off", "0", "false", "no", "none")
-
-
-def _default_root() -> Path:
-    if os.path.isabs(root := os.environ.get("XDG_CACHE_HOME", "")):
-        return Path(root, "xlapy")
-    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "xlapy"
 
 
 class Store:
@@ -46,7 +41,7 @@ class Store:
         except ValueError as error:
             raise XlapyError(f"XLAPY_CACHE_SIZE={size} is not valid: {error}") from None
         try:
-            root = Path(setting).expanduser() if setting else _default_root()
+            root = Path(setting).expanduser() if setting else platformdirs.user_cache_path("xlapy")
             # A folder of its own, so that trimming never meets anyone else's files.
             folder = root / f"compiled-v{FORMAT_VERSION}"
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -58,9 +53,9 @@ class Store:
             return None
         return Store(folder, limit)
 
-    def read(self, name: str) -> Array:
+    def read(self, name: str) -> BinaryIO:
         self.touch(name)
-        return read_aligned(self.folder / name)
+        return (self.folder / name).open("rb")
 
     def touch(self, name: str) -> bool:
         """Mark it as just used. False if it is not there."""
@@ -74,10 +69,10 @@ class Store:
         with contextlib.suppress(OSError):
             (self.folder / name).unlink()
 
-    def write(self, name: str, data: bytes | memoryview) -> None:
+    def write(self, name: str, data: Content) -> None:
         # A file that a power cut damages is only a miss, so it need not wait for the disk.
         write_atomically(self.folder / name, data, durable=False)
-        counted = max(len(data), self.limit // MAX_FILES)
+        counted = max((self.folder / name).stat().st_size, self.limit // MAX_FILES)
         self._written[self.folder] = self._written.get(self.folder, self.limit) + counted
 
     def trim(self) -> None:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
+from functools import partial
 
 from attrs import frozen
 
 from xlapy import passes
-from xlapy.backend import Backend, BackendError, Collectives, Compiler
-from xlapy.compiler.blame import blame, blaming
+from xlapy.backend import ArchiveError, Backend, BackendError, Collectives, Compiler
+from xlapy.backend.errors import blame, blaming
+from xlapy.backend.partition import Partition
 from xlapy.compiler.fitting import apply_layout, lower_within
+from xlapy.compiler.graph_compiler import compile_graph
 from xlapy.compiler.quantized import integer_lowerings
 from xlapy.ir import Builder, Function, Node, Op, TensorType, ops
+from xlapy.lazy import lazy
 from xlapy.passes import PassOptions, Replacement, Rule
+from xlapy.passes.pipeline import clean_ups
 
 
 def is_control_flow(node: Node) -> bool:
@@ -23,7 +29,38 @@ def has_only_tensors(node: Node) -> bool:
     return all(isinstance(value.any_type, TensorType) for value in (*node.operands, *node.results))
 
 
-@frozen(eq=False)
+#: Rises only if code that is stored could no longer be launched as it was: see `docs/shipping.md`.
+CALLING_CONVENTION = 1
+
+
+@frozen
+class Producer:
+    """The backend that made some code."""
+
+    spec: str
+    version: str
+    chip: str
+    calling_convention: int
+
+    def check(self, target: Target) -> None:
+        """Refuse a target that cannot run the code."""
+        backend, name = target.backend, self.spec.partition(":")[0]
+        if backend.name != name:
+            raise ArchiveError(f"it was compiled for {self.spec!r}, not {target.name!r}")
+        if self.calling_convention != CALLING_CONVENTION:
+            conventions = f"{self.calling_convention}, and this xlapy has {CALLING_CONVENTION}"
+            raise ArchiveError(f"its code has the calling convention {conventions}")
+        is_read = any(fnmatchcase(self.version, each) for each in backend.reads_versions)
+        if self.version != backend.version and not is_read:
+            versions = f"version {self.version!r} of {name!r}, and this is {backend.version!r}"
+            raise ArchiveError(f"it was compiled by {versions}")
+        with blaming(target.name, "checking a chip"):
+            objection = target.compiler.chip_objection(self.chip)
+        if objection:
+            raise ArchiveError(objection)
+
+
+@frozen(eq=False, slots=False)
 class Target:
     """A backend's compiler, with its capabilities and the runtime's own rules applied."""
 
@@ -36,6 +73,18 @@ class Target:
     @staticmethod
     def of(backend: Backend, host_calls: Collection[str] = ()) -> Target:
         return Target(backend, backend.spec, backend.create_compiler(), frozenset(host_calls))
+
+    @lazy
+    def producer(self) -> Producer:
+        with blaming(self.name, "describing its chip"):
+            chip = self.compiler.describe_chip()
+        return Producer(self.name, self.backend.version, chip, CALLING_CONVENTION)
+
+    def partition(
+        self, graph: Function, options: PassOptions, donations: Mapping[int, int] | None = None
+    ) -> Partition:
+        guarded = partial(compile_graph, self.backend, self.compiler)
+        return Partition(self.compiler, graph, options, donations or {}, self.name, guarded)
 
     @property
     def collectives(self) -> Collectives:
@@ -78,6 +127,27 @@ class Target:
                 pending.extend(inner for region in each.op.regions for inner in region.nodes)
         return True
 
+    def needs_host(self, node: Node) -> bool:
+        """Whether the host carries it out on every backend."""
+        return (
+            isinstance(
+                node.op, ops.Infeed | ops.Outfeed | ops.AfterAll | ops.ProcessOp | ops.HostOp
+            )
+            or self.is_host_call(node)
+            or (passes.is_free(node) and not has_only_tensors(node))
+        )
+
+    def declined_nodes(self, function: Function) -> list[Node]:
+        """What needs another backend, in order, looking inside loops and branches."""
+        declined, pending = [], list(reversed(function.nodes))
+        while pending:
+            node = pending.pop()
+            if is_control_flow(node):
+                pending += reversed([inner for region in node.op.regions for inner in region.nodes])
+            elif not self.needs_host(node) and not self.supports(node):
+                declined.append(node)
+        return declined
+
     def why_declined(self, node: Node) -> str:
         if isinstance(node.op, ops.CustomCall):
             return f"{self.name} does not provide the custom call {node.op.target!r}"
@@ -96,17 +166,21 @@ class Target:
     ) -> Function:
         """Its patterns, then lowering. Without `tidy`, a graph that it supports stays untouched."""
         limits = self.backend.capabilities
-        function = apply_layout(function, limits, options)
-        claimed = self.apply_patterns(function)
-        if options.dump is not None and claimed is not function:
-            options.dump("patterns", claimed)
-        function = claimed
-        if not tidy and all(map(self.supports, function.walk())):
-            return function
-        function = lower_within(function, limits, self.supports, self.lowerings(), narrowed)
-        if options.dump is not None:
-            options.dump("lower", function)
-        return passes.clean_up(function, options, self.supports) if tidy else function
+
+        def lower_declined(function: Function) -> Function:
+            if not tidy and all(map(self.supports, function.walk())):
+                return function
+            return lower_within(function, limits, self.supports, self.lowerings(), narrowed)
+
+        relayout = partial(apply_layout, limits=limits, options=options)
+        return options.run_stage(
+            "lower",
+            function,
+            declared_layout=relayout if limits.convolution_layout else None,
+            patterns=self.apply_patterns,
+            lower=lower_declined,
+            **(clean_ups(options, self.supports) if tidy else {}),
+        )
 
     def lowerings(self) -> dict[type[Op], list[Rule]]:
         with blaming(self.name, "listing its lowerings"):

@@ -15,6 +15,7 @@ from xlapy.importers.model import Model
 from xlapy.importers.stablehlo import model_from_source
 from xlapy.ir import Location
 from xlapy.text import SourceError, parse_source
+from xlapy.text.lifting import lift_literals
 
 _SNIFFED_BYTES = 4096
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -60,9 +61,11 @@ def _as_text(data: bytes, filename: str) -> str:
 
 
 def _read_stablehlo(path: Path) -> Model:
-    data = path.read_bytes()
+    with path.open("rb") as file:
+        is_bytecode = file.peek().startswith(bytecode.MAGIC)
+        data, lifted = (file.read(), {}) if is_bytecode else lift_literals(file)
     refuse_lfs_pointer(data, path)
-    return parse(_as_text(data, str(path)), str(path))
+    return model_from_source(parse_source(_as_text(data, str(path)), str(path), lifted=lifted))
 
 
 def _read_onnx(path: Path) -> Model:

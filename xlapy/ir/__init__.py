@@ -40,6 +40,7 @@ from xlapy.ir.types import (
     integer_type,
 )
 from xlapy.ir.verify import InvalidGraphError, verify
+from xlapy.ir.weights import derive_weights
 
 __all__ = [
     "BF16",
@@ -83,6 +84,7 @@ __all__ = [
     "Type",
     "Value",
     "aligned_empty",
+    "derive_weights",
     "element_type",
     "evaluate",
     "extremes",

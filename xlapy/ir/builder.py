@@ -16,6 +16,7 @@ from xlapy.ir.interpreter import is_scalar_function
 from xlapy.ir.numerics import convert
 from xlapy.ir.op import Op
 from xlapy.ir.types import ElementType, TensorType, Type, element_type
+from xlapy.ir.weights import hold
 
 #: A value, or a Python number that takes the type of the values beside it.
 Operand: TypeAlias = Value | bool | int | float | complex
@@ -107,7 +108,7 @@ class Builder:
         array = np.asarray(value)
         if element is not None:
             array = convert(array, element_type(element))
-        return self.apply(ops.Constant(array.copy() if array.flags.writeable else array))
+        return self.apply(ops.Constant(hold(array) if array.flags.writeable else array))
 
     def full(self, type_: TensorType, value: Any) -> Value:
         return self.broadcast_to(self.constant(value, type_.element), type_.shape)

@@ -8,7 +8,8 @@ from xlapy.passes.inlining import inline_calls
 from xlapy.passes.layout import channels_last
 from xlapy.passes.lifting import lift_constants
 from xlapy.passes.lowering.driver import Lowerings, Supports, expand, lower
-from xlapy.passes.options import PASS_NAMES, PassOptions
+from xlapy.passes.options import PassOptions
+from xlapy.passes.order import PASS_NAMES
 from xlapy.passes.packing import pack_weights, pad_images
 from xlapy.passes.pipeline import clean_up, optimize
 from xlapy.passes.primitives import (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from xlapy.ir import I8, I32, U8, Builder, ElementType, Function, Node, Value, ops
-from xlapy.passes.packing import known_array
+from xlapy.passes.packing import derive_from, known_array
 from xlapy.passes.rewrite import rewrite
 
 
@@ -34,13 +34,15 @@ def fit_byte_products(function: Function, lhs_element: ElementType) -> Function:
             high = [missing * (axis == lhs_depth) for axis in range(lhs.type.rank)]
             ends = [(0, missing * (axis == rhs_depth)) for axis in range(weights.ndim)]
             padded = build.pad(lhs, 0, [0] * len(high), high)
-            return build.apply(op, padded, build.constant(np.pad(weights, ends)))
+            longer = derive_from(rhs, ("padded", *ends), lambda array: np.pad(array, ends))
+            return build.apply(op, padded, build.constant(longer))
         if lhs.element == lhs_element:
             return None
         # Flipping the top bit adds 128 to a signed byte, and takes 128 from an unsigned one.
         flipped = build.bitcast(build.xor(build.bitcast(lhs, U8), 0x80), lhs_element)
         others = tuple(axis for axis in range(weights.ndim) if axis != rhs_columns)
-        excess = weights.sum(others, np.int64) * (128 if lhs_element == U8 else -128)
+        sums = derive_from(rhs, ("summed", others), lambda array: array.sum(others, np.int64))
+        excess = sums * (128 if lhs_element == U8 else -128)
         correction = build.broadcast_in_dim(build.constant(excess, I32), node.type.shape, [columns])
         return build.subtract(build.apply(op, flipped, rhs), correction)
 

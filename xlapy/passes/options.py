@@ -4,33 +4,17 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable
+from typing import TypeAlias
 
 from attrs import field, frozen
 
 from xlapy.errors import XlapyError
 from xlapy.ir import Function
+from xlapy.passes.order import PASS_NAMES, PIPELINE
 
-#: Every pass that can be switched off, with what it does.
-PASS_NAMES = {
-    "inline": "replace calls by their callees",
-    "flatten_tuples": "replace tuples by their members",
-    "fold_constants": "compute small results whose operands are known",
-    "simplify": "apply local rewrites that keep every value",
-    "simplify_control_flow": "pick known branches, and move known scalars into regions",
-    "hoist": "move work that never changes out of loops",
-    "recognize": "find softmax, layer norm and gelu",
-    "fold_transposes": "fold transposes into dots and convolutions",
-    "fold_scales": "fold batch norm and constant scales into the weights before them",
-    "cse": "compute repeated expressions once",
-    "dce": "remove unused nodes, loop state and branch results",
-    "group_quantized": "make dequantize, compute and quantize one op, on backends that take it",
-    "layout": "run convolutions channels-last, on backends that do so",
-    "pack": "store weights as panels and pad images, on backends that do so",
-    "split": "cut long sums with few results in two, on backends that do so",
-    "fuse": "group ops into kernels, on backends that do so",
-    "schedule": "order instructions for low memory",
-    "share_buffers": "let a result overwrite an operand that is no longer needed",
-}
+Pass: TypeAlias = Callable[[Function], Function]
+#: These often have nothing to do, so they are dumped only when they change the graph.
+_RARE = ("collectives", "tensors_only", "group_quantized", "declared_layout", "patterns", "lower")
 
 
 def _known_names(names: Iterable[str]) -> frozenset[str]:
@@ -56,7 +40,22 @@ class PassOptions:
         """Apply one pass, unless it is switched off."""
         if name in self.disabled:
             return function
-        function = change(function)
-        if self.dump is not None:
-            self.dump(name, function)
+        changed = change(function)
+        if self.dump is not None and not (changed is function and name in _RARE):
+            self.dump(name, changed)
+        return changed
+
+    def run_stage(self, stage: str, function: Function, **passes: Pass | None) -> Function:
+        """Apply some passes of one stage of the pipeline, in the pipeline's order."""
+        order = PIPELINE[stage]
+        if strangers := passes.keys() - set(order):
+            raise XlapyError(f"the stage {stage!r} has no pass {min(strangers)!r}: use `run`")
+        # A pass that stands twice is run again only if another kind has changed the graph.
+        settled: set[str] = set()
+        for name in order:
+            if (change := passes.get(name)) is not None and name not in settled:
+                before, function = function, self.run(name, change, function)
+                if function is not before and order.count(name) == 1:
+                    settled.clear()
+                settled.add(name)
         return function

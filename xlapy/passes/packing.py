@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 from attrs import evolve
 
-from xlapy.ir import Array, Builder, ElementType, Function, Node, Value, aligned_empty, ops
+from xlapy.ir import (
+    Array,
+    Builder,
+    ElementType,
+    Function,
+    Node,
+    Op,
+    Value,
+    aligned_empty,
+    derive_weights,
+    ops,
+)
+from xlapy.ir.mapping import CHUNK_BYTES, evict
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.rewrite import rewrite
 
@@ -39,53 +54,85 @@ def pack_weights(function: Function, panel_width: PanelWidth) -> Function:
             free = op.rhs_free(weights.ndim)
             if op.rhs_batch or len(free) != 1 or not op.rhs_contracting:
                 return None
-            weights = weights.transpose(*op.rhs_contracting, *free)
+            rhs = build.transpose(rhs, (*op.rhs_contracting, *free))
             op = evolve(op, rhs_contracting=range(weights.ndim - 1))
         elif op.kernel_axes[0] != weights.ndim - 1:
             return None
-        columns = weights.shape[-1]
+        columns = rhs.shape[-1]
         grouped = (
             isinstance(op, ops.Convolution) and op.feature_group_count * op.batch_group_count > 1
         )
         width = columns if grouped else panel_width(rhs.element, columns)
         widening = op.element.itemsize // rhs.element.itemsize
-        together = (
-            widening if widening > 1 and weights.shape[-2] % widening == 0 and not grouped else 1
-        )
-        view = _as_panels(build, weights, width, together)
+        together = widening if widening > 1 and rhs.shape[-2] % widening == 0 and not grouped else 1
+        view = _as_panels(build, rhs, width, together)
         done.add(view)
         return build.apply(op, lhs, view)
 
     return eliminate_dead_code(rewrite(function, [pack]))
 
 
-def known_array(value: Value) -> Array | None:
-    """The array behind a constant, or behind a few reshapes and transposes of one."""
-    views = []
+def _constant_behind(value: Value) -> tuple[Array | None, tuple[Op, ...]]:
+    """A constant's array, and the reshapes and transposes that make `value` of it."""
+    views: tuple[Op, ...] = ()
     while isinstance(value.op, ops.Reshape | ops.Transpose):
-        views.append(value.op)
-        (value,) = value.operands
-    if not isinstance(value.op, ops.Constant):
-        return None
-    array = value.op.value
-    for view in reversed(views):
+        views, value = (value.op, *views), value.operands[0]
+    return value.op.value if isinstance(value.op, ops.Constant) else None, views
+
+
+def _viewed(array: Array, views: Sequence[Op]) -> Array:
+    for view in views:
         array = view.evaluate(array)
     return array
 
 
-def _as_panels(build: Builder, weights: Array, width: int, together: int) -> Value:
-    """Stored as [panel, *depth, column, step], with `together` steps of depth side by side."""
+def known_array(value: Value) -> Array | None:
+    """The array behind a constant, or behind a few reshapes and transposes of one."""
+    array, views = _constant_behind(value)
+    return None if array is None else _viewed(array, views)
+
+
+def derive_from(
+    weights: Value, how: Hashable, make: Callable[[Array], Array], resident: bool = False
+) -> Array:
+    """`make(known_array(weights))`, computed once for all the shapes of a model."""
+    source, views = _constant_behind(weights)
+    assert source is not None
+    return derive_weights(
+        source, (views, how), lambda: make(_viewed(source, views)), resident=resident
+    )
+
+
+def _panels(weights: Array, width: int, together: int) -> Array:
+    """[panel, *depth, column, step], with `together` steps of depth side by side."""
     *depth, columns = weights.shape
-    starts = range(0, columns, width)
     grouped = weights.reshape(*depth[:-1], -1, together, columns).swapaxes(-1, -2)
-    panels = aligned_empty((len(starts), *grouped.shape[:-2], width, together), weights.dtype)
+    count, rows = math.ceil(columns / width), len(grouped)
+    panels = aligned_empty((count, *grouped.shape[:-2], width, together), weights.dtype)
     panels[-1] = 0
-    for panel, start in zip(panels, starts):
-        panel[..., : columns - start, :] = grouped[..., start : start + width, :]
-    panels.flags.writeable = False
+    # In blocks that lie together in the source, so that little of it is in memory at once.
+    block_rows, block_panels = rows, count
+    blocks = math.ceil(weights.nbytes / CHUNK_BYTES)
+    if weights.strides[-1] == max(weights.strides):
+        block_panels = math.ceil(count / blocks)
+    else:
+        block_rows = math.ceil(rows / blocks)
+    for row, first in itertools.product(range(0, rows, block_rows), range(0, count, block_panels)):
+        block = grouped[row : row + block_rows]
+        for number in range(first, min(first + block_panels, count)):
+            part = block[..., number * width : (number + 1) * width, :]
+            panels[number, row : row + block_rows, ..., : part.shape[-2], :] = part
+        evict(weights)
+    return panels
+
+
+def _as_panels(build: Builder, weights: Value, width: int, together: int) -> Value:
+    *depth, columns = weights.shape
+    arrange = partial(_panels, width=width, together=together)
+    panels = derive_from(weights, ("panels", width, together), arrange, resident=True)
     last = len(depth)
     beside = build.transpose(build.constant(panels), (*range(1, last + 1), last + 2, 0, last + 1))
-    return build.slice_axis(build.reshape(beside, (*depth, len(starts) * width)), last, 0, columns)
+    return build.slice_axis(build.reshape(beside, (*depth, len(panels) * width)), last, 0, columns)
 
 
 def pad_images(function: Function) -> Function:

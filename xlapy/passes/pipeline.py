@@ -1,4 +1,4 @@
-"""The order in which the graph passes run."""
+"""The passes that suit every backend. `order.py` says when each runs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from xlapy.passes import folding, hoisting
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.inlining import inline_calls
 from xlapy.passes.matching import RuleTable, dispatch
-from xlapy.passes.options import PassOptions
+from xlapy.passes.options import Pass, PassOptions
 from xlapy.passes.primitives import is_free
 from xlapy.passes.recognition import recognize_composites
 from xlapy.passes.rewrite import rewrite
@@ -20,20 +20,13 @@ from xlapy.passes.subexpressions import eliminate_common_subexpressions
 from xlapy.passes.transposes import fold_transposes
 from xlapy.passes.tuples import flatten_tuples
 
-_Allows = Callable[[Node], bool] | None
+_Supports = Callable[[Node], bool]
 
 
 def optimize(function: Function, options: PassOptions | None = None) -> Function:
     """Everything that suits every backend. Tuple parameters and results become their leaves."""
     options = options or PassOptions()
-    function = options.run("inline", inline_calls, function)
-    function = options.run("flatten_tuples", flatten_tuples, function)
-    tidy = _tidy(function, options, None)
-    function = options.run("recognize", recognize_composites, tidy)
-    function = options.run("fold_transposes", fold_transposes, function)
-    swept = function if function is tidy else _sweep(function, options)
-    function = options.run("fold_scales", fold_scales, swept)
-    return function if function is swept else _sweep(function, options)
+    return options.run_stage("optimize", function, **optimizations(options))
 
 
 def clean_up(
@@ -42,31 +35,43 @@ def clean_up(
     supports: Callable[[Node], bool] | None = None,
 ) -> Function:
     """What is safe after lowering: each new node is free, or one that `supports` accepts."""
-
-    def allows(node: Node) -> bool:
-        return is_free(node) or (supports is not None and supports(node))
-
-    return _tidy(function, options or PassOptions(), allows)
+    options = options or PassOptions()
+    return options.run_stage("lower", function, **clean_ups(options, supports))
 
 
-def _tidy(function: Function, options: PassOptions, allows: _Allows) -> Function:
-    stages: dict[str, list[RuleTable]] = {
+def optimizations(options: PassOptions) -> dict[str, Pass]:
+    return _tidying(options, None) | {
+        "inline": inline_calls,
+        "flatten_tuples": flatten_tuples,
+        "recognize": recognize_composites,
+        "fold_transposes": fold_transposes,
+        "fold_scales": fold_scales,
+    }
+
+
+def clean_ups(options: PassOptions, supports: _Supports | None) -> dict[str, Pass]:
+    return _tidying(options, lambda node: is_free(node) or bool(supports and supports(node)))
+
+
+def _tidying(options: PassOptions, allows: _Supports | None) -> dict[str, Pass]:
+    own_rules: dict[str, list[RuleTable]] = {
         "fold_constants": [folding.RULES],
         "simplify": [arithmetic.RULES, shapes.RULES, broadcasts.RULES],
+        "simplify_control_flow": [control_flow.RULES],
+        "hoist": [hoisting.RULES],
     }
-    if any(isinstance(node.op, ops.While | ops.Case) for node in function.walk()):
-        stages |= {"simplify_control_flow": [control_flow.RULES], "hoist": [hoisting.RULES]}
-    # Each stage keeps the rules of those before it, since one rewrite often opens up another.
+
+    def apply(name: str, tables: list[RuleTable], function: Function) -> Function:
+        loops = (node for node in function.walk() if isinstance(node.op, ops.While | ops.Case))
+        if name in ("simplify_control_flow", "hoist") and not any(loops):
+            return function
+        return rewrite(function, [dispatch(tables, allows)])
+
+    passes: dict[str, Pass] = {"cse": eliminate_common_subexpressions, "dce": eliminate_dead_code}
+    # Each pass keeps the rules of those before it, since one rewrite often opens up another.
     tables: list[RuleTable] = []
-    for name, own in stages.items():
+    for name, own in own_rules.items():
         if name not in options.disabled:
             tables = tables + own
-            function = options.run(
-                name, partial(rewrite, rules=[dispatch(tables, allows)]), function
-            )
-    return _sweep(function, options)
-
-
-def _sweep(function: Function, options: PassOptions) -> Function:
-    function = options.run("cse", eliminate_common_subexpressions, function)
-    return options.run("dce", eliminate_dead_code, function)
+            passes[name] = partial(apply, name, tables)
+    return passes

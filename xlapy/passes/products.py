@@ -2,13 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
-
-import numpy as np
-
 from xlapy.ir import Array, Node, Value, ops
 from xlapy.ir.ops.quantized_group import product_axis
 from xlapy.passes.matching import broadcast_of
@@ -46,34 +39,3 @@ def root_constant(value: Value) -> Value:
     while value.operands:
         value = value.operands[0]
     return value
-
-
-class DerivedWeights:
-    """Arrays computed from a model's weights, shared by its specialisations while any is alive."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._entries: dict[Hashable, tuple[weakref.ref[Array], weakref.ref[Array]]] = {}
-
-    def get(self, weights: Value, how: Hashable, make: Callable[[], Array]) -> Array:
-        """`make()`, which must depend only on the constant `weights` and on `how`."""
-        views: list[Any] = []
-        while not isinstance(weights.op, ops.Constant):
-            views.append(weights.op)
-            (weights,) = weights.operands
-        source = weights.op.value
-        # Each specialisation may hold its own view of the same memory.
-        owner = source.base if isinstance(source.base, np.ndarray) else source
-        key = (source.ctypes.data, source.shape, source.dtype, tuple(views), how)
-        with self._lock:
-            owner_ref, derived_ref = self._entries.get(key) or (None, None)
-            derived = derived_ref() if owner_ref and derived_ref and owner_ref() is owner else None
-            if derived is None:
-                derived = np.asarray(make(), order="C")
-                derived.flags.writeable = False
-                forget = weakref.ref(derived, lambda _: self._entries.pop(key, None))
-                self._entries[key] = weakref.ref(owner), forget
-            return derived
-
-
-derived_weights = DerivedWeights()

@@ -19,8 +19,8 @@ from xlapy.ir.ops.quantized_group import (
 )
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.matching import broadcast_of, number_of
-from xlapy.passes.packing import known_array
-from xlapy.passes.products import derived_weights, per_channel
+from xlapy.passes.packing import derive_from, known_array
+from xlapy.passes.products import per_channel
 from xlapy.passes.rebuild import Rebuilder, bottom_up
 from xlapy.passes.rewrite import rewrite
 
@@ -67,10 +67,10 @@ def _move_integers(node: Node, build: Builder) -> Value | None:
 
 def _quantize_constant(node: Node, build: Builder) -> Value | None:
     """A model from quantization-aware training keeps its weights as floats."""
-    if not isinstance(node.op, QUANTIZERS) or (array := known_array(node.operands[0])) is None:
+    if not isinstance(node.op, QUANTIZERS) or known_array(node.operands[0]) is None:
         return None
     with np.errstate(all="ignore"):
-        stored = derived_weights.get(node.operands[0], node.op, lambda: node.op.evaluate(array))
+        stored = derive_from(node.operands[0], node.op, node.op.evaluate)
     return build.constant(stored)
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from attrs import frozen
 
 from xlapy.ir import F32, F64, Array, Function, Node, Value, ops
+from xlapy.ir.mapping import evict
 from xlapy.ir.ops.quantized import spread
-from xlapy.passes.packing import known_array
+from xlapy.passes.packing import derive_from, known_array
 from xlapy.passes.products import (
     along,
-    derived_weights,
     per_channel,
     result_axis,
     root_constant,
@@ -129,6 +129,7 @@ def _plan(product: Node, users: Mapping[Value, list[Node]]) -> _Plan | None:
     axis = None if effect.scale.size == 1 or effect.axis is None else sources[effect.axis]
     others = tuple(each for each in range(array.ndim) if each != axis)
     peaks = np.maximum(array.max(others), -array.min(others)).reshape(-1).astype(np.float64)
+    evict(array)
     with np.errstate(all="ignore"):
         scaled = peaks * np.abs(effect.scale)
     # A channel must neither overflow nor lose its precision among the subnormal numbers.
@@ -137,5 +138,5 @@ def _plan(product: Node, users: Mapping[Value, list[Node]]) -> _Plan | None:
         return None
     scale = along(effect.scale, axis, array.ndim)
     how = ("scaled", scale.shape, scale.tobytes())
-    folded = derived_weights.get(weights, how, lambda: (array * scale).astype(array.dtype))
+    folded = derive_from(weights, how, lambda array: (array * scale).astype(array.dtype))
     return _Plan(product, value.node, side, folded, effect)

@@ -11,13 +11,14 @@ from typing import Any
 
 from jaxlib import xla_client
 
+from xlapy.compiler.report import Report
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.ir import Tiling
 from xlapy.pjrt import callbacks
 from xlapy.pjrt.client import MEMORY_KIND, Buffer, Client, type_number
 from xlapy.pjrt.handles import NO_DELETER, Answers, Handle, c_array, handle_list, text
 from xlapy.pjrt.program import JaxProgram, read_program
-from xlapy.runtime import DeviceArray, Report, compile, compile_parallel
+from xlapy.runtime import DeviceArray, compile, compile_parallel
 from xlapy.text.values import type_text
 
 _log = logging.getLogger("xlapy.pjrt")

@@ -12,7 +12,6 @@ from attrs import evolve, frozen
 from xlapy import passes
 from xlapy.backend import Backend, get_backend
 from xlapy.compiler.fitting import lower_within
-from xlapy.compiler.planner import declined_nodes
 from xlapy.compiler.subgraphs import extract
 from xlapy.compiler.target import Target
 from xlapy.errors import XlapyError
@@ -133,7 +132,7 @@ def _acceptance(target: Target) -> Callable[[Node], bool]:
         if (key := (node.op, node.operand_types)) not in answers:
             alone = extract([node], node.results)[1]
             lowered = lower_within(alone, limits, target.supports, target.lowerings())
-            answers[key] = not declined_nodes(lowered, target)
+            answers[key] = not target.declined_nodes(lowered)
         return answers[key]
 
     return accepts

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from xlapy.ir import F32, Array, QuantizedType, Value
-from xlapy.passes.packing import known_array
-from xlapy.passes.products import along, derived_weights
+from xlapy.passes.packing import derive_from, known_array
+from xlapy.passes.products import along
 from xlapy.quantize.histogram import Histogram
 from xlapy.quantize.options import QuantizeOptions
 
@@ -64,9 +64,9 @@ def quantize_weights(
     scales = _usable(np.maximum(peaks / greatest, floor), options)
     divisor = along(scales.astype(np.float32), axis, array.ndim)
 
-    def make() -> Array:
+    def make(array: Array) -> Array:
         rounded = np.clip(np.rint(array.astype(np.float32) / divisor), -greatest, greatest)
         return np.asarray(rounded, options.storage.dtype)
 
-    stored = derived_weights.get(weights, (options.storage, axis, scales.tobytes()), make)
+    stored = derive_from(weights, (options.storage, axis, scales.tobytes()), make)
     return stored, QuantizedType(options.storage, F32, scales, [0] * len(scales), axis)

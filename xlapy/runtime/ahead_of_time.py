@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import numpy.typing as npt
+from attrs import evolve
 
 from xlapy.backend import AotCompilationOptions, Backend
+from xlapy.compiler.donation import Donate, aliases_of
 from xlapy.compiler.plan import HostStep
 from xlapy.compiler.settings import DEFAULT_BACKEND
 from xlapy.errors import UnsupportedError
 from xlapy.importers import Model
 from xlapy.ir import Function, Module, Type
+from xlapy.passes import PassOptions
 from xlapy.runtime.api import compile
 
 
@@ -22,13 +25,22 @@ def compile_ahead_of_time(
     *,
     types: Sequence[Type] = (),
     static_values: Mapping[int, npt.ArrayLike] | None = None,
+    donate: Donate = (),
+    passes: PassOptions | None = None,
 ) -> Mapping[str, bytes]:
-    """The content of each file, by name. `types` and `static_values` fix open dimensions."""
-    compiled = compile(model, backend, fallback=False, lazy=True)
+    """The content of each file, by name. `types` and `static_values` fix open dimensions.
+
+    `donate` and `passes` are as for `xlapy.compile`.
+    """
+    options = options or AotCompilationOptions()
+    passes = passes or options.passes
+    compiled = compile(model, backend, fallback=False, donate=donate, passes=passes, lazy=True)
     stages = compiled.stages(*types, static_values=static_values)
     for step in stages.plan.walk():
         if isinstance(step, HostStep) and not step.regions:
             place = f"{step.node.location}: " if step.node.location else ""
             raise UnsupportedError(f"{place}a bundle has no host to carry out {step.node.op.name}")
-    compiler = stages.target.compiler
-    return compiler.compile_ahead_of_time(stages.lowered, options or AotCompilationOptions())
+    options = evolve(
+        options, passes=passes, aliases=aliases_of(stages.donations) or options.aliases
+    )
+    return stages.target.compiler.compile_ahead_of_time(stages.lowered, options)

@@ -15,7 +15,7 @@ from attrs import evolve
 
 from xlapy.backend import Backend, ProfileEvent
 from xlapy.compiler.cache import compile_through_cache
-from xlapy.compiler.programs import RestoredProgram, SavedProgram
+from xlapy.compiler.program import CompiledProgram
 from xlapy.compiler.report import Report
 from xlapy.compiler.settings import Settings
 from xlapy.compiler.stages import Stages
@@ -43,29 +43,28 @@ from xlapy.runtime.model_file import (
 from xlapy.runtime.runner import Environment, Runner
 
 _Entry = Callable[[Sequence[Any]], tuple[Any, ...]]
-_Compiled = Stages | RestoredProgram
 
 
 class _Specialization:
     """The model for one set of shapes: compiled once and loaded once, whoever asks first."""
 
-    def __init__(self, make_stages: Callable[[], _Compiled]) -> None:
-        self._make_stages = make_stages
+    def __init__(self, compile: Callable[[], CompiledProgram]) -> None:
+        self._compile = compile
         self._lock = threading.RLock()
-        self._stages: _Compiled | None = None
+        self._program: CompiledProgram | None = None
         self._runner: Runner | None = None
         self.last_used = 0
 
-    def stages(self) -> _Compiled:
+    def program(self) -> CompiledProgram:
         with self._lock:
-            if self._stages is None:
-                self._stages = self._make_stages()
-            return self._stages
+            if self._program is None:
+                self._program = self._compile()
+            return self._program
 
     def runner(self, open_environment: Callable[[], Environment]) -> Runner:
         with self._lock:
             if self._runner is None:
-                self._runner = Runner(self.stages().plan, open_environment())
+                self._runner = Runner(self.program(), open_environment())
             return self._runner
 
 
@@ -116,7 +115,7 @@ class CompiledModel:
             return padded[1](self(*padded[0]))
         specialization, leaves = self._bind(arrays, named_arrays)
         entry = specialization.runner(self._open).entry_point()
-        result_types = specialization.stages().result_types
+        result_types = specialization.program().result_types
         if any(isinstance(type_, TupleType) for type_ in result_types):
             return nest(result_types, iter(entry(leaves)))
         if key is not None and not named_arrays and self._needs_no_checks(arrays, leaves):
@@ -143,7 +142,7 @@ class CompiledModel:
         specialization, leaves = self._bind(arrays, named_arrays, for_profile=True)
         events = []
         outputs = specialization.runner(self._open).run(leaves, events)
-        return nest(specialization.stages().result_types, iter(outputs)), events
+        return nest(specialization.program().result_types, iter(outputs)), events
 
     def prepare(
         self, *types: Type, static_values: Mapping[int, npt.ArrayLike] | None = None
@@ -164,10 +163,7 @@ class CompiledModel:
             self.prepare()
         with self._lock:
             held = dict(self._cache)
-        programs = {
-            key: x.saved if isinstance(x := each.stages(), RestoredProgram) else SavedProgram.of(x)
-            for key, each in held.items()
-        }
+        programs = {key: each.program() for key, each in held.items()}
         return ModelFile(self.model.name, self.signature, self.buckets, programs).write(path)
 
     def overflows(self, /, *arrays: Any, **named_arrays: Any) -> list[Overflow]:
@@ -191,7 +187,7 @@ class CompiledModel:
         """About the specialisation that was used last."""
         if self._latest is None:
             return Report(self._target.name)
-        report = self._latest.stages().report
+        report = self._latest.program().report
         if self._environment is None:
             return report
         executor = self._environment.device.executor
@@ -248,7 +244,7 @@ class CompiledModel:
         if not (self._settings.compile_on_call or is_loaded or key in self._cache):
             refuse_shape("the call", types, list(self._cache), self.buckets)
         specialization = self._specialize(types, values)
-        if for_profile and not is_loaded and isinstance(specialization.stages(), RestoredProgram):
+        if for_profile and not is_loaded and specialization.program().report.loaded_from:
             # Saved code has no probes and no names for its kernels.
             with self._lock:
                 self._drop(key)
@@ -266,7 +262,7 @@ class CompiledModel:
                 specialization = self._cache[key] = _Specialization(make)
             specialization.last_used = next(self._clock)
         try:
-            specialization.stages()
+            specialization.program()
         except BaseException:
             with self._lock:
                 self._cache.pop(key, None)
@@ -297,14 +293,11 @@ def _compile(
     types: tuple[Type, ...],
     values: Mapping[int, Array],
     use_cache: bool,
-) -> _Compiled:
+) -> CompiledProgram:
     if isinstance(model, Precompiled):
         return model.restore(types, specialization_key(types, values), target, settings)
     stages = _stages(model, target, settings, types, values)
-    if use_cache:
-        return compile_through_cache(stages)
-    stages.compile()
-    return stages
+    return compile_through_cache(stages) if use_cache else stages.program
 
 
 def _stages(

@@ -23,10 +23,11 @@ from xlapy.backend import (
     as_host,
     get_backend,
 )
+from xlapy.backend.errors import blaming
 from xlapy.backend.host import check_result
-from xlapy.compiler.blame import blaming
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, TensorType, ops
+from xlapy.ir.mapping import evict
 from xlapy.runtime.pool import BufferPool
 
 _DLPACK_CPU = (1, 0)
@@ -86,6 +87,7 @@ class Device:
             found = self._constants.get(key)
             if found is None:
                 found = self._constants[key] = self.share(key.value)
+                evict(key.value)
         return found
 
     def take_stream(self) -> Stream:

@@ -8,29 +8,32 @@ from typing import Any
 import numpy as np
 
 from xlapy.backend import DeviceBuffer, DeviceError, Executable, OutOfMemoryError, ProfileEvent
-from xlapy.compiler.blame import blame, blaming
-from xlapy.compiler.partition import Partition
+from xlapy.backend.errors import blame, blaming
+from xlapy.compiler.program import Launch
+from xlapy.ir import Node, TensorType
 from xlapy.runtime.device import Device, DeviceArray
 
 
-class Launch:
+class Launcher:
     """Holds the executable's constants on the device, and leases the rest for each run."""
 
-    def __init__(self, partition: Partition, device: Device, poison: int | None = None) -> None:
-        self._executable: Executable = partition.executable
+    def __init__(self, node: Node, device: Device, poison: int | None = None) -> None:
+        launch = node.op
+        assert isinstance(launch, Launch) and isinstance(launch.code, Executable)
+        self._executable = launch.code
         self.device = device
         self._poison = poison
-        self._aliases = sorted(partition.aliases.items())
+        self._aliases = sorted(launch.aliases.items())
+        self._scratch_size = launch.scratch_size
         self._borrow = device.host_memory.borrow if device.host_memory else None
         with blaming(device.name, "loading a program", DeviceError):
             byte_size = device.transfer_manager.byte_size
-            outputs = enumerate(partition.output_types)
-            self._outputs = [(x, byte_size(x)) for at, x in outputs if at not in partition.aliases]
-            self._scratch_size = self._executable.scratch_size
+            outputs = enumerate(launch.outputs)
+            self._outputs = [(x, byte_size(x)) for at, x in outputs if at not in launch.aliases]
             written = sum(size for _, size in self._outputs) + self._scratch_size
-            read = sum(map(byte_size, (*partition.input_types, *partition.constant_types)))
-            self._check_fits(read + max(written, partition.largest_tensor_bytes))
-        self._constants = [device.constant(array) for array in self._executable.constants]
+            read = (*[each.type for each in node.operands], *map(TensorType.of, launch.constants))
+            self._check_fits(sum(map(byte_size, read)) + max(written, launch.largest_tensor_bytes))
+        self._constants = [device.constant(array) for array in launch.constants]
         self._constant_buffers = [constant.buffer for constant in self._constants]
         # Twice, since a caller usually holds one call's outputs while it makes the next.
         device.pool.idle_limit = max(device.pool.idle_limit, 2 * written)

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn, Self
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
-from xlapy.archive.container import MAGIC, read_aligned
-from xlapy.backend import ArchiveError, Backend, get_backend, pack, unpack
-from xlapy.compiler.programs import PROGRAM_CLASSES, RestoredProgram, SavedProgram
+from xlapy.archive import container
+from xlapy.archive.encoding import Encoder
+from xlapy.backend import ArchiveError, Backend, get_backend
+from xlapy.compiler.program import PROGRAM_CLASSES, CompiledProgram
 from xlapy.compiler.settings import Settings
 from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
@@ -44,10 +45,12 @@ class ModelFile:
     name: str
     signature: Signature
     buckets: Buckets | None
-    programs: Mapping[Key, SavedProgram]
+    programs: Mapping[Key, CompiledProgram]
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(path, pack(self))
+        programs = {key: each.serialized() for key, each in self.programs.items()}
+        tree = (encoder := Encoder()).encode(evolve(self, programs=programs))
+        write_atomically(path, container.pieces(tree, encoder.blobs))
 
 
 _CLASSES = (ModelFile, Signature, Input, Buckets, Dimension, *PROGRAM_CLASSES)
@@ -57,7 +60,10 @@ def is_model_file(path: Path) -> bool:
     try:
         if path.is_file():
             with path.open("rb") as file:
-                return path.suffix.lower() == SUFFIX or file.read(len(MAGIC)) == MAGIC
+                return (
+                    path.suffix.lower() == SUFFIX
+                    or file.read(len(container.MAGIC)) == container.MAGIC
+                )
     except OSError:
         pass
     return False
@@ -82,8 +88,8 @@ class Precompiled(Model):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        with _reading(path):
-            file = unpack(read_aligned(path), _CLASSES)
+        with _reading(path), path.open("rb") as stream:
+            file = container.read(stream, _CLASSES)
             if not isinstance(file, ModelFile) or not file.programs:
                 raise ArchiveError("it holds no model")
 
@@ -99,7 +105,7 @@ class Precompiled(Model):
     @property
     def backend(self) -> Backend:
         """The one that it was compiled for."""
-        spec = next(iter(self.file.programs.values())).maker.spec
+        spec = next(iter(self.file.programs.values())).producer.spec
         try:
             return get_backend(spec)
         except XlapyError as error:
@@ -107,16 +113,18 @@ class Precompiled(Model):
 
     def check(self, target: Target) -> None:
         with _reading(self.path):
-            for maker in {each.maker for each in self.file.programs.values()}:
-                maker.check(target)
+            for producer in {each.producer for each in self.file.programs.values()}:
+                producer.check(target)
 
     def restore(
         self, types: tuple[Type, ...], key: Key, target: Target, settings: Settings
-    ) -> RestoredProgram:
+    ) -> CompiledProgram:
         if (saved := self.file.programs.get(key)) is None:
             refuse_shape(str(self.path), types, self.file.programs, self.buckets)
-        for op in (node.op for node in saved.steps.walk()):
+        for op in (node.op for node in saved.plan.walk()):
             if isinstance(op, ops.CustomCall) and op.target not in settings.custom_calls:
                 raise XlapyError(f"{self.path} needs custom_calls={{{op.target!r}: ...}}")
+        other = saved.fallback
+        fallback = Target.of(settings.fallback_backend(other.spec)) if other else None
         with _reading(self.path):
-            return RestoredProgram(saved, target, saved.open_fallback(settings), str(self.path))
+            return saved.loaded(target, fallback, str(self.path))

@@ -31,20 +31,18 @@ class ParallelModel:
         self.grid, self.devices = grid, tuple(devices)
         drafts = [model.stages() for model in models]
         stages = [Stages(x.graph, x.target, evolve(x.settings, grid=grid)) for x in drafts]
-        for each in stages:
-            each.compile()
-        self._stages = stages * (grid.size // len(models))
+        self._programs = [each.program for each in stages] * (grid.size // len(models))
         self._signatures = [model.signature for model in models] * (grid.size // len(models))
-        self._collectives = self._stages[0].target.collectives
+        self._collectives = stages[0].target.collectives
         self._runners = [
-            Runner(each.plan, Environment.on(device, each.settings, process))
-            for process, (each, device) in enumerate(zip(self._stages, devices, strict=True))
+            Runner(program, Environment.on(device, stages[0].settings, process))
+            for process, (program, device) in enumerate(zip(self._programs, devices, strict=True))
         ]
 
     @property
     def report(self) -> Report:
         """About the first process."""
-        return self._stages[0].report
+        return self._programs[0].report
 
     def __call__(self, /, *arguments: Sequence[Any]) -> list[tuple[Any, ...]]:
         """Takes a list of inputs for each process, and gives each one's outputs."""
@@ -55,11 +53,11 @@ class ParallelModel:
         # One array may be donated to a process and read by another.
         flat = [leaf for row in leaves for leaf in row]
         starts = list(accumulate(map(len, leaves), initial=0))
-        donated = {start + at for start, x in zip(starts, self._stages) for at in x.donations}
+        donated = {start + at for start, x in zip(starts, self._programs) for at in x.donated}
         own = separate(flat, donated)
-        results = zip(self._stages, self.run_unchecked([own[a:b] for a, b in pairwise(starts)]))
+        results = zip(self._programs, self.run_unchecked([own[a:b] for a, b in pairwise(starts)]))
         consume(flat, donated)
-        return [nest(each.graph.result_types, iter(row)) for each, row in results]
+        return [nest(each.result_types, iter(row)) for each, row in results]
 
     def run_unchecked(self, leaves: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
         """The call, for arrays known to have the right types, with tuples flattened."""

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 from attrs import frozen
 
 from xlapy.backend import Collectives, DeviceError, Participant
-from xlapy.compiler.blame import blaming
+from xlapy.backend.errors import blaming
 from xlapy.errors import XlapyError
 from xlapy.ir import Node, ProcessGrid, ops
 from xlapy.runtime.device import Device, DeviceArray
@@ -27,14 +27,14 @@ _MAX_THREADS = 256
 
 
 @frozen
-class Meeting:
+class Rendezvous:
     """A process has reached `node`, and waits for its tensor results."""
 
     node: Node
     operands: Sequence[DeviceArray]
 
 
-Process: TypeAlias = Generator[Meeting, Any, tuple[Any, ...]]
+Process: TypeAlias = Generator[Rendezvous, Any, tuple[Any, ...]]
 
 
 @cache
@@ -51,7 +51,7 @@ class ParallelRun:
         self, grid: ProcessGrid, devices: Sequence[Device], collectives: Collectives
     ) -> None:
         self._grid, self._devices, self._collectives = grid, devices, collectives
-        self._waiting: dict[int, Meeting] = {}
+        self._waiting: dict[int, Rendezvous] = {}
         self._finished: dict[int, tuple[Any, ...]] = {}
         self._channels: dict[int, deque[Sequence[DeviceArray]]] = defaultdict(deque)
 
@@ -60,7 +60,7 @@ class ParallelRun:
         try:
             while answers:
                 self._advance_all(processes, answers)
-                answers = self._hold_meetings()
+                answers = self._hold_rendezvous()
             if self._waiting:
                 raise XlapyError(self._describe_deadlock())
             return [self._finished[number] for number in range(len(processes))]
@@ -85,21 +85,21 @@ class ParallelRun:
         for future in futures:
             future.result()
 
-    def _hold_meetings(self) -> dict[int, Any]:
+    def _hold_rendezvous(self) -> dict[int, Any]:
         answers: dict[int, Any] = {}
-        for number, meeting in sorted(self._waiting.items()):
-            op = meeting.node.op
+        for number, rendezvous in sorted(self._waiting.items()):
+            op = rendezvous.node.op
             if isinstance(op, ops.Send):
-                self._channels[op.channel_id].append([each.copy() for each in meeting.operands])
+                self._channels[op.channel_id].append([each.copy() for each in rendezvous.operands])
                 answers[number] = ()
             elif isinstance(op, ops.Recv):
                 if self._channels[op.channel_id]:
-                    answers[number] = self._receive(meeting.node, op, number)
+                    answers[number] = self._receive(rendezvous.node, op, number)
             elif isinstance(op, ops.Collective) and number not in answers:
                 groups = op.process_groups(self._grid)
                 group = next((group for group in groups if number in group), (number,))
-                if all(self._is_at(member, meeting.node) for member in group):
-                    answers.update(zip(group, self._run_group(meeting.node, group)))
+                if all(self._is_at(member, rendezvous.node) for member in group):
+                    answers.update(zip(group, self._run_group(rendezvous.node, group)))
         for number in answers:
             del self._waiting[number]
         return answers
@@ -144,7 +144,7 @@ class ParallelRun:
 
     def _describe_deadlock(self) -> str:
         lines = [f"process {number} has finished" for number in self._finished]
-        for number, meeting in self._waiting.items():
-            place = meeting.node.location or "an unknown location"
-            lines.append(f"process {number} waits at {place} ({meeting.node.op.name})")
+        for number, rendezvous in self._waiting.items():
+            place = rendezvous.node.location or "an unknown location"
+            lines.append(f"process {number} waits at {place} ({rendezvous.node.op.name})")
         return "\n  ".join(["the processes can never all meet:", *sorted(lines)])

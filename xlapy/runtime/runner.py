@@ -11,17 +11,17 @@ from typing import Any, TypeAlias
 import numpy as np
 from attrs import evolve, frozen
 
-from xlapy.backend import Backend, BackendError, DeviceError, Feed, ProfileEvent
+from xlapy.backend import BackendError, DeviceError, Feed, ProfileEvent
 from xlapy.backend.errors import describe_exception
 from xlapy.backend.host import check_result
-from xlapy.compiler.plan import HostStep, LaunchStep, Plan, Step
+from xlapy.compiler.program import CompiledProgram, Launch
 from xlapy.compiler.settings import Settings
 from xlapy.errors import XlapyError
-from xlapy.ir import Array, Node, Value, ops
+from xlapy.ir import Array, Function, Node, Value, ops
 from xlapy.runtime.device import Device, DeviceArray, shared_device
 from xlapy.runtime.donation import consume, separate
-from xlapy.runtime.launch import Launch
-from xlapy.runtime.rendezvous import Meeting, Process
+from xlapy.runtime.launch import Launcher
+from xlapy.runtime.rendezvous import Process, Rendezvous
 
 
 @frozen
@@ -40,9 +40,6 @@ class Environment:
         create_feed = device.transfer_manager.create_feed
         infeed, outfeed = create_feed(device.executor), create_feed(device.executor)
         return Environment(device, infeed, outfeed, settings, process)
-
-    def device_for(self, backend: Backend) -> Device:
-        return self.device if backend == self.device.backend else shared_device(backend)
 
 
 class _Cell:
@@ -69,7 +66,7 @@ class _Cell:
         return array
 
 
-_Cells: TypeAlias = Generator[Meeting, Any, list[_Cell]]
+_Cells: TypeAlias = Generator[Rendezvous, Any, list[_Cell]]
 
 
 class _Trace:
@@ -79,70 +76,77 @@ class _Trace:
         self._events = events
         self._start = time.perf_counter()
 
-    def run(self, launch: Launch, inputs: Sequence[DeviceArray]) -> tuple[DeviceArray, ...]:
+    def run(self, launcher: Launcher, inputs: Sequence[DeviceArray]) -> tuple[DeviceArray, ...]:
         # A simulated device's clock may run ahead of the host's.
         ends = [event.start + event.duration for event in self._events[-1:]]
         offset = max([time.perf_counter() - self._start, *ends])
         fresh: list[ProfileEvent] = []
-        outputs = launch.run(inputs, fresh)
+        outputs = launcher.run(inputs, fresh)
         fresh.sort(key=lambda event: event.start + event.duration)
         self._events += (evolve(event, start=event.start + offset) for event in fresh)
         return outputs
 
 
 class Runner:
-    """A plan with its executables loaded. It may run on many threads at once."""
+    """A compiled program on its devices. It may run on many threads at once."""
 
-    def __init__(self, plan: Plan, environment: Environment) -> None:
-        self._plan = plan
-        self._environment = environment
-        self._launches: dict[Step, Launch] = {}
-        self._constants: dict[Step, _Cell] = {}
-        self._last_uses: dict[Step, list[Value]] = {}
-        self._find_last_uses(plan)
-        for step in plan.walk():
-            if isinstance(step, LaunchStep):
-                device = environment.device_for(step.partition.target.backend)
-                poison = environment.settings.poison_byte
-                self._launches[step] = Launch(step.partition, device, poison)
-            elif isinstance(step.node.op, ops.Constant):
-                self._constants[step] = _Cell(step.node.op.value, is_constant=True)
-            else:
-                for region in step.regions:
+    def __init__(self, program: CompiledProgram, environment: Environment) -> None:
+        self._plan, self._donated, self._environment = program.plan, program.donated, environment
+        self._launchers: dict[Node, Launcher] = {}
+        self._constants: dict[Node, _Cell] = {}
+        self._last_uses: dict[Node, list[Value]] = {}
+        self._find_last_uses(program.plan)
+        settings = environment.settings
+        for node in program.plan.walk():
+            if isinstance(node.op, Launch):
+                device = environment.device
+                if node.op.on_fallback and program.fallback:
+                    device = shared_device(settings.fallback_backend(program.fallback.spec))
+                self._launchers[node] = Launcher(node, device, settings.poison_byte)
+            elif isinstance(node.op, ops.Constant):
+                self._constants[node] = _Cell(node.op.value, is_constant=True)
+            elif isinstance(node.op, ops.While | ops.Case):
+                for region in node.op.regions:
                     self._find_last_uses(region)
 
     def entry_point(self) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
         """`run`, or something faster that does the same."""
         plan = self._plan
-        for step, launch in self._launches.items():
-            if (plan.steps, plan.parameters, plan.results) == ((step,), step.inputs, step.outputs):
-                return partial(self._launch_donating, launch) if plan.donated else launch.run
+        for node, launcher in self._launchers.items():
+            if (plan.nodes, plan.parameters, plan.results) == (
+                (node,),
+                node.operands,
+                node.results,
+            ):
+                return partial(self._launch_donating, launcher) if self._donated else launcher.run
         return self.run
 
-    def _launch_donating(self, launch: Launch, inputs: Sequence[Any]) -> tuple[DeviceArray, ...]:
-        outputs = launch.run(separate(inputs, self._plan.donated))
-        consume(inputs, self._plan.donated)
+    def _launch_donating(
+        self, launcher: Launcher, inputs: Sequence[Any]
+    ) -> tuple[DeviceArray, ...]:
+        outputs = launcher.run(separate(inputs, self._donated))
+        consume(inputs, self._donated)
         return outputs
 
-    def _find_last_uses(self, plan: Plan) -> None:
+    def _find_last_uses(self, plan: Function) -> None:
         later = set(plan.results)
-        for step in reversed(plan.steps):
-            self._last_uses[step] = list({*step.inputs, *step.outputs} - later)
-            later.update(step.inputs)
+        for node in reversed(plan.nodes):
+            self._last_uses[node] = list({*node.operands, *node.results} - later)
+            later.update(node.operands)
 
     def run(
         self, inputs: Sequence[Any], events: list[ProfileEvent] | None = None
     ) -> tuple[DeviceArray | None, ...]:
         """Takes and gives flat sequences: tensors, and None for each token."""
         try:
-            meeting = next(self.start(inputs, events))
+            rendezvous = next(self.start(inputs, events))
         except StopIteration as end:
             return tuple(end.value)
-        raise AssertionError(f"a single process has no one to meet at {meeting.node}")
+        raise AssertionError(f"a single process has no one to meet at {rendezvous.node}")
 
     def start(self, inputs: Sequence[Any], events: list[ProfileEvent] | None = None) -> Process:
         """`run` as one process of several: it yields wherever it needs the others."""
-        trace, donated = None if events is None else _Trace(events), self._plan.donated
+        trace, donated = None if events is None else _Trace(events), self._donated
         given = separate(inputs, donated) if donated else inputs
         cells = yield from self._run_plan(self._plan, list(map(_Cell, given)), trace)
         taken = {id(each) for at, each in enumerate(given) if at not in donated}
@@ -164,37 +168,36 @@ class Runner:
         taken.add(id(held))
         return held
 
-    def _run_plan(self, plan: Plan, arguments: list[_Cell], trace: _Trace | None) -> _Cells:
+    def _run_plan(self, plan: Function, arguments: list[_Cell], trace: _Trace | None) -> _Cells:
         cells = dict(zip(plan.parameters, arguments, strict=True))
-        for step in plan.steps:
-            inputs = [cells[value] for value in step.inputs]
-            if isinstance(step, LaunchStep):
-                outputs = self._launch(self._launches[step], inputs, trace)
+        for node in plan.nodes:
+            inputs = [cells[value] for value in node.operands]
+            if launcher := self._launchers.get(node):
+                outputs = self._launch(launcher, inputs, trace)
             else:
-                outputs = yield from self._run_on_host(step, inputs, trace)
-            cells.update(zip(step.outputs, outputs, strict=True))
+                outputs = yield from self._run_on_host(node, inputs, trace)
+            cells.update(zip(node.results, outputs, strict=True))
             del inputs, outputs
-            for value in self._last_uses[step]:
+            for value in self._last_uses[node]:
                 del cells[value]
         return [cells[result] for result in plan.results]
 
-    def _launch(self, launch: Launch, inputs: list[_Cell], trace: _Trace | None) -> list[_Cell]:
-        arrays = [cell.on(launch.device) for cell in inputs]
-        return list(map(_Cell, trace.run(launch, arrays) if trace else launch.run(arrays)))
+    def _launch(self, launcher: Launcher, inputs: list[_Cell], trace: _Trace | None) -> list[_Cell]:
+        arrays = [cell.on(launcher.device) for cell in inputs]
+        return list(map(_Cell, trace.run(launcher, arrays) if trace else launcher.run(arrays)))
 
-    def _run_on_host(self, step: HostStep, cells: list[_Cell], trace: _Trace | None) -> _Cells:
-        node, environment = step.node, self._environment
+    def _run_on_host(self, node: Node, cells: list[_Cell], trace: _Trace | None) -> _Cells:
+        environment = self._environment
         match node.op:
             case ops.Constant():
-                return [self._constants[step]]
-            case ops.While():
-                condition, body = step.regions
+                return [self._constants[node]]
+            case ops.While(condition=condition, body=body):
                 while (yield from self._run_plan(condition, cells, trace))[0].on_host():
                     cells = yield from self._run_plan(body, cells, trace)
                 return cells
-            case ops.Case():
+            case ops.Case(branches=branches):
                 index = int(cells[0].on_host())
-                branch = step.regions[index if 0 <= index < len(step.regions) else -1]
+                branch = branches[index if 0 <= index < len(branches) else -1]
                 return (yield from self._run_plan(branch, cells[1:], trace))
             case ops.CustomCall() as call:
                 callback = environment.settings.custom_calls[call.target]
@@ -208,11 +211,12 @@ class Runner:
                 environment.outfeed.put([cell.on_host() for cell in cells[:-1]])
                 return [_Cell(None)]
             case ops.ReplicaId() | ops.PartitionId():
-                ids = divmod(environment.process, environment.settings.grid.partitions)
-                return [_Cell(np.array(ids[isinstance(node.op, ops.PartitionId)], np.uint32))]
+                replica, part = divmod(environment.process, environment.settings.grid.partitions)
+                number = replica if isinstance(node.op, ops.ReplicaId) else part
+                return [_Cell(np.array(number, np.uint32))]
             case ops.ProcessOp():
                 tensors = [cell.on(environment.device) for cell in cells if cell.held is not None]
-                received = list(map(_Cell, (yield Meeting(node, tensors))))
+                received = list(map(_Cell, (yield Rendezvous(node, tensors))))
                 return received + [_Cell(None)] * (len(node.results) - len(received))
             case ops.AfterAll():
                 return [_Cell(None)]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import binascii
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from xlapy.errors import LimitError, XlapyError
-from xlapy.ir import ELEMENT_TYPES, TensorType
+from xlapy.ir import ELEMENT_TYPES, Array, TensorType
+from xlapy.ir.mapping import store
 from xlapy.text import literals
 from xlapy.text.limits import check_size
 from xlapy.text.scanner import STRING, unescape
@@ -43,6 +45,8 @@ class AttributeParser(TypeParser):
         super().__init__(text, filename)
         self.aliases: dict[str, Any] = {}
         self.origin_names: dict[str, str] = {}
+        #: What `lift_literals` took out of the text.
+        self.lifted: Mapping[str, Array] = {}
         #: Where each resource was first used.
         self.resource_uses: dict[Resource, int] = {}
 
@@ -185,16 +189,18 @@ class AttributeParser(TypeParser):
             axes[role] = (*named, *spatial) if isinstance(spatial, tuple) else spatial
         return axes
 
-    def hex_string(self, skip: int = 0) -> bytes:
+    def hex_string(self, skip: int = 0) -> Array:
         """The bytes of a `"0x..."` string, less the first `skip`."""
         start = self.position
         end = self.text.find('"', start + 1)
         if not self.sees('"0x') or end < 0:
             raise self.unexpected("a string of hex digits that starts with 0x")
-        try:
-            data = binascii.unhexlify(self.text[start + 3 + 2 * skip : end])
-        except ValueError:
-            raise self.error("hex data must be pairs of the digits 0-9 and A-F") from None
+        digits = self.text[start + 3 : end]
+        if (data := self.lifted.get(digits[:20])) is None:
+            try:
+                data = store(len(raw := binascii.unhexlify(digits[2 * skip :])), [raw])
+            except ValueError:
+                raise self.error("hex data must be pairs of the digits 0-9 and A-F") from None
         self.move_to(end + 1)
         return data
 
@@ -230,9 +236,9 @@ class AttributeParser(TypeParser):
                 raise located(error, self.location(start)) from None
         return type_
 
-    def _decode(self, body: str | bytes, type_: TensorType, position: int) -> Dense:
+    def _decode(self, body: str | Array, type_: TensorType, position: int) -> Dense:
         try:
-            if isinstance(body, bytes):
+            if not isinstance(body, str):
                 array = literals.decode_bytes(body, type_)
             else:
                 array = literals.decode_text(body, type_)

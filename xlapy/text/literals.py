@@ -20,10 +20,10 @@ _INTEGER = re.compile(r"-?(?:0x[0-9a-fA-F]{1,16}|[0-9]{1,20})")
 _TRUTHS = {"true": 1, "false": 0}
 
 
-def decode_bytes(data: bytes, type_: TensorType) -> Array:
+def decode_bytes(data: Array, type_: TensorType) -> Array:
     """MLIR's raw little-endian form, without a copy if possible. One element means a splat."""
     element = type_.element
-    raw = np.frombuffer(data, np.uint8)
+    raw = data
     if len(data) == type_.nbytes:
         shape = type_.shape
     elif element.is_bool and len(data) == -(-type_.size // 8):

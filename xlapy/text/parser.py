@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from xlapy.ir import Location
+from xlapy.ir import Array, Location
 from xlapy.text.attribute_parser import ATTRIBUTE_NAME, AttributeParser
+from xlapy.text.lifting import RESOURCE_HEADER
 from xlapy.text.pretty import Parts, read_pretty
 from xlapy.text.syntax import (
     Block,
@@ -29,15 +30,18 @@ _BLOCK_LABEL = re.compile(r"\^[\w$.-]+")
 _TYPE_ALIAS = re.compile(r"![\w$.-]+")
 _SHORT_NAMES = {"module": "builtin.module", "return": "func.return", "call": "func.call"}
 _OWN_DIALECTS = ("builtin.", "func.", "stablehlo.", "chlo.")
-#: A resource's data starts with its alignment, as a 32-bit number.
-_RESOURCE_HEADER = 4
 
 
 def parse_source(
-    text: str, filename: str = "<text>", places: Mapping[str, Location] | None = None
+    text: str,
+    filename: str = "<text>",
+    places: Mapping[str, Location] | None = None,
+    lifted: Mapping[str, Array] | None = None,
 ) -> Source:
     """An op whose `loc` alias is in `places` has that location, not its own in the text."""
-    return Parser(text, filename, places).file()
+    parser = Parser(text, filename, places)
+    parser.lifted = lifted or {}
+    return parser.file()
 
 
 class Parser(AttributeParser):
@@ -50,7 +54,7 @@ class Parser(AttributeParser):
         self._visible: dict[str, tuple[int, tuple[Variable, ...]]] = {}
         #: For each open region, what it uses from outside.
         self._captures: list[dict[Variable, None]] = []
-        self._blobs: dict[str, bytes] = {}
+        self._blobs: dict[str, Array] = {}
 
     def file(self) -> Source:
         operations: list[Operation] = []
@@ -101,7 +105,7 @@ class Parser(AttributeParser):
             with self.nested("attributes"):
                 self.enclosed("{", self._metadata)
         elif self.sees('"0x'):
-            self._blobs[key] = self.hex_string(skip=_RESOURCE_HEADER)
+            self._blobs[key] = self.hex_string(skip=RESOURCE_HEADER)
         else:
             self.plain_value()
 

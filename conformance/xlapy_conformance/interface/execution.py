@@ -14,12 +14,13 @@ from attrs import evolve
 from hypothesis import strategies as st
 
 import xlapy
+from xlapy.archive import container
 from xlapy.archive.encoding import digest_of
-from xlapy.backend import DeviceBuffer, Executable, pack, unpack
-from xlapy.compiler.partition import Partition
-from xlapy.compiler.programs import Maker
+from xlapy.backend import DeviceBuffer, Executable, pack
+from xlapy.backend.partition import Partition
 from xlapy.compiler.sources import fingerprint
 from xlapy.compiler.store import Store
+from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.ir import I32, Array, Builder, ElementType, TensorType, Value, ops
 from xlapy.runtime import Device
@@ -149,20 +150,24 @@ def concurrent_compiles(subject: Subject) -> None:
 def _whole_executables(subject: Subject) -> Iterator[tuple[Case, Executable]]:
     """Those samples that are one launch with the program's own signature."""
     for case, run in _compiled_samples(subject):
-        partitions = run.stages(*case.function.parameter_types).partitions
+        stages = run.stages(*case.function.parameter_types)
+        partitions = stages.partitions
         if len(partitions) == 1:
-            yield Case(partitions[0].graph, case.arguments), _executable(partitions[0])
+            yield (
+                Case(partitions[0].graph, case.arguments),
+                _executable(partitions[0], stages.target),
+            )
 
 
-def _executable(partition: Partition) -> Executable:
+def _executable(partition: Partition, target: Target) -> Executable:
     """The compile cache holds whole programs, so a bare executable has an entry of its own."""
-    store, target = Store.open(), partition.target
+    store = Store.open()
     if store is None or (sources := fingerprint(target)) is None:
         return partition.executable
-    key = repr((Maker.of(target), sources, print_module(partition.graph)))
+    key = repr((target.producer, sources, print_module(partition.graph)))
     name = f"{digest_of(key.encode())}.executable"
-    with contextlib.suppress(XlapyError, OSError):
-        return target.compiler.load_executable(unpack(store.read(name)))
+    with contextlib.suppress(XlapyError, OSError), store.read(name) as file:
+        return target.compiler.load_executable(container.read(file))
     with contextlib.suppress(UnsupportedError, OSError):
         store.write(name, pack(bytes(partition.executable.serialize())))
     return partition.executable

@@ -50,6 +50,15 @@ def run_example(folder, *inputs, compiler=("cc", "-std=c99")):
     return (folder / f"{len(inputs)}.bin").read_bytes()
 
 
+@needs_c
+def test_a_donated_input_is_updated_in_place(tmp_path):
+    weights = np.arange(100, dtype=np.float32)
+    for name, content in compile_ahead_of_time(affine(weights), donate=[0]).items():
+        (tmp_path / name).write_bytes(content)
+    assert "NET_OUTPUT_0 0\n" in (tmp_path / "net.h").read_text()
+    assert run_example(tmp_path, weights) == (weights * weights + 1).tobytes()
+
+
 def check_demo_scores(content):
     scores = np.frombuffer(content, np.float32).reshape(task().expected.shape)
     np.testing.assert_allclose(scores, task().expected, atol=TOLERANCE)

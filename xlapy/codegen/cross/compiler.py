@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 
-from xlapy.backend import AotCompilationOptions
+from xlapy.backend import AotCompilationOptions, UnsupportedError
+from xlapy.backend.partition import Partition
 from xlapy.codegen.arithmetic import Arithmetic
 from xlapy.codegen.compiler import KernelCompiler, prepare_products
 from xlapy.codegen.cross.bundle import make_bundle
@@ -15,7 +16,7 @@ from xlapy.codegen.cross.target import SCALAR_BYTES, CrossTarget, describe_targe
 from xlapy.codegen.target import Habits
 from xlapy.codegen.text import Body
 from xlapy.codegen.whole_program import RenderedProgram, render_program
-from xlapy.instructions import Program, build_program
+from xlapy.instructions import Program
 from xlapy.ir import Function, Node
 from xlapy.kernels import Kernel, Memory, Routine, RoutineTable, schedule_within, unroll_lanes
 from xlapy.passes import PassOptions, is_byte_product
@@ -62,8 +63,9 @@ class CrossCompiler(KernelCompiler):
         compiler = copy.copy(self)
         if options.names_a_machine:
             compiler.target = describe_target(options)
-        passed = compiler.run_passes(function, PassOptions())
-        program = build_program(passed, None, self.arena_alignment)
+        program = Partition(compiler, function, options.passes, options.aliases).program
+        if program is None:
+            raise UnsupportedError("a compiler that takes whole graphs must make its own bundles")
         rendered = compiler.render(program, separate_workspace=True)
         return make_bundle(
             function, program, rendered, compiler.target, options, self.arena_alignment

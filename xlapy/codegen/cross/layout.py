@@ -46,7 +46,13 @@ def plan_layout(
     function: Function, program: Program, workspace_size: int, pointer_bytes: int, alignment: int
 ) -> Layout:
     passed = (*program.inputs, *program.outputs)
-    offsets, mutable_size = _pack((buffer.type.nbytes for buffer in passed), alignment)
+    # An output that replaces a donated input lies where that does.
+    homes = [*range(len(passed))]
+    for output, donor in program.aliases.items():
+        homes[len(program.inputs) + output] = donor
+    sizes = (buffer.type.nbytes * (homes[at] == at) for at, buffer in enumerate(passed))
+    starts, mutable_size = _pack(sizes, alignment)
+    offsets = [starts[home] for home in homes]
     names = [x.op.label if isinstance(x.op, ops.Placeholder) else "" for x in function.parameters]
     names += [""] * len(program.outputs)
     ports = tuple(map(Port, names, (buffer.type for buffer in passed), offsets))

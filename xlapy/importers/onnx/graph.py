@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
 from attrs import field, frozen
 
 from xlapy.errors import XlapyError
+from xlapy.importers.onnx.message import ModelFile
 from xlapy.importers.onnx.weights import read_sparse_tensor, read_tensor
 from xlapy.ir import Array
 
@@ -91,19 +91,19 @@ def domain_of(name: str) -> str:
 class GraphReader:
     opsets: Mapping[str, int]
     #: The model's file, if it came from one.
-    path: Path | None = None
+    file: ModelFile | None = None
 
     def graph(self, graph: onnx.GraphProto) -> Graph:
-        constants = {each.name: read_tensor(each, self.path) for each in graph.initializer}
+        constants = {each.name: read_tensor(each, self.file) for each in graph.initializer}
         for sparse in graph.sparse_initializer:
-            constants[sparse.values.name] = read_sparse_tensor(sparse, self.path)
+            constants[sparse.values.name] = read_sparse_tensor(sparse, self.file)
         # Old exporters list every weight as an input too.
         inputs = tuple(each.name for each in graph.input if each.name not in constants)
         outputs = tuple(each.name for each in graph.output)
         return Graph(inputs, outputs, self._operations(graph.node), constants)
 
     def function(self, function: onnx.FunctionProto) -> Graph:
-        reader = GraphReader({**self.opsets, **opsets_of(function.opset_import)}, self.path)
+        reader = GraphReader({**self.opsets, **opsets_of(function.opset_import)}, self.file)
         defaults = {each.name: reader.attribute(each) for each in function.attribute_proto}
         operations = reader._operations(function.node)
         return Graph(tuple(function.input), tuple(function.output), operations, {}, defaults)
@@ -119,9 +119,9 @@ class GraphReader:
         if isinstance(value, bytes):
             return value.decode(errors="replace")
         if isinstance(value, onnx.TensorProto):
-            return read_tensor(value, self.path)
+            return read_tensor(value, self.file)
         if isinstance(value, onnx.SparseTensorProto):
-            return read_sparse_tensor(value, self.path)
+            return read_sparse_tensor(value, self.file)
         return self.graph(value) if isinstance(value, onnx.GraphProto) else value
 
     def _operations(self, nodes: Iterable[onnx.NodeProto]) -> tuple[Operation, ...]:

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import onnx
 from attrs import frozen
-from google.protobuf.message import DecodeError
 
 from xlapy.errors import LimitError, UnsupportedError, XlapyError
-from xlapy.importers.lfs import refuse_lfs_pointer
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.importers.onnx.graph import Functions, Graph, GraphReader, domain_of, opsets_of
+from xlapy.importers.onnx.message import ModelFile, read_message
 from xlapy.importers.onnx.static_inputs import StaticValues
 from xlapy.importers.onnx.support import refuse_unsupported
 from xlapy.importers.onnx.translation import Translator
@@ -29,21 +28,12 @@ MAX_STATIC_SIZE = 64
 
 
 def load_onnx(path: Path) -> Model:
-    return from_onnx(_parse(path), path)
+    return from_onnx(*read_message(path))
 
 
-def _parse(path: Path) -> onnx.ModelProto:
-    data = path.read_bytes()
-    refuse_lfs_pointer(data, path)
-    require(data, f"{path} is empty")
-    try:
-        return onnx.load_model_from_string(data)
-    except DecodeError:
-        raise XlapyError(f"{path} is truncated, damaged or not an ONNX model") from None
-
-
-def from_onnx(message: onnx.ModelProto, path: Path | None = None) -> Model:
-    """`path` is the model's file, which is needed to find weights that are stored beside it."""
+def from_onnx(message: onnx.ModelProto, file: ModelFile | None = None) -> Model:
+    """Without `file`, the message must hold all its weights."""
+    path = file.path if file else None
     filename = str(path or "<onnx>")
     with _placed(filename):
         opsets = opsets_of(message.opset_import)
@@ -52,7 +42,7 @@ def from_onnx(message: onnx.ModelProto, path: Path | None = None) -> Model:
         if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
             problem = f"it uses opset {opsets['']}, and the installed onnx package ends at {newest}"
             raise UnsupportedError(f"{problem}: upgrade it")
-        reader = GraphReader(opsets, path)
+        reader = GraphReader(opsets, file)
         graph = reader.graph(message.graph)
         functions = {
             (domain_of(each.domain), each.name, each.overload): reader.function(each)

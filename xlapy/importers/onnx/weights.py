@@ -11,7 +11,10 @@ from onnx import numpy_helper
 
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.lfs import refuse_lfs_pointer_at
+from xlapy.importers.onnx.message import ModelFile
 from xlapy.ir import ELEMENT_TYPES, Array, ElementType
+from xlapy.ir.mapping import store_from
+from xlapy.ir.weights import hold
 
 #: By the numbers of `TensorProto.DataType`.
 _ELEMENT_NAMES = {
@@ -58,8 +61,8 @@ def code_of(element: ElementType) -> int:
     return _CODES[element.name]
 
 
-def read_tensor(tensor: onnx.TensorProto, path: Path | None) -> Array:
-    """A read-only array. `path` is the model's file, beside which external data must lie."""
+def read_tensor(tensor: onnx.TensorProto, file: ModelFile | None) -> Array:
+    """A frozen array. External data must lie beside the model's `file`."""
     try:
         element, shape = element_of(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0:
@@ -68,24 +71,24 @@ def read_tensor(tensor: onnx.TensorProto, path: Path | None) -> Array:
             array = numpy_helper.to_array(tensor)
         else:
             bits = 8 if element.is_bool else element.bits
-            data = _read_external(tensor, path, (math.prod(shape) * bits + 7) // 8)
+            data = _read_external(tensor, file, (math.prod(shape) * bits + 7) // 8)
             if bits < 8:
-                packed = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data)
+                packed = onnx.TensorProto(data_type=tensor.data_type, dims=shape)
+                packed.raw_data = data.tobytes()
                 array = numpy_helper.to_array(packed)
             else:
-                array = np.frombuffer(data, element.dtype).reshape(shape)
+                array = data.view(element.dtype).reshape(shape)
     except XlapyError as error:
         raise type(error)(f"the tensor {tensor.name!r}: {error}") from None
     except (ValueError, TypeError, OverflowError, OSError) as error:
         raise XlapyError(f"the data of the tensor {tensor.name!r} is damaged: {error}") from None
     # Generated code relies on each boolean being 0 or 1.
     array = np.asarray(array.view(np.uint8) != 0 if element.is_bool else array.view(element.dtype))
-    array.flags.writeable = False
-    return array
+    return hold(array)
 
 
-def read_sparse_tensor(tensor: onnx.SparseTensorProto, path: Path | None) -> Array:
-    values, indices = read_tensor(tensor.values, path), read_tensor(tensor.indices, path)
+def read_sparse_tensor(tensor: onnx.SparseTensorProto, file: ModelFile | None) -> Array:
+    values, indices = read_tensor(tensor.values, file), read_tensor(tensor.indices, file)
     try:
         dense = np.zeros(tuple(tensor.dims), values.dtype)
         if indices.ndim == 1:
@@ -94,15 +97,19 @@ def read_sparse_tensor(tensor: onnx.SparseTensorProto, path: Path | None) -> Arr
             dense[tuple(indices.T)] = values
     except (ValueError, IndexError, MemoryError) as error:
         raise XlapyError(f"the sparse tensor {tensor.values.name!r} is damaged: {error}") from None
-    dense.flags.writeable = False
-    return dense
+    return hold(dense)
 
 
-def _read_external(tensor: onnx.TensorProto, path: Path | None, size: int) -> bytes:
+def _read_external(tensor: onnx.TensorProto, model: ModelFile | None, size: int) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = entries.get("location", ""), int(entries.get("offset") or 0)
-    if path is None:
+    if model is None:
         raise XlapyError(f"its data is in the file {location!r}, so load the model by its path")
+    if (data := model.lifted.get(location)) is not None:
+        if data.size != size:
+            raise ValueError(f"its shape needs {size} bytes, but it has {data.size}")
+        return data
+    path = model.path
     file = _beside(path, location)
     if not file.is_file():
         raise XlapyError(f"its external data file {location!r} is missing from {path.parent}")
@@ -113,7 +120,7 @@ def _read_external(tensor: onnx.TensorProto, path: Path | None, size: int) -> by
         if offset < 0 or offset + size > file.stat().st_size:
             raise XlapyError(f"{file} is truncated: it needs bytes {offset} to {offset + size}")
         stream.seek(offset)
-        return stream.read(size)
+        return store_from(stream, size)
 
 
 def _beside(model: Path, location: str) -> Path:

@@ -7,6 +7,7 @@ from attrs import field, frozen
 
 from xlapy.ir.op import Op
 from xlapy.ir.types import Array, TensorType, Type, element_type
+from xlapy.ir.weights import same_bytes, sample
 
 
 @frozen
@@ -45,22 +46,15 @@ class Constant(Op):
     def evaluate(self) -> Array:
         return self.value
 
-    def _bytes(self) -> Array:
-        return self.value.reshape(-1).view(np.uint8)
-
     def __hash__(self) -> int:
-        # A weight is only sampled, so that passes do not read them all.
-        flat = self.value.reshape(-1)
-        step = 1 if flat.size <= 4096 else flat.size // 32
-        return hash((self.value.shape, flat[::step].tobytes()))
+        return hash((self.value.shape, sample(self.value)))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Constant):
             return False
-        if self.value is other.value:
-            return True
-        same_type = self.result_type() == other.result_type()
-        return same_type and bool(np.array_equal(self._bytes(), other._bytes()))
+        mine, theirs = self.value, other.value
+        same_type = (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
+        return mine is theirs or (same_type and same_bytes(mine, theirs))
 
     def __repr__(self) -> str:
         return f"Constant({self.value if self.value.size == 1 else self.result_type()})"

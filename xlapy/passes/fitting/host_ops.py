@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 
-import numpy as np
-
 from xlapy.ir import BOOL, Builder, Function, Node, TensorType, Value, ops
 from xlapy.ir.ops.quantized_group import computed_by
 from xlapy.passes.dead_code import eliminate_dead_code
+from xlapy.passes.packing import derive_from
 from xlapy.passes.rebuild import Rebuilder, bottom_up
 from xlapy.passes.rewrite import Replacement, rewrite
 
@@ -38,7 +37,9 @@ def fold_rearranged_constant(node: Node, build: Builder) -> Replacement:
     known = [each.op.value for each in node.operands if isinstance(each.op, ops.Constant)]
     if len(known) < len(node.operands):
         return None
-    return build.apply(ops.Constant(np.asarray(node.op.evaluate(*known))))
+    if len(known) > 1:
+        return build.constant(node.op.evaluate(*known))
+    return build.constant(derive_from(node.operands[0], node.op, node.op.evaluate))
 
 
 def _merge_casts(node: Node, build: Builder) -> Replacement:

@@ -31,6 +31,7 @@ from xlapy.ir import (
 from xlapy.ir.numerics import convert, widen
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.fitting.host_ops import recast
+from xlapy.passes.packing import derive_from
 
 PRECISIONS = {"f16": F16, "bf16": BF16}
 
@@ -192,9 +193,12 @@ class _Narrower:
         if value.any_type == type_:
             return value
         if isinstance(value.op, ops.Constant):
+            element = type_.element
             with np.errstate(all="ignore"):
-                array = convert(_clamped(value.op.value, type_.element), type_.element)
-            return build.apply(ops.Constant(np.asarray(array)))
+                narrow = derive_from(
+                    value, element, lambda x: convert(_clamped(x, element), element)
+                )
+            return build.constant(narrow)
         must_check = value.element.is_integer and value.element.bits > type_.element.bits
         if must_check or (at_edge and not all(map(self._holds, (value.element, type_.element)))):
             return recast(build, value, type_)

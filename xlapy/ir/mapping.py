@@ -1,0 +1,121 @@
+"""Keeps large arrays in private files, so that they take memory only while they are being read.
+
+A user's own file is never mapped: rewriting it would change the array, and truncating it would
+crash the process. Its bytes are copied to a temporary file that has no name.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import IO, Any
+
+import numpy as np
+
+from xlapy.ir.alignment import aligned_empty
+from xlapy.ir.types import Array
+
+#: Anything smaller is not worth a file.
+MIN_MAPPED_BYTES = 1 << 16
+#: How much of a mapped array a loop reads before it gives the pages back.
+CHUNK_BYTES = 1 << 22
+#: A quarter of the mappings that Linux allows a process by default.
+_MAX_MAPPINGS = 1 << 14
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    # Python's own `mmap` keeps a descriptor open for each mapping, and a process has only 1,024.
+    libc, pointer, size, number = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = pointer, size, number, number, number, ctypes.c_long
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.munmap.argtypes, libc.madvise.argtypes = (pointer, size), (pointer, size, number)
+    return libc
+
+
+class _Mapping:
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        if address == -1:
+            raise OSError("the file cannot be mapped")
+        self.span = address, size
+        interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
+        self.__array_interface__ = interface
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+        _mappings.add(self)
+
+
+_mappings: weakref.WeakSet[_Mapping] = weakref.WeakSet()
+_frozen: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+
+def owner_of(array: Array) -> Array:
+    """The array that it is a view of, or else itself."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def freeze(array: Array) -> Array:
+    """Make read-only an array whose memory nothing else refers to."""
+    owner = owner_of(array)
+    owner.flags.writeable = array.flags.writeable = False
+    _frozen[id(owner)] = owner
+    return array
+
+
+def is_frozen(array: Array) -> bool:
+    """Whether it can never change. A user's read-only array can: they may switch the flag back."""
+    owner = owner_of(array)
+    return isinstance(owner.base, bytes | _Mapping) or id(owner) in _frozen
+
+
+def store(size: int, pieces: Iterable[Any]) -> Array:
+    """Read-only bytes, from buffers whose sizes add up to `size`. With no room on disk, in RAM."""
+    if size >= MIN_MAPPED_BYTES and len(_mappings) < _MAX_MAPPINGS:
+        try:
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            os.posix_fallocate(file.fileno(), 0, size)
+            mapping = _Mapping(file, size)
+        except (OSError, AttributeError):
+            pass
+        else:
+            with file:
+                file.writelines(pieces)
+            return np.asarray(mapping)
+    data, start = aligned_empty([size]), 0
+    for piece in pieces:
+        data[start : (start := start + len(piece))] = np.frombuffer(piece, np.uint8)
+    return freeze(data)
+
+
+def store_from(stream: IO[bytes], size: int) -> Array:
+    """The next `size` bytes of a file."""
+
+    def pieces() -> Iterator[bytes]:
+        for start in range(0, size, CHUNK_BYTES):
+            wanted = min(CHUNK_BYTES, size - start)
+            if len(piece := stream.read(wanted)) < wanted:
+                raise OSError("the file was cut short while it was being read")
+            yield piece
+
+    return store(size, pieces())
+
+
+def evict(array: Array) -> None:
+    """Give back the memory of a mapped array. Reading it again brings the pages back."""
+    if isinstance(mapping := owner_of(array).base, _Mapping):
+        _libc().madvise(*mapping.span, mmap.MADV_DONTNEED)
+
+
+def chunks(array: Array) -> Iterator[Array]:
+    """The bytes of a dense array, of which only one chunk need be in memory at a time."""
+    flat = array.reshape(-1).view(np.uint8)
+    for start in range(0, flat.size, CHUNK_BYTES):
+        yield flat[start : start + CHUNK_BYTES]
+        evict(array)
