@@ -6,7 +6,7 @@ from xlapy.codegen.arithmetic import Arithmetic
 from xlapy.codegen.target import Target
 from xlapy.codegen.text import Body, Term, constant
 from xlapy.ir import I8, I16, I32, U8, ElementType, Op, ops
-from xlapy.kernels.byte_products import ByteProducts
+from xlapy.kernels.vector.int8_dot import Int8Dot
 
 #: By lanes: the feature that it needs, and the intrinsic.
 _PMADDWD = {
@@ -50,7 +50,7 @@ class DotProductArithmetic(Arithmetic):
     def calculate(self, op: Op, *operands: Term) -> Term:
         if isinstance(op, ops.Add) and operands[1].text in self._products:
             return self._accumulate(operands[0], *self._products[operands[1].text])
-        if not isinstance(op, ByteProducts):
+        if not isinstance(op, Int8Dot):
             return super().calculate(op, *operands)
         lhs, rhs = operands
         instruction = _instruction(self._target, lhs.lanes, op.lhs_signed)

@@ -5,21 +5,22 @@ of statement (`xlapy.kernels.routine`) are all that a code generator must render
 """
 
 from xlapy.kernels import kernel, routine, tile_work
-from xlapy.kernels.blocking import panel_width
 from xlapy.kernels.contraction import Contraction, find_contraction
 from xlapy.kernels.describe import describe, has_kernel
+from xlapy.kernels.grid.schedule import schedule_grid
 from xlapy.kernels.index import Atom, Index, Modulo, Quotient
 from xlapy.kernels.kernel import Kernel
 from xlapy.kernels.launches import Launch, RoutineTable, Schedule
 from xlapy.kernels.machine import GridMachine, Machine
 from xlapy.kernels.reductions import each_point, fold_in_order
 from xlapy.kernels.routine import Memory, Routine
-from xlapy.kernels.schedule import schedule_grid, schedule_vectors
 from xlapy.kernels.scope import Scope
 from xlapy.kernels.space import Span
 from xlapy.kernels.tile_work import TileMachine
-from xlapy.kernels.tiling import LocalMemoryError, TiledKernel, TileTable, schedule_tiles
-from xlapy.kernels.unrolling import schedule_within, unroll_lanes
+from xlapy.kernels.tiled.schedule import LocalMemoryError, TiledKernel, TileTable, schedule_tiles
+from xlapy.kernels.unrolling import unroll_lanes
+from xlapy.kernels.vector.gemm_sizes import panel_width
+from xlapy.kernels.vector.schedule import schedule_vectors, schedule_within
 from xlapy.kernels.writer import Lane, Writer
 
 __all__ = [

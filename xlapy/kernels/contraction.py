@@ -53,3 +53,8 @@ def find_contraction(kernel: Kernel, *, needs_rows: bool = True) -> Contraction 
     batch = [axis for axis in kernel.axes if axis not in sided]
     b, m, n = (Span.of(axes, kernel.expressions) for axes in (batch, rows, columns))
     return Contraction(reduction.results[0], lhs, rhs, b, m, n, span_of(reduction))
+
+
+def unconverted(factor: Expr) -> Expr:
+    converts = isinstance(factor, Apply) and isinstance(factor.op, ops.Convert)
+    return factor.needs[0] if converts else factor

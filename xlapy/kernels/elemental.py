@@ -57,8 +57,8 @@ class Position:
 Recipe: TypeAlias = Generator[tuple[Value, Position], Expr, T]
 
 
-def new_axes(shape: Iterable[int], ordered: bool = False) -> tuple[Axis, ...]:
-    return tuple(Axis(extent, ordered) for extent in shape)
+def new_axes(shape: Iterable[int]) -> tuple[Axis, ...]:
+    return tuple(map(Axis, shape))
 
 
 def indices_of(axes: Iterable[Axis]) -> Coordinates:

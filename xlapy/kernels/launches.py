@@ -39,7 +39,8 @@ class RoutineTable:
 
     def launches(self, instruction: Compute | Copy) -> list[Launch]:
         if isinstance(instruction, Copy):
-            instruction = _as_compute(instruction)
+            sizes = (x.type.element.itemsize for x in (instruction.source, instruction.target))
+            instruction = as_reshape(instruction, math.gcd(4, *sizes))
         op, views = instruction.op, (*instruction.inputs, *instruction.outputs)
         alignments = [
             max(math.gcd(view.offset, self._alignment), view.type.element.itemsize)
@@ -59,10 +60,9 @@ class RoutineTable:
         return name
 
 
-def _as_compute(copy: Copy) -> Compute:
-    """A copy is a reshape of plain words."""
-    views = (copy.source, copy.target)
-    width = math.gcd(4, *[view.type.element.itemsize for view in views])
-    words = TensorType([copy.source.type.nbytes // width], integer_type(8 * width, signed=False))
+def as_reshape(copy: Copy, word_bytes: int, rows: int = 1) -> Compute:
+    """A copy, as a reshape of plain words."""
+    views, columns = (copy.source, copy.target), copy.source.type.nbytes // word_bytes // rows
+    words = TensorType((rows, columns), integer_type(8 * word_bytes, signed=False))
     source, target = (View(view.buffer, words, view.offset) for view in views)
     return Compute(ops.Reshape(words.shape), (source,), (target,))

@@ -14,7 +14,7 @@ class Machine:
     l1_bytes: int = 32 * 1024
     l2_bytes: int = 256 * 1024
     threads: int = 1
-    #: Whether its code generator renders `ByteProducts`.
+    #: Whether its code generator renders int8 dot products, as `PortableArithmetic` does.
     multiplies_bytes: bool = False
     #: Whether scalar indices should be 32 bits wide where they fit.
     narrow_indices: bool = False

@@ -1,4 +1,4 @@
-"""Routines for processors, and code generators, that have no vectors or little memory."""
+"""Routines for processors, and code generators, that have no vectors."""
 
 from __future__ import annotations
 
@@ -9,27 +9,7 @@ from attrs import evolve
 
 from xlapy.ir import I32
 from xlapy.kernels import routine as loops
-from xlapy.kernels.kernel import Kernel
-from xlapy.kernels.machine import Machine
-from xlapy.kernels.routine import Address, Memory, Register, Routine, Statement, Variable
-from xlapy.kernels.schedule import schedule_vectors
-
-_SMALLEST_CACHE = 256
-
-
-def schedule_within(
-    kernel: Kernel, operands: Sequence[Memory], machine: Machine, limit: int | None
-) -> Routine:
-    """`schedule_vectors`, with blocks made smaller until local memory is within `limit` bytes.
-
-    If even the smallest blocks need more, it gives those.
-    """
-    while True:
-        routine = schedule_vectors(kernel, operands, machine)
-        fits = limit is None or routine.local_offsets()[1] <= limit
-        if fits or machine.l2_bytes <= _SMALLEST_CACHE:
-            return routine
-        machine = evolve(machine, l1_bytes=machine.l1_bytes // 2, l2_bytes=machine.l2_bytes // 2)
+from xlapy.kernels.routine import Address, Register, Routine, Statement, Variable
 
 
 def unroll_lanes(routine: Routine) -> Routine:

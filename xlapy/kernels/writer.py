@@ -24,7 +24,7 @@ _UNSIGNED = {I32: U32, I64: U64}
 
 @frozen(cache_hash=True)
 class Known(Atom):
-    """An index held in a register, with the range that its maker vouches for."""
+    """An index held in a register, with the range that its producer vouches for."""
 
     register: Register
     low: int

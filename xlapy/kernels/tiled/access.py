@@ -11,6 +11,7 @@ from attrs import define, field, frozen
 
 from xlapy.kernels.index import Atom, Axis, Bound, Guard, Index, Modulo, Quotient
 from xlapy.kernels.kernel import Lookup
+from xlapy.kernels.space import ceil_div
 from xlapy.kernels.tile_work import Edge, Shape, Strides
 
 
@@ -123,7 +124,7 @@ class Access:
         while found := next(self._blocks(), None):
             dim, block = found
             count = (dim.size + (block - 1)) // block
-            outer = Dim(-(-dim.extent // block), size=count, order=(*dim.order, 0))
+            outer = Dim(ceil_div(dim.extent, block), size=count, order=(*dim.order, 0))
             inner = Dim(block, size=Index.of(block), order=(*dim.order, 1))
             if dim.size % block != Index({}):
                 self._clips.append((dim.index, dim.size))

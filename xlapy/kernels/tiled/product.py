@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from attrs import frozen
 
-from xlapy.ir import ops
-from xlapy.kernels.contraction import find_contraction
+from xlapy.kernels.contraction import find_contraction, unconverted
 from xlapy.kernels.index import Axis
-from xlapy.kernels.kernel import Apply, Expr, Kernel, Literal, Reduced
+from xlapy.kernels.kernel import Expr, Kernel, Literal, Reduced
 from xlapy.kernels.tile_work import TileMachine
 
 
@@ -33,7 +32,7 @@ def find_matrix_product(kernel: Kernel, machine: TileMachine) -> MatrixProduct |
     if not isinstance(initial, Literal) or any(initial.value.tobytes()):
         return None
     # The unit widens its factors itself, so it is best given them narrow.
-    for lhs, rhs in ((_unconverted(found.lhs), _unconverted(found.rhs)), (found.lhs, found.rhs)):
+    for lhs, rhs in ((unconverted(found.lhs), unconverted(found.rhs)), (found.lhs, found.rhs)):
         sums = machine.products.get(lhs.element, (None, 0))[0]
         if lhs.element == rhs.element and sums == total.element:
             free = [axis for axis in kernel.axes if axis in total.axes]
@@ -43,8 +42,3 @@ def find_matrix_product(kernel: Kernel, machine: TileMachine) -> MatrixProduct |
             )
             return MatrixProduct(total, lhs, rhs, batch, rows, columns, reduction.axes)
     return None
-
-
-def _unconverted(factor: Expr) -> Expr:
-    converts = isinstance(factor, Apply) and isinstance(factor.op, ops.Convert)
-    return factor.needs[0] if converts else factor

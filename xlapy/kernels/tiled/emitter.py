@@ -1,4 +1,4 @@
-"""Writes a kernel as loops over tiles of given sizes, in an order that is right without overlap."""
+"""Emits a kernel as loops over tiles, first in program order and then with engines overlapped."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from attrs import evolve
 
 from xlapy.errors import UnsupportedError
-from xlapy.instructions.asynchronous import Repeat, Steps
+from xlapy.instructions import Repeat, Steps, overlap
 from xlapy.ir import Op, ops
 from xlapy.kernels.index import Atom, Axis, Bound, Guard, Index
 from xlapy.kernels.kernel import (
@@ -23,7 +23,9 @@ from xlapy.kernels.kernel import (
     Reduced,
     Write,
 )
-from xlapy.kernels.tile_access import (
+from xlapy.kernels.space import ceil_div
+from xlapy.kernels.tile_work import Drain, Fold, Least, Load, Map, Product, Remote, Store
+from xlapy.kernels.tiled.access import (
     Access,
     Dim,
     dense_offset,
@@ -32,41 +34,36 @@ from xlapy.kernels.tile_access import (
     shape_of,
     strides_of,
 )
-from xlapy.kernels.tile_product import MatrixProduct
-from xlapy.kernels.tile_values import Level, Tile, Value, splat
-from xlapy.kernels.tile_work import Drain, Fold, Least, Load, Map, Product, Remote, Store
+from xlapy.kernels.tiled.product import MatrixProduct
+from xlapy.kernels.tiled.sizes import Tiling
+from xlapy.kernels.tiled.values import Level, Tile, Value, splat
 
 
-class TileWriter:
-    """`sizes` lists the axes in the order in which their loops nest."""
-
+class TileEmitter:
     def __init__(
-        self,
-        offsets: Mapping[Expr, Index],
-        product: MatrixProduct | None,
-        sizes: Mapping[Axis, int],
+        self, offsets: Mapping[Expr, Index], product: MatrixProduct | None, tiling: Tiling
     ) -> None:
-        self._offsets, self._product = offsets, product
+        self._offsets, self._product, self._tiling = offsets, product, tiling
         self._counters: dict[Axis, Axis] = {}
         self._dims: dict[Axis, Dim] = {}
         #: Each axis as the tile's corner plus the place in the tile.
         self._meaning: dict[Atom, Index] = {}
-        for order, (axis, size) in enumerate(sizes.items()):
-            self._counters[axis] = Axis(-(-axis.extent // size))
+        for order, (axis, size) in enumerate(tiling.sizes.items()):
+            self._counters[axis] = Axis(ceil_div(axis.extent, size))
             self._meaning[axis] = corner = self._counters[axis].index * size
             if size > 1:
                 left = Least(Index.of(axis.extent) - corner, size).index
                 self._dims[axis] = Dim(size, size=left, order=(order,))
                 self._meaning[axis] += self._dims[axis].index
 
-    def write(self, kernel: Kernel) -> Steps:
+    def emit(self, kernel: Kernel) -> Steps:
         top = Level()
         with self._loops(top, kernel.axes) as level:
             # All values first, since a result may overwrite an operand of another.
             stores = [self._store(write, level, kernel.axes) for write in kernel.writes]
             for store in stores:
                 level.start(store)
-        return tuple(top.steps)
+        return overlap(tuple(top.steps), self._tiling.double_buffer)
 
     @contextmanager
     def _loops(self, level: Level, axes: Sequence[Axis]) -> Iterator[Level]:

@@ -16,21 +16,21 @@ LINE_BYTES = 64
 Access = Read | Write
 
 
-def streamed(
-    roots: Iterable[Expr], along: Span, operands: Sequence[Memory], machine: Machine
-) -> list[Access]:
-    """The accesses under `roots` that run along memory, in operands too large for the cache."""
+def far_operands(operands: Sequence[Memory], machine: Machine) -> frozenset[int]:
+    """The numbers of those too large for the cache. A core with no vectors prefetches none."""
+    large = (n for n, x in enumerate(operands) if x.size * x.element.itemsize > machine.l2_bytes)
+    return frozenset(large if machine.vector_bytes >= 16 else ())
 
-    def is_large(memory: Memory) -> bool:
-        return memory.size * memory.element.itemsize > machine.l2_bytes
 
-    if machine.vector_bytes < 16 or not along.runs:
+def streamed(roots: Iterable[Expr], along: Span, operands: frozenset[int]) -> list[Access]:
+    """The accesses under `roots` that run along the memory of one of these operands."""
+    if not operands or not along.runs:
         return []
     return [
         each
         for each in walk(roots, into_reductions=False)
         if isinstance(each, Access)
-        and is_large(operands[each.operand])
+        and each.operand in operands
         and along.stride(each) == 1
         and not (each.needs and isinstance(each, Read))
     ]

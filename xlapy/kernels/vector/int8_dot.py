@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from attrs import evolve, frozen
 
 from xlapy.ir import I8, I32, U8, ops
-from xlapy.kernels.contraction import Contraction
+from xlapy.kernels.contraction import Contraction, unconverted
 from xlapy.kernels.index import Atom, Axis, Index
-from xlapy.kernels.kernel import Apply, Expr, Kernel, Read
+from xlapy.kernels.kernel import Kernel, Read
 from xlapy.kernels.routine import Memory
 from xlapy.kernels.space import Span
 
 
 @frozen
-class ByteProducts(ops.Binary):
+class Int8Dot(ops.Binary):
     """The sum of the products of two words' four bytes. Those on the right are signed."""
 
     dialect = "xlapy"
@@ -30,9 +30,11 @@ def as_word_product(
     kernel: Kernel, product: Contraction, operands: Sequence[Memory]
 ) -> tuple[Contraction, Sequence[Memory]] | None:
     """The same product on operands retyped as words, if each factor's bytes lie four together."""
-    lhs, rhs = _bytes(product.lhs), _bytes(product.rhs)
+    lhs, rhs = unconverted(product.lhs), unconverted(product.rhs)
     *outer, last = product.depth.axes
-    if not lhs or not rhs or rhs.element != I8 or product.total.element != I32 or last.extent % 4:
+    if not (isinstance(lhs, Read) and isinstance(rhs, Read)) or last.extent % 4:
+        return None
+    if lhs.element not in (I8, U8) or rhs.element != I8 or product.total.element != I32:
         return None
     word, byte = Axis(last.extent // 4), Axis(4)
 
@@ -51,13 +53,5 @@ def as_word_product(
     depth = Span.of([axis for axis in (*outer, word) if axis.extent > 1], factors)
     if not depth.runs:
         return None
-    multiply = ByteProducts(lhs_signed=lhs.element == I8)
+    multiply = Int8Dot(lhs_signed=lhs.element == I8)
     return evolve(product, lhs=factors[0], rhs=factors[1], depth=depth, multiply=multiply), retyped
-
-
-def _bytes(factor: Expr) -> Read | None:
-    if isinstance(factor, Apply) and isinstance(factor.op, ops.Convert):
-        (read,) = factor.operands
-        if isinstance(read, Read) and read.element in (I8, U8):
-            return read
-    return None

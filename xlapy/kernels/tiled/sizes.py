@@ -11,23 +11,31 @@ from attrs import frozen
 
 from xlapy.kernels.index import Axis, Index
 from xlapy.kernels.kernel import Expr, Kernel, Literal, Read, Reduced, Write, walk
-from xlapy.kernels.tile_access import divided_axes, sliding_pairs
-from xlapy.kernels.tile_product import MatrixProduct
+from xlapy.kernels.space import ceil_div
 from xlapy.kernels.tile_work import TileMachine
+from xlapy.kernels.tiled.access import divided_axes, sliding_pairs
+from xlapy.kernels.tiled.product import MatrixProduct
 
 _BEAM = 10
 #: Smaller tiles mean more instructions, so they must promise at least this gain.
 _WORTHWHILE = 0.88
 #: Cycles that any instruction costs, and the temporaries of one shape that are alive at once.
 _ISSUE_CYCLES, _LIVE_TEMPORARIES = 8, 3
+#: The DMA and the matrix unit overlap, and still this share of the lesser's time counts, so that
+#: of two tilings with the same bottleneck the one with less other work wins.
+_HIDDEN_SHARE = 1 / 64
+#: The bytes of a sum or of a temporary.
+_WORD = 4
 
 _Sizes: TypeAlias = tuple[int, ...]
 _Numbers: TypeAlias = tuple[int, ...]
 
 
-def nested_axes(kernel: Kernel) -> list[Axis]:
-    """All axes, in the order in which their loops nest."""
-    return [*kernel.axes, *[axis for each in kernel.reductions for axis in each.axes]]
+@frozen
+class Tiling:
+    #: A tile's extent along each axis, in the order in which their loops nest.
+    sizes: Mapping[Axis, int]
+    double_buffer: bool
 
 
 @frozen
@@ -66,7 +74,7 @@ class TileSearch:
         machine: TileMachine,
     ) -> None:
         self._kernel, self._machine, self._product = kernel, machine, product
-        self.axes = nested_axes(kernel)
+        self.axes = [*kernel.axes, *[axis for each in kernel.reductions for axis in each.axes]]
         self._numbers = {axis: number for number, axis in enumerate(self.axes)}
         blocks: dict[Axis, set[int]] = {axis: set() for axis in self.axes}
         for axis, block in divided_axes(list(offsets.values())):
@@ -82,7 +90,7 @@ class TileSearch:
                 axes = expr.reduction.axes if isinstance(expr, Reduced) else ()
                 self._steps[self._place(expr.axes.union(axes))] += 1
 
-    def best(self, budget: float) -> dict[Axis, int] | None:
+    def best(self, budget: float) -> Tiling | None:
         """The quickest sizes whose estimated footprint is within `budget` bytes."""
         beam = [(0,) * len(self.axes)]
         chosen: _Sizes | None = None
@@ -103,7 +111,16 @@ class TileSearch:
             if least < 2 * self._machine.latency:
                 break
             beam = list(dict.fromkeys(x for each in ranked[:_BEAM] for x in self._smaller(each[2])))
-        return None if chosen is None else dict(zip(self.axes, chosen))
+        return None if chosen is None else Tiling(dict(zip(self.axes, chosen)), double_buffer=True)
+
+    def smallest(self) -> list[Tiling]:
+        """The last resorts, for when the search finds nothing that fits."""
+        single = dict.fromkeys(self.axes, 1)
+        # Rows that fit an aligned word or two are cheaper whole, since their sweeps share buffers.
+        row_axes = self.axes[max(len(self._kernel.axes) - 1, 0) :]
+        whole_rows = single | {axis: axis.extent for axis in row_axes}
+        choices = [single] if self._product else [single, whole_rows]
+        return [Tiling(sizes, double_buffer=False) for sizes in choices]
 
     def _smaller(self, rungs: _Numbers) -> Iterable[_Numbers]:
         for axis, rung in enumerate(rungs):
@@ -138,7 +155,7 @@ class TileSearch:
     def _estimate(self, sizes: _Sizes, budget: float) -> tuple[float, float]:
         """The cycles, and the footprint as a share of what there is."""
         machine = self._machine
-        counts = tuple([-(-axis.extent // size) for axis, size in zip(self.axes, sizes)])
+        counts = tuple([ceil_div(axis.extent, size) for axis, size in zip(self.axes, sizes)])
         # Engines overlap, except while the first tile goes through them all.
         dma = vector = matrix = first_tile = footprint = sums = 0.0
         most_trips = 1
@@ -150,18 +167,22 @@ class TileSearch:
             elements = place.elements(sizes)
             cycles = count * (elements / machine.lanes + _ISSUE_CYCLES)
             vector, first_tile = vector + place.trips(counts) * cycles, first_tile + cycles
-            footprint += 4 * elements * min(count - 1 or 1, _LIVE_TEMPORARIES)
+            footprint += _WORD * elements * min(count - 1 or 1, _LIVE_TEMPORARIES)
         if product := self._product:
             groups = (product.batch, product.rows, product.columns, product.depth)
             b, m, n, k = (math.prod([sizes[self._numbers[x]] for x in each]) for each in groups)
             side, rate = machine.array, machine.products[product.lhs.element][1]
-            cycles = b * -(-k // side) * -(-n // side) * max(m * rate, side) + 2 * side
+            # Each square of the right factor meets all the rows, or waits for the next to load.
+            squares, fill_and_drain = b * ceil_div(k, side) * ceil_div(n, side), 2 * side
+            cycles = squares * max(m * rate, side) + fill_and_drain
             sums = b * m * n
             matrix = math.prod(counts) * cycles + self._kernel_trips(counts) * sums / side
             # An epilogue reads the drained sums; with none, the store's buffer is the drain's.
-            footprint += 4 * sums * min(self._kernel_trips(counts), 2) * bool(self._steps)
+            footprint += _WORD * sums * min(self._kernel_trips(counts), 2) * bool(self._steps)
+        # With two buffers, two transfers wait out their latency together.
         waiting = most_trips * machine.latency / 2
-        total = max(dma + matrix / 64, vector, matrix + dma / 64, waiting) + first_tile
+        overlapped = max(dma, matrix) + min(dma, matrix) * _HIDDEN_SHARE
+        total = max(overlapped, vector, waiting) + first_tile
         return total, max(footprint / budget, sums / machine.accumulators)
 
     def _kernel_trips(self, counts: _Sizes) -> int:
@@ -180,7 +201,7 @@ class TileSearch:
                 run *= sizes[axis]
                 if counts[axis] > 1:
                     break
-            waste = (run + -run % self._machine.burst) / run
+            waste = ceil_div(run, self._machine.burst) * self._machine.burst / run
             cycles = nbytes * waste / self._machine.bandwidth + _ISSUE_CYCLES
             # Sweeps over the same whole rows, as in a softmax, share one load.
             looped = tuple([axis for axis in each.place.axes if counts[axis] > 1])
@@ -193,11 +214,11 @@ def _ladder(extent: int, blocks: set[int], array: int) -> Sequence[int]:
     unit = math.lcm(*blocks) if blocks else array if extent >= 2 * array else 1
     if blocks and unit >= extent:
         unit = min(blocks)
-    sizes, units = [extent], -(-extent // unit)
+    sizes, units = [extent], ceil_div(extent, unit)
     while units > 1:
-        units = -(-units // 2)
+        units = ceil_div(units, 2)
         sizes.append(units * unit)
     while (size := sizes[-1]) > 1:
         factor = next((each for each in (2, 3, 5, 7) if size % each == 0), 2)
-        sizes.append(-(-size // factor))
+        sizes.append(ceil_div(size, factor))
     return sizes

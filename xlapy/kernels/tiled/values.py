@@ -16,8 +16,8 @@ from xlapy.ir import BOOL, I32, I64, Array, ElementType, Op, TensorType, element
 from xlapy.kernels.index import Atom, Axis, Guard, Index, Modulo, Quotient
 from xlapy.kernels.kernel import Expr, Lookup
 from xlapy.kernels.scalar import result_element
-from xlapy.kernels.tile_access import Dim, dense_offset, separate, shape_of, strides_of
 from xlapy.kernels.tile_work import Count, Fold, Map, Region, Remote, Splat, Work
+from xlapy.kernels.tiled.access import Dim, dense_offset, separate, shape_of, strides_of
 
 #: Stands for the target while looking up whether the same work was done before.
 _ANYWHERE = Buffer("anywhere", TensorType((), BOOL), Role.LOCAL)

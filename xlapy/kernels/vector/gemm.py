@@ -1,4 +1,4 @@
-"""The schedule of a matrix product on a SIMD processor: packed, cache-blocked, register-tiled.
+"""Emits a matrix product for a SIMD processor: packed, cache-blocked, register-tiled.
 
 A task owns a block of rows and columns. It packs its columns of the right factor into panels
 that stay in L2, then runs a tile of rows, which stays in L1, against each panel in turn.
@@ -9,41 +9,31 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from xlapy.ir import ops
-from xlapy.kernels.blocking import choose_blocking
 from xlapy.kernels.contraction import Contraction
 from xlapy.kernels.index import Index, within
-from xlapy.kernels.kernel import Kernel, Read, walk
-from xlapy.kernels.machine import Machine
-from xlapy.kernels.prefetching import prefetch, streamed
+from xlapy.kernels.kernel import Kernel, Read
 from xlapy.kernels.reductions import fold_in_order
-from xlapy.kernels.reuse import is_costly
 from xlapy.kernels.routine import Memory, Register, Routine
 from xlapy.kernels.scope import Scope
 from xlapy.kernels.space import ceil_div
-from xlapy.kernels.staging import stage_transposed
+from xlapy.kernels.vector.gemm_sizes import Blocking
+from xlapy.kernels.vector.prefetching import prefetch, streamed
+from xlapy.kernels.vector.staging import stage_transposed
 from xlapy.kernels.writer import Lane, Writer
 
 #: How far ahead of the row being packed the right factor is fetched.
 _ROWS_AHEAD = 12
-_SHORT_DEPTH = 128
 
 
-def schedule_gemm(
-    kernel: Kernel, product: Contraction, operands: Sequence[Memory], machine: Machine
-) -> Routine:
-    return _Gemm(kernel, product, operands, machine).schedule()
-
-
-class _Gemm:
+class GemmEmitter:
     def __init__(
-        self, kernel: Kernel, product: Contraction, operands: Sequence[Memory], machine: Machine
+        self, kernel: Kernel, product: Contraction, operands: Sequence[Memory], blocking: Blocking
     ) -> None:
-        blocking = choose_blocking(product, machine)
-        self.far_rhs = streamed([product.rhs], product.columns, operands, machine)
+        self.far_rhs = streamed([product.rhs], product.columns, blocking.prefetched_operands)
         self.kernel, self.product, self.blocking = kernel, product, blocking
         self.tiles = ceil_div(product.rows.extent, blocking.tile_rows)
         self.panels = ceil_div(product.columns.extent, blocking.panel_width)
-        self.slabs = ceil_div(product.depth.extent, blocking.depth)
+        self.slabs = ceil_div(product.depth.extent, blocking.slab_depth)
         row_blocks = ceil_div(self.tiles, blocking.tiles_per_task)
         column_blocks = ceil_div(self.panels, blocking.panels_per_task)
         tasks = product.batch.extent * row_blocks * column_blocks
@@ -58,20 +48,18 @@ class _Gemm:
         self.tile_size = blocking.tile_rows * blocking.panel_width
         live_tiles = blocking.tiles_per_task * blocking.panels_per_task if self.slabs > 1 else 1
         self.sums = writer.local(element, live_tiles * self.tile_size + blocking.panel_width)
-        # The odd vector of padding keeps the rows of a tile out of each other's cache sets.
-        self.lhs_pitch = (blocking.depth // blocking.lanes | 1) * blocking.lanes
-        lhs_size = blocking.tile_rows * self.lhs_pitch
-        rhs_size = blocking.panels_per_task * blocking.depth * blocking.panel_width
+        lhs_size = blocking.tile_rows * blocking.lhs_pitch
+        rhs_size = blocking.panels_per_task * blocking.slab_depth * blocking.panel_width
         self.packed_lhs = writer.local(element, lhs_size) if blocking.packs_lhs else None
         self.packed_rhs = writer.local(element, rhs_size) if blocking.packs_rhs else None
 
-    def schedule(self) -> Routine:
+    def emit(self) -> Routine:
         writer, blocking, product = self.writer, self.blocking, self.product
         last_tile = writer.at_most(self.first_tile + blocking.tiles_per_task, self.tiles)
         last_panel = writer.at_most(self.first_panel + blocking.panels_per_task, self.panels)
         with writer.loop(self.slabs) as slab:
-            front = slab * blocking.depth
-            back = writer.at_most(front + blocking.depth, product.depth.extent)
+            front = slab * blocking.slab_depth
+            back = writer.at_most(front + blocking.slab_depth, product.depth.extent)
             if self.packed_rhs:
                 self._pack_rhs(self.packed_rhs, front, back, last_panel)
             with writer.loop(last_tile, self.first_tile) as tile:
@@ -84,7 +72,7 @@ class _Gemm:
                     number = (tile - self.first_tile) * blocking.panels_per_task
                     slot = (number + panel - self.first_panel) * self.tile_size
                     slot = slot if self.slabs > 1 else Index.of(0)
-                    self._multiply(tile, top, panel, front, back, slot, slab)
+                    self._multiply(tile, top, panel, slab, back, slot)
                     with writer.when(within(slab - (self.slabs - 1), 1)):
                         self._epilogue(top, fresh, panel, slot)
         return writer.finish()
@@ -93,15 +81,15 @@ class _Gemm:
         return self.scope.bind(self.product.depth.at(step), self.product.columns.at(column))
 
     def _panel_place(self, panel: Index, step: Index, column: Index) -> Index:
-        blocking = self.blocking
-        return ((panel - self.first_panel) * blocking.depth + step) * blocking.panel_width + column
+        row = (panel - self.first_panel) * self.blocking.slab_depth + step
+        return row * self.blocking.panel_width + column
 
     def _pack_rhs(self, packed: Memory, front: Index, back: Index, last_panel: Index) -> None:
         writer, blocking, product = self.writer, self.blocking, self.product
         width, rhs = blocking.panel_width, product.rhs
-        turned = product.depth.is_dense_for([rhs]) and not product.columns.is_dense_for([rhs])
-        # Turning goes by whole squares, and a slab of whole runs may end inside one.
-        if turned and blocking.depth % blocking.lanes == 0:
+        transposed = product.depth.is_dense_for([rhs]) and not product.columns.is_dense_for([rhs])
+        # Transposing goes by whole squares, and a slab of whole runs may end inside one.
+        if transposed and blocking.slab_depth % blocking.lanes == 0:
             with writer.loop(last_panel, self.first_panel) as panel:
                 stage_transposed(
                     writer,
@@ -109,7 +97,7 @@ class _Gemm:
                     lambda step, column: self._rhs_at(front + step, panel * width + column),
                     packed,
                     lambda step, column: self._panel_place(panel, step, column),
-                    (blocking.depth, width),
+                    (blocking.slab_depth, width),
                     blocking.lanes,
                 )
             return
@@ -127,16 +115,16 @@ class _Gemm:
         vectors = run // lanes if self.slabs == 1 and run % lanes == 0 else 1
         with (
             writer.loop(blocking.tile_rows) as row,
-            writer.loop(blocking.depth // (vectors * lanes)) as group,
+            writer.loop(blocking.slab_depth // (vectors * lanes)) as group,
             writer.loop(vectors) as vector,
         ):
             step = (group * vectors + vector) * lanes + self.lane
             point = self.scope.bind(product.rows.at(top + row), product.depth.at(front + step))
-            writer.store(packed, row * self.lhs_pitch + step, point.value(product.lhs))
+            writer.store(packed, row * blocking.lhs_pitch + step, point.value(product.lhs))
 
     def _lhs(self, top: Index, row: int, front: Index, step: Index) -> Register:
         if self.packed_lhs:
-            return self.writer.load(self.packed_lhs, step - front + row * self.lhs_pitch)
+            return self.writer.load(self.packed_lhs, step - front + row * self.blocking.lhs_pitch)
         point = self.scope.bind(self.product.rows.at(top + row), self.product.depth.at(step))
         return point.value(self.product.lhs)
 
@@ -154,17 +142,10 @@ class _Gemm:
         return self.writer.at_most(left, columns - blocking.panel_width)
 
     def _multiply(
-        self,
-        tile: Index,
-        top: Index,
-        panel: Index,
-        front: Index,
-        back: Index,
-        slot: Index,
-        slab: Index,
+        self, tile: Index, top: Index, panel: Index, slab: Index, back: Index, slot: Index
     ) -> None:
         """The microkernel: one tile of sums, held in registers across the depth."""
-        writer, blocking = self.writer, self.blocking
+        writer, blocking, front = self.writer, self.blocking, slab * self.blocking.slab_depth
         initial = self.scope.value(self.product.total.reduction.initial[0])
         columns = [self.lane + each * blocking.lanes for each in range(blocking.panel_vectors)]
         places = [
@@ -195,7 +176,7 @@ class _Gemm:
             with writer.loop(back, front) as step:
                 yield step
             return
-        runs = self.blocking.depth // run
+        runs = self.blocking.slab_depth // run
         last = writer.at_most(slab * runs + runs, depth.extent // run)
         with writer.loop(last, slab * runs) as outer, writer.loop(run) as inner:
             yield outer * run + inner
@@ -205,14 +186,14 @@ class _Gemm:
         blocking, rhs, depth = self.blocking, self.product.rhs, self.product.depth.extent
         if blocking.reads_rhs_by_rows and self.slabs > 1:
             width = blocking.panel_width
-            prefetch(self._rhs_at(step + blocking.depth, panel * width), self.far_rhs, width)
+            prefetch(self._rhs_at(step + blocking.slab_depth, panel * width), self.far_rhs, width)
         several = blocking.panels_per_task < self.panels and blocking.tiles_per_task == self.tiles
         if not (blocking.rhs_is_panels and several and self.tiles >= 4 and self.slabs == 1):
             return
         assert isinstance(rhs, Read)
         following = (self.first_panel + blocking.panels_per_task) * depth * blocking.panel_width
-        turn = tile * blocking.panels_per_task + panel - self.first_panel
-        ahead = (turn * depth + step) * ceil_div(blocking.panel_width, self.tiles)
+        visit = tile * blocking.panels_per_task + panel - self.first_panel
+        ahead = (visit * depth + step) * ceil_div(blocking.panel_width, self.tiles)
         self.writer.prefetch(self.writer.operands[rhs.operand], following + ahead)
 
     def _epilogue(self, top: Index, fresh: Index, panel: Index, slot: Index) -> None:
@@ -229,10 +210,8 @@ class _Gemm:
                 point.write(self.kernel.writes)
 
     def _vectors(self) -> Iterator[Index]:
-        """Across a panel. After a short depth, even a loop's own cost shows."""
         count = self.blocking.panel_vectors
-        epilogue = walk(self.kernel.writes, into_reductions=False)
-        if self.product.depth.extent <= _SHORT_DEPTH and not any(map(is_costly, epilogue)):
+        if self.blocking.unrolls_epilogue:
             yield from map(Index.of, range(count))
         else:
             with self.writer.loop(count) as vector:

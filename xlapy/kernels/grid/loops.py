@@ -1,0 +1,160 @@
+"""Emits any kernel for a grid of thread blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from xlapy.kernels.grid.sizes import Points, Teams, Tiles
+from xlapy.kernels.index import Index, within
+from xlapy.kernels.kernel import Kernel, Reduction
+from xlapy.kernels.reductions import (
+    accumulate,
+    each_point,
+    fold_in_order,
+    fold_lanes,
+    partial_total,
+    span_of,
+)
+from xlapy.kernels.routine import Memory, Register, Routine
+from xlapy.kernels.scope import Scope
+from xlapy.kernels.space import Span, ceil_div
+from xlapy.kernels.writer import Lane, Writer
+
+
+def emit_loops(
+    kernel: Kernel, operands: Sequence[Memory], sizes: Points | Tiles | Teams
+) -> Routine:
+    if isinstance(sizes, Teams):
+        return _TeamEmitter(kernel, operands, sizes).emit()
+    if isinstance(sizes, Tiles):
+        return _tiles(kernel, operands, sizes)
+    return _points(kernel, operands, sizes)
+
+
+def _write_together(points: Sequence[Scope], kernel: Kernel) -> None:
+    """All the loads come before any store, which they could not otherwise overtake."""
+    for point in points:
+        for write in kernel.writes:
+            point.value(write.value)
+    for point in points:
+        point.write(kernel.writes)
+
+
+def _points(kernel: Kernel, operands: Sequence[Memory], sizes: Points) -> Routine:
+    """Each thread walks the ordered axes, so colliding updates always combine in one order."""
+    free = Span.of([axis for axis in kernel.axes if not axis.ordered], kernel.expressions)
+    ordered = Span.of([axis for axis in kernel.axes if axis.ordered], kernel.expressions)
+    threads, lanes, repeats = sizes.threads, sizes.lanes, sizes.repeats
+    blocks = ceil_div(free.extent, threads * lanes * repeats)
+    writer = Writer(operands, blocks, threads, narrow_indices=True)
+    scope = Scope(writer, fold_in_order)
+    steps = [(writer.task * repeats + each) * threads + writer.thread for each in range(repeats)]
+    owners = [scope.bind(free.at(step * lanes + Lane(lanes).index)) for step in steps]
+    if ordered.runs:
+        for point in (point for owner in owners for point in each_point(owner, ordered)):
+            point.write(kernel.writes)
+    else:
+        _write_together(owners, kernel)
+    return writer.finish()
+
+
+def _tiles(kernel: Kernel, operands: Sequence[Memory], sizes: Tiles) -> Routine:
+    found, side, threads = sizes.transposition, sizes.side, sizes.threads
+    blocks = math.prod(found.tile_counts(side, side))
+    writer = Writer(operands, blocks, threads, narrow_indices=True)
+    point = found.tile(Scope(writer, fold_in_order), writer.task, side, side)
+    # With an odd pitch, a column of the tile lies in all different banks.
+    pitch = side + 1
+    tiles = [writer.local(read.element, side * pitch) for read in found.reads]
+    fast = writer.thread % side
+    slows = [writer.thread // side + start for start in range(0, side, threads // side)]
+    for read, tile in zip(found.reads, tiles):
+        for slow, value in [(slow, point(fast, slow).value(read)) for slow in slows]:
+            writer.store(tile, fast * pitch + slow, value)
+    writer.barrier()
+    points = [point(slow, fast) for slow in slows]
+    for read, tile in zip(found.reads, tiles):
+        for slow, here in zip(slows, points):
+            here.provide(read, writer.load(tile, slow * pitch + fast))
+    _write_together(points, kernel)
+    return writer.finish()
+
+
+class _TeamEmitter:
+    """Block reductions: each member folds its share, and the shares meet in shared memory."""
+
+    def __init__(self, kernel: Kernel, operands: Sequence[Memory], team: Teams) -> None:
+        self.kernel, self.team, self.teams = kernel, team, team.per_block
+        self.span = Span.of(kernel.axes, kernel.expressions)
+        self.fold_lanes = dict(zip(kernel.reductions, team.fold_lanes))
+        blocks = ceil_div(team.owned.extent // team.lanes, self.teams)
+        self.writer = Writer(operands, blocks, self.teams * team.size, narrow_indices=True)
+        thread, fast = self.writer.thread, team.size if team.adjacent else self.teams
+        self.member, self.number = thread % fast, thread // fast
+        if not team.adjacent:
+            self.member, self.number = self.number, self.member
+        self.spare_bytes = team.shared_bytes
+
+    def emit(self) -> Routine:
+        writer, team, writes = self.writer, self.team, self.kernel.writes
+        position = (writer.task * self.teams + self.number) * team.lanes + Lane(team.lanes).index
+        owner = Scope(writer, self._reduce).bind(team.owned.at(position))
+        if team.owned == self.span:
+            owner.write(writes, also=within(self.member, 1))
+        else:
+            for points in self._shares(owner, self.span.inner, team.write_lanes):
+                _write_together(points, self.kernel)
+        return writer.finish()
+
+    def _shares(self, scope: Scope, span: Span, lanes: int) -> Iterator[list[Scope]]:
+        """This member's points of a span, a few at a time."""
+        size, in_flight, lane = self.team.size, self.team.in_flight, Lane(lanes).index
+        steps = ceil_div(span.extent, size * lanes)
+
+        def points(first: Index, count: int) -> list[Scope]:
+            places = ((first + each) * size + self.member for each in range(count))
+            return [scope.bind(span.at(place * lanes + lane)) for place in places]
+
+        unrolled = steps <= self.team.max_unrolled_steps
+        groups = 0 if unrolled else span.extent // (size * lanes * in_flight)
+        if groups:
+            with self.writer.loop(groups) as group:
+                yield points(group * in_flight, in_flight)
+        yield points(Index.of(groups * in_flight), steps - groups * in_flight)
+
+    def _reduce(self, scope: Scope, reduction: Reduction) -> Sequence[Register]:
+        writer, team, combiner = self.writer, self.team, reduction.combiner
+        span, own_lanes = span_of(reduction), scope.lanes(reduction.free_axes)
+        # Every round together takes under twice the first one's room.
+        room = 2 * self.teams * team.size * own_lanes * 8
+        lanes = self.fold_lanes[reduction]
+        if not combiner or not lanes or room > self.spare_bytes:
+            return fold_in_order(scope, reduction)
+        self.spare_bytes -= room
+        running = partial_total(writer, reduction, max(lanes, own_lanes))
+        for points in self._shares(scope, span, lanes):
+            for point in points:
+                accumulate(point, reduction, running)
+        total = writer.get(running)
+        if lanes > 1:
+            total = fold_lanes(writer, combiner, total)
+
+        count = team.size
+        while count > 1:
+            shared = writer.local(total.element, count * self.teams * own_lanes)
+            mine = self._slot(self.member % count, count, own_lanes)
+            writer.store(shared, mine, total, within(self.member, count))
+            writer.barrier()
+            left = max(count // team.radix, 1)
+            others = [self.member % left + start for start in range(0, count, left)]
+            total, *rest = (writer.load(shared, self._slot(o, count, own_lanes)) for o in others)
+            for value in rest:
+                total = writer.apply(combiner, total, value)
+            count = left
+        return [writer.apply(combiner, scope.value(reduction.initial[0]), total)]
+
+    def _slot(self, member: Index, count: int, lanes: int) -> Index:
+        if self.team.adjacent:
+            return self.number * count + member
+        return (member * self.teams + self.number) * lanes + Lane(lanes).index

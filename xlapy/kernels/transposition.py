@@ -1,0 +1,53 @@
+"""Finds the reads that are contiguous along another axis than the kernel's writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from attrs import frozen
+
+from xlapy.kernels.index import Index, unflatten
+from xlapy.kernels.kernel import Kernel, Read
+from xlapy.kernels.scope import Scope
+from xlapy.kernels.space import Span, ceil_div
+
+#: The scope at a row and a column of the tile.
+TilePoint = Callable[[Index, Index], Scope]
+
+#: Each takes a tile of local memory.
+_MAX_READS = 4
+
+
+@frozen
+class Transposition:
+    """Reads that are contiguous `down` one run of a kernel whose writes go `across` another."""
+
+    reads: tuple[Read, ...]
+    down: Span
+    across: Span
+    others: Span
+
+    def tile_counts(self, height: int, width: int) -> tuple[int, int, int]:
+        tiles = ceil_div(self.down.extent, height), ceil_div(self.across.extent, width)
+        return self.others.extent, *tiles
+
+    def tile(self, scope: Scope, number: Index, height: int, width: int) -> TilePoint:
+        other, down, across = unflatten(number, self.tile_counts(height, width))
+        plane = scope.bind(self.others.at(other))
+        return lambda row, column: plane.bind(
+            self.down.at(down * height + row), self.across.at(across * width + column)
+        )
+
+
+def find_transposition(kernel: Kernel, span: Span, min_side: int) -> Transposition | None:
+    if kernel.reductions or span.inner.extent < min_side:
+        return None
+    reads = [each for each in kernel.expressions if isinstance(each, Read)]
+    strided = [read for read in reads if span.stride(read) not in (0, 1, -1, None)]
+    runs = span.outer.runs
+    for number, run in enumerate(runs):
+        down, others = Span((run,)), Span(runs[:number] + runs[number + 1 :])
+        transposed = tuple(read for read in strided if down.stride(read) == 1)[:_MAX_READS]
+        if transposed and down.extent >= min_side:
+            return Transposition(transposed, down, span.inner, others)
+    return None

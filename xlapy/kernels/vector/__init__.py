@@ -1,0 +1,1 @@
+"""Schedules for a SIMD processor: one thread to a task, with explicit vectors."""

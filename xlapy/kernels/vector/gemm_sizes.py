@@ -1,0 +1,178 @@
+"""Chooses the register tile, the cache blocks and the tasks of a matrix product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from attrs import frozen
+
+from xlapy.ir import ElementType
+from xlapy.kernels.contraction import Contraction
+from xlapy.kernels.index import Modulo
+from xlapy.kernels.kernel import Kernel, Read, walk
+from xlapy.kernels.machine import Machine
+from xlapy.kernels.routine import Memory
+from xlapy.kernels.space import ceil_div
+from xlapy.kernels.vector.prefetching import far_operands
+from xlapy.kernels.vector.reuse import is_costly
+
+#: With fewer columns, most lanes of a tile would be padding.
+MIN_COLUMNS = 3
+#: Fewer rows than this in a task, and packing the panels costs a visible share of its time.
+_ROWS_THAT_REPAY_PACKING = 192
+_MAX_TILE_ROWS = 12
+_MAX_PANEL_VECTORS = 4
+#: How many rows of a large unpacked factor are read side by side: few enough to be prefetched.
+_STREAMS = 16
+#: After so short a depth, even the cost of a loop in the epilogue shows.
+_SHORT_DEPTH = 128
+
+
+@frozen(kw_only=True)
+class Blocking:
+    lanes: int
+    tile_rows: int
+    panel_vectors: int
+    slab_depth: int
+    tiles_per_task: int
+    panels_per_task: int
+    packs_lhs: bool
+    packs_rhs: bool
+    #: Whether the right factor already lies in memory as whole panels, one after another.
+    rhs_is_panels: bool
+    unrolls_epilogue: bool
+    prefetched_operands: frozenset[int]
+    narrow_indices: bool
+
+    @property
+    def panel_width(self) -> int:
+        return self.panel_vectors * self.lanes
+
+    @property
+    def reads_rhs_by_rows(self) -> bool:
+        """Whether the right factor is read where it lies, and is not in panels."""
+        return not (self.packs_rhs or self.rhs_is_panels)
+
+    @property
+    def lhs_pitch(self) -> int:
+        """An odd number of vectors keeps the rows of a tile out of each other's cache sets."""
+        return (self.slab_depth // self.lanes | 1) * self.lanes
+
+
+def _lanes(element: ElementType, machine: Machine) -> int:
+    return machine.lanes(max(element.itemsize, 4))
+
+
+def _register_tile(rows: int, vectors: int, fixed: int | None, machine: Machine) -> tuple[int, int]:
+    """The (rows, vectors) that waste the least, counting padding and loads.
+
+    `fixed` gives the vectors, where stored panels leave no choice.
+    """
+
+    def cycles(tile: tuple[int, int]) -> float:
+        height, width = tile
+        # Eight multiply-adds must be in flight, and loads share the issue slots with them.
+        step = max(height * width, 8) + 0.35 * (height + 2 * width)
+        return ceil_div(rows, height) * ceil_div(vectors, width) * step
+
+    def heights(width: int) -> range:
+        # The registers hold the sums, one row of the right factor and one element of the left.
+        tallest = min(rows, _MAX_TILE_ROWS, (machine.vector_registers - 1) // width - 1)
+        return range(1, max(tallest, 1) + 1)
+
+    widths = [fixed] if fixed else range(1, min(_MAX_PANEL_VECTORS, vectors) + 1)
+    return min(((height, width) for width in widths for height in heights(width)), key=cycles)
+
+
+def panel_width(element: ElementType, columns: int, machine: Machine) -> int:
+    """The width to pack a constant to. It ignores the rows, so every batch size shares one copy."""
+    lanes = _lanes(element, machine)
+    if columns < MIN_COLUMNS:
+        return columns
+    # Tiles of any height divide this many rows, so that none is charged for padding.
+    rows = math.lcm(*range(1, _MAX_TILE_ROWS + 1))
+    return lanes * _register_tile(rows, ceil_div(columns, lanes), None, machine)[1]
+
+
+def stored_panel_vectors(product: Contraction, machine: Machine) -> int | None:
+    """The vectors across each panel, if the right factor lies in memory as whole panels."""
+    rhs, lanes = product.rhs, _lanes(product.total.element, machine)
+    if not isinstance(rhs, Read) or rhs.guard or len(product.columns.axes) != 1:
+        return None
+    (axis,) = product.columns.axes
+    width = product.depth.stride(rhs)
+    if width is None or width % lanes or not 0 < width <= _MAX_PANEL_VECTORS * lanes:
+        return None
+    one_panel = axis.extent <= width and product.columns.stride(rhs) == 1
+    many_panels = rhs.offset.terms.get(Modulo(axis.index, width)) == 1
+    return width // lanes if one_panel or many_panels else None
+
+
+def choose_blocking(
+    kernel: Kernel, product: Contraction, operands: Sequence[Memory], machine: Machine
+) -> Blocking:
+    lhs, rhs, itemsize = product.lhs, product.rhs, product.total.element.itemsize
+    rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
+    lanes, stored = _lanes(product.total.element, machine), stored_panel_vectors(product, machine)
+    tile_rows, vectors = _register_tile(rows, ceil_div(columns, lanes), stored, machine)
+    tiles, panels = ceil_div(rows, tile_rows), ceil_div(columns, vectors * lanes)
+    # A task's panels get half of L2.
+    panel_row_bytes, budget = vectors * lanes * itemsize, machine.l2_bytes // 2
+    deepest_slab = max(budget // panel_row_bytes, lanes)
+
+    # The left factor is read where it lies if each slab holds whole runs of its depth.
+    run = product.depth.inner.extent
+    regular = isinstance(lhs, Read) and not lhs.guard and product.depth.stride(lhs) is not None
+    packs_lhs = not regular or (run < depth and not 4 <= run <= deepest_slab)
+    # The right one is if its rows are contiguous, and too few tiles read it to repay a copy.
+    one_run = isinstance(rhs, Read) and len(product.columns.runs) == 1
+    dense = one_run and product.columns.is_dense_for([rhs])
+    rhs_fits = depth * columns * itemsize <= budget
+    packs_rhs = not stored and not (dense and tiles <= (4 if rhs_fits else 2))
+    streams_rhs = not (packs_rhs or stored or rhs_fits or packs_lhs or run < depth)
+
+    # Equal slabs of whole runs or whole vectors, so that the last one is not a sliver.
+    grain = run if run < depth and not packs_lhs else lanes
+    grains = ceil_div(depth, grain)
+    slab_count = ceil_div(grains, deepest_slab // grain)
+    slab_depth = _STREAMS if streams_rhs else ceil_div(grains, slab_count) * grain
+
+    # Reading a factor from memory is work too, and all of it when there are few rows.
+    work = product.batch.extent * (rows + 4) * columns * depth // 2
+    # From here on, tasks and threads are those of one product of the batch.
+    tasks = ceil_div(machine.task_count(work), product.batch.extent)
+    threads = min(tasks, machine.threads)
+    panels_in_budget = max(budget // (slab_depth * panel_row_bytes), 1)
+    column_blocks = ceil_div(panels, panels_in_budget)
+    if streams_rhs:
+        column_blocks = ceil_div(column_blocks, threads) * threads
+    elif not packs_lhs and (packs_rhs or columns >= rows):
+        # Each block of columns would pack the left factor again, and each of rows the right.
+        column_blocks = max(column_blocks, tasks)
+    column_blocks = min(column_blocks, panels)
+    row_blocks = ceil_div(tasks, column_blocks)
+    if packs_rhs or streams_rhs:
+        row_blocks = min(row_blocks, max(rows // _ROWS_THAT_REPAY_PACKING, 1))
+    if row_blocks * column_blocks < threads:
+        column_blocks = min(panels, ceil_div(threads, row_blocks))
+        row_blocks = ceil_div(threads, column_blocks)
+    if slab_depth < depth:
+        # The partial sums of the whole block wait in local memory between slabs.
+        row_blocks = max(row_blocks, ceil_div(rows * panel_row_bytes, budget))
+
+    epilogue = walk(kernel.writes, into_reductions=False)
+    return Blocking(
+        lanes=lanes,
+        tile_rows=tile_rows,
+        panel_vectors=vectors,
+        slab_depth=slab_depth,
+        tiles_per_task=ceil_div(tiles, row_blocks),
+        panels_per_task=ceil_div(panels, column_blocks),
+        packs_lhs=packs_lhs,
+        packs_rhs=packs_rhs,
+        rhs_is_panels=bool(stored),
+        unrolls_epilogue=depth <= _SHORT_DEPTH and not any(map(is_costly, epilogue)),
+        prefetched_operands=far_operands(operands, machine),
+        narrow_indices=machine.narrow_indices,
+    )

@@ -1,0 +1,47 @@
+"""Picks a kernel's schedule on a SIMD processor, chooses its sizes, and emits it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attrs import evolve
+
+from xlapy.kernels.contraction import find_contraction
+from xlapy.kernels.kernel import Kernel
+from xlapy.kernels.machine import Machine
+from xlapy.kernels.routine import Memory, Routine
+from xlapy.kernels.vector.gemm import GemmEmitter
+from xlapy.kernels.vector.gemm_sizes import MIN_COLUMNS, choose_blocking, stored_panel_vectors
+from xlapy.kernels.vector.int8_dot import as_word_product
+from xlapy.kernels.vector.loop_sizes import choose_loops
+from xlapy.kernels.vector.loops import LoopEmitter
+
+_SMALLEST_CACHE = 256
+
+
+def schedule_vectors(kernel: Kernel, operands: Sequence[Memory], machine: Machine) -> Routine:
+    """For a SIMD processor: one thread to a task, with explicit vectors."""
+    product = find_contraction(kernel, needs_rows=False)
+    wide = product and product.columns.extent >= MIN_COLUMNS
+    if product and wide and product.columns.axes[-1] is kernel.axes[-1]:
+        words = as_word_product(kernel, product, operands) if machine.multiplies_bytes else None
+        if words or product.rows.axes or stored_panel_vectors(product, machine):
+            product, operands = words or (product, operands)
+            blocking = choose_blocking(kernel, product, operands, machine)
+            return GemmEmitter(kernel, product, operands, blocking).emit()
+    return LoopEmitter(kernel, operands, choose_loops(kernel, operands, machine)).emit()
+
+
+def schedule_within(
+    kernel: Kernel, operands: Sequence[Memory], machine: Machine, limit: int | None
+) -> Routine:
+    """`schedule_vectors`, with blocks made smaller until local memory is within `limit` bytes.
+
+    If even the smallest blocks need more, it gives those.
+    """
+    while True:
+        routine = schedule_vectors(kernel, operands, machine)
+        fits = limit is None or routine.local_offsets()[1] <= limit
+        if fits or machine.l2_bytes <= _SMALLEST_CACHE:
+            return routine
+        machine = evolve(machine, l1_bytes=machine.l1_bytes // 2, l2_bytes=machine.l2_bytes // 2)
