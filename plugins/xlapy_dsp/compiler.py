@@ -26,7 +26,7 @@ from xlapy_dsp.fixed_point import recognise_saturation
 from xlapy_dsp.functional import FunctionalExecutable
 from xlapy_dsp.hvx import HvxArithmetic, ModelledArithmetic
 from xlapy_dsp.options import VECTOR_BYTES, DspOptions
-from xlapy_dsp.products import recognise_byte_product, schedule_product
+from xlapy_dsp.products import recognise_int8_product, schedule_product
 from xlapy_dsp.vectors import schedule_elementwise
 
 
@@ -41,7 +41,7 @@ class DspCompiler(CrossCompiler):
         self.options = options
 
     def patterns(self) -> Sequence[Rule]:
-        return recognise_byte_product, recognise_saturation
+        return recognise_int8_product, recognise_saturation
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         # Weights are not packed ahead, since kernels pack them as they stage them.

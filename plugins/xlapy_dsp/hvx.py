@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from attrs import frozen
 
 from xlapy.codegen import PortableArithmetic, Term
@@ -35,8 +33,9 @@ class ModelledArithmetic(PortableArithmetic):
     def dot_of_fours(self, packed: ElementType, totals: Term, four: Term, words: Term) -> Term:
         as_bytes = self.reinterpret(words, packed)
         for place in range(4):
-            column = self._pick(as_bytes, range(place, VECTOR_BYTES, 4))
-            factors = [self.convert(x, I32) for x in (column, self._pick(four, [place] * WORDS))]
+            column = self.pick_lanes(as_bytes, range(place, VECTOR_BYTES, 4))
+            spread = self.pick_lanes(four, [place] * WORDS)
+            factors = [self.convert(x, I32) for x in (column, spread)]
             totals = self.binary("add", totals, self.binary("mul", *factors))
         return totals
 
@@ -47,14 +46,6 @@ class ModelledArithmetic(PortableArithmetic):
             )
         sign, name = "s" if lhs.element.is_signed else "u", _sum_name(op)
         return self.intrinsic(f"{sign}{name}.sat", lhs, rhs)
-
-    def reinterpret(self, value: Term, element: ElementType) -> Term:
-        goal = Term("", element, value.lanes * value.element.bits // element.bits)
-        return self.body.term(element, goal.lanes, f"bitcast {value} to {goal.type}")
-
-    def _pick(self, value: Term, lanes: Sequence[int]) -> Term:
-        picks = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
-        return self.body.term(value.element, len(lanes), f"shufflevector {value}, {value}, {picks}")
 
 
 class HvxArithmetic(ModelledArithmetic):
@@ -88,9 +79,7 @@ class HvxArithmetic(ModelledArithmetic):
         return self.reinterpret(result, element)
 
     def _hvx(self, name: str, *operands: Term) -> Term:
-        arguments = [(each.type, each.text) for each in operands]
-        call = self.body.call(f"<{WORDS} x i32>", f"llvm.hexagon.V6.{name}.128B", *arguments)
-        return self.body.term(I32, WORDS, call)
+        return self.call_like(Term("", I32, WORDS), f"llvm.hexagon.V6.{name}.128B", *operands)
 
 
 def _sum_name(op: Saturating) -> str:

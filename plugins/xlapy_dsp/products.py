@@ -39,7 +39,7 @@ _COPY_BYTES = 8
 _MAX_UNROLLED_TAPS = 9
 
 
-def recognise_byte_product(node: Node, build: Builder) -> Value | None:
+def recognise_int8_product(node: Node, build: Builder) -> Value | None:
     """A product of bytes, however they were widened, sums in i32. Narrower sums wrap the same."""
     if not isinstance(node.op, ops.DotGeneral | ops.Convolution) or is_byte_product(node):
         return None
@@ -97,15 +97,12 @@ def _choose_tiles(product: Contraction, tcm_bytes: int) -> _Tiles | None:
 
 
 def schedule_product(kernel: Kernel, operands: Sequence[Memory], tcm_bytes: int) -> Routine | None:
-    """None if the kernel is no product of bytes, or one vector of columns is too deep to stage."""
+    """None if the kernel is no int8 dot product, or one vector of columns is too deep to stage."""
     product = find_contraction(kernel, needs_rows=False)
     if product is None or product.total.element != I32:
         return None
-    lhs, rhs, tiles = (
-        _bytes_of(product.lhs),
-        _bytes_of(product.rhs),
-        _choose_tiles(product, tcm_bytes),
-    )
+    lhs, rhs = _bytes_of(product.lhs), _bytes_of(product.rhs)
+    tiles = _choose_tiles(product, tcm_bytes)
     if lhs is None or rhs is None or tiles is None:
         return None
     return _Product(kernel, evolve(product, lhs=lhs, rhs=rhs), operands, tiles).schedule()

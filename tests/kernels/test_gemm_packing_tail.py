@@ -7,7 +7,7 @@ from xlapy.ir import F32, ops
 
 @pytest.mark.parametrize("vector_bits", [128, 256, 512])
 @pytest.mark.parametrize("run", [5, 21])
-def test_a_turned_factor_is_packed_to_a_depth_that_ends_inside_a_vector(vector_bits, run):
+def test_a_transposed_factor_is_packed_to_a_depth_that_ends_inside_a_vector(vector_bits, run):
     random = np.random.default_rng(0)
     lhs = random.integers(9, size=(3, 20, run)).astype(np.float32)
     rhs = random.integers(9, size=(40, 3, run)).astype(np.float32)

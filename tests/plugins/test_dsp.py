@@ -149,12 +149,12 @@ WIDTHS = list(itertools.product((I8, U8, I16, U16, I32, U32), (I8, I16, I32)))
 
 @pytest.mark.parametrize("backend", DSP_MODES)
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_byte_products(name, backend):
+def test_int8_products(name, backend):
     check(PRODUCTS[name], backend)
 
 
 @pytest.mark.parametrize("name", sample(PRODUCTS, 4))
-def test_byte_products_use_vrmpy(name):
+def test_int8_products_use_vrmpy(name):
     assert "vrmpy" in listing(PRODUCTS[name])
 
 

@@ -218,7 +218,7 @@ def _residual_block(b, x, skip):
 case("residual_block", (2, 3, 5, 6), (2, 260, 5, 6))(_residual_block)
 
 
-def _byte_product(b, op, x, *shape):
+def _int8_product(b, op, x, *shape):
     """With every byte value, so that a saturating or wrongly signed instruction shows."""
     weights = b.constant(np.random.default_rng(1).integers(-128, 128, shape), I8)
     return b.add(b.apply(op, b.multiply(x, 43), weights), 1)
@@ -228,10 +228,10 @@ for element, (m, k, n) in itertools.product(
     (I8, U8), [(1, 64, 70), (29, 131, 200), (7, 8, 5), (9, 8400, 64)]
 ):
     case(f"bytes{m}x{k}x{n}{element}", (m, k), element=element)(
-        lambda b, x, k=k, n=n: _byte_product(b, ops.DotGeneral((), (), (1,), (0,), I32), x, k, n)
+        lambda b, x, k=k, n=n: _int8_product(b, ops.DotGeneral((), (), (1,), (0,), I32), x, k, n)
     )
 for depth, groups in [(3, 1), (32, 1), (40, 40)]:
     op = ops.Convolution((2, 1), (1, 1), (1, 1), (1, 1), (1, 1), (0, 0), *_NCHW, groups, 1, I32)
     case(f"bytes_convolution{depth}", (2, depth, 9, 8), element=I8)(
-        lambda b, x, op=op: _byte_product(b, op, x, 40, x.shape[1] // op.feature_group_count, 3, 3)
+        lambda b, x, op=op: _int8_product(b, op, x, 40, x.shape[1] // op.feature_group_count, 3, 3)
     )

@@ -54,8 +54,8 @@ def _memory_text(program: Program) -> str:
     if rows:
         titles = ("buffer", "type", ">offset", ">bytes", ">first step", ">last step", "key")
         lines += ["", *format_table(titles, [(*row, symbol(n)) for n, row in enumerate(rows)])]
-        tenancies = [Tenancy(row[0], *row[2:]) for row in rows]
-        lines += ["", *draw_memory(tenancies, program.arena.size).splitlines()]
+        live_ranges = [Tenancy(row[0], *row[2:]) for row in rows]
+        lines += ["", *draw_memory(live_ranges, program.arena.size).splitlines()]
     return "\n".join([*lines, ""])
 
 

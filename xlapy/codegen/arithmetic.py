@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
-from xlapy.codegen.text import Body, Term, constant
+from xlapy.codegen.text import Body, Term, constant, shuffle
 from xlapy.errors import UnsupportedError
 from xlapy.ir import (
     BOOL,
@@ -158,18 +159,33 @@ class Arithmetic:
         recipe = _recipe(op, tuple(each.element for each in operands))
         if recipe is None:
             raise UnsupportedError(f"no code is known for {op.name} on {operands[0].element}")
+        return self.inline(recipe, operands)
+
+    def inline(self, function: Function, operands: Sequence[Term]) -> Term:
+        """Emit a scalar function of the graph IR on every lane."""
         lanes = operands[0].lanes
         return trace_scalar_function(
-            recipe, operands, lambda x: constant(x, element_type(x.dtype), lanes), self.calculate
+            function, operands, lambda x: constant(x, element_type(x.dtype), lanes), self.calculate
         )[0]
 
     def binary(self, instruction: str, lhs: Term, rhs: Term) -> Term:
         return self.body.term(lhs.element, lhs.lanes, f"{instruction} {lhs}, {rhs.text}")
 
     def intrinsic(self, name: str, first: Term, *rest: Term) -> Term:
-        arguments = [(each.type, each.text) for each in (first, *rest)]
-        call = self.body.call(first.type, f"llvm.{name}.{first.suffix}", *arguments)
-        return self.body.term(first.element, first.lanes, call)
+        return self.call_like(first, f"llvm.{name}.{first.suffix}", first, *rest)
+
+    def call_like(self, model: Term, name: str, *operands: Term) -> Term:
+        """Call the intrinsic with this full name, whose result has the type of `model`."""
+        call = self.body.call(model.type, name, *[(each.type, each.text) for each in operands])
+        return self.body.term(model.element, model.lanes, call)
+
+    def reinterpret(self, value: Term, element: ElementType) -> Term:
+        """The same bits, as more or fewer lanes of another type."""
+        goal = Term("", element, value.lanes * value.element.bits // element.bits)
+        return self.body.term(element, goal.lanes, f"bitcast {value} to {goal.type}")
+
+    def pick_lanes(self, vector: Term, lanes: Sequence[int]) -> Term:
+        return self.body.term(vector.element, len(lanes), shuffle(vector, vector, lanes))
 
     def select(self, condition: Term, yes: Term, no: Term) -> Term:
         return self.body.term(yes.element, yes.lanes, f"select {condition}, {yes}, {no}")

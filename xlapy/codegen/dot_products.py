@@ -1,4 +1,4 @@
-"""The 8-bit dot-product instructions of x86 and ARM, and an exact stand-in for other targets."""
+"""The int8 dot-product instructions of x86 and ARM, and an exact stand-in for other targets."""
 
 from __future__ import annotations
 
@@ -60,15 +60,10 @@ class DotProductArithmetic(Arithmetic):
         self._products[product.text] = instruction, lhs, rhs
         return product
 
-    def _as(self, element: ElementType, value: Term) -> Term:
-        result = Term("", element, value.lanes * value.element.bits // element.bits)
-        return self.body.term(element, result.lanes, f"bitcast {value} to {result.type}")
-
     def _accumulate(self, total: Term, instruction: str, lhs: Term, rhs: Term) -> Term:
         # x86's intrinsic took words before LLVM 22, which still reads that form.
-        factors = (lhs, rhs) if ".x86." in instruction else (self._as(I8, lhs), self._as(I8, rhs))
-        arguments = [(each.type, each.text) for each in (total, *factors)]
-        return self.body.term(I32, total.lanes, self.body.call(total.type, instruction, *arguments))
+        factors = (x if ".x86." in instruction else self.reinterpret(x, I8) for x in (lhs, rhs))
+        return self.call_like(total, instruction, total, *factors)
 
     def _widened(self, lhs: Term, rhs: Term, lhs_signed: bool) -> Term:
         """Even and odd bytes as 16-bit numbers, multiplied and summed in pairs."""
@@ -76,7 +71,7 @@ class DotProductArithmetic(Arithmetic):
         for even in (True, False):
             factors = []
             for value, signed in ((lhs, lhs_signed), (rhs, True)):
-                halves = self._as(I16, value)
+                halves = self.reinterpret(value, I16)
                 eight = constant(8, I16, halves.lanes)
                 halves = self.binary("shl", halves, eight) if even else halves
                 factors.append(self.binary("ashr" if signed else "lshr", halves, eight))
@@ -86,17 +81,7 @@ class DotProductArithmetic(Arithmetic):
     def _pair_sums(self, lhs: Term, rhs: Term) -> Term:
         lanes = lhs.lanes // 2
         if instruction := _pair_sum_instruction(self._target, lanes):
-            arguments = [(each.type, each.text) for each in (lhs, rhs)]
-            call = self.body.call(f"<{lanes} x i32>", instruction, *arguments)
-            return self.body.term(I32, lanes, call)
+            return self.call_like(Term("", I32, lanes), instruction, lhs, rhs)
         products = self.binary("mul", self.convert(lhs, I32), self.convert(rhs, I32))
-        return self.binary("add", *[self._every_other(products, first) for first in (0, 1)])
-
-    def _every_other(self, vector: Term, first: int) -> Term:
-        lanes = vector.lanes // 2
-        if lanes == 1:
-            return self.body.term(I32, 1, f"extractelement {vector}, i32 {first}")
-        picks = ", ".join(f"i32 {pick}" for pick in range(first, vector.lanes, 2))
-        return self.body.term(
-            I32, lanes, f"shufflevector {vector}, {vector}, <{lanes} x i32> <{picks}>"
-        )
+        evens, odds = (self.pick_lanes(products, range(first, lhs.lanes, 2)) for first in (0, 1))
+        return self.binary("add", evens, odds)

@@ -128,8 +128,8 @@ def _define(name: str, routine: Routine, arithmetic: Arithmetic) -> str:
     for memory, offset in offsets.items():
         pointers[memory] = Pointer(body.assign(f"getelementptr i8, ptr %shared, i64 {offset}"))
     block, thread = Term("%block", I32), Term("%thread", I32)
-    habits = Habits(hidden_masks=Habits.of(host_target()).hidden_masks)
-    render_routine(routine, arithmetic, pointers, block, thread, suspend, habits)
+    quirks = Habits(hidden_masks=Habits.of(host_target()).hidden_masks)
+    render_routine(routine, arithmetic, pointers, block, thread, suspend, quirks)
     if waits:
         suspend(final="true")
         body.line("unreachable")

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from xlapy.codegen.arithmetic import Arithmetic
 from xlapy.codegen.induction import Induction
 from xlapy.codegen.target import Habits
-from xlapy.codegen.text import Body, Term, constant, scalar_type, vector_type
+from xlapy.codegen.text import Body, Term, constant, scalar_type, shuffle, vector_type
 from xlapy.ir import BOOL, I32, I64, U8, ElementType
 from xlapy.kernels import routine as loops
 from xlapy.kernels.routine import Address, Memory, Register, Routine, Statement, Variable
@@ -61,10 +61,10 @@ class _Renderer:
         arithmetic: Arithmetic,
         pointers: Mapping[Memory, Pointer],
         barrier: Callable[[], None] | None,
-        habits: Habits,
+        quirks: Habits,
         task: Term,
     ) -> None:
-        self.habits, self.task = habits, task
+        self.quirks, self.task = quirks, task
         #: Of the innermost open loop.
         self.induction: Induction | None = None
         self.arithmetic, self.pointers, self.barrier = arithmetic, pointers, barrier
@@ -117,16 +117,13 @@ class _Renderer:
 
     def _shuffle(self, statement: loops.Shuffle) -> Term:
         first, second = self.term(statement.sources[0]), self.term(statement.sources[-1])
-        element, lanes = first.element, len(statement.picks)
-        if lanes == 1:
-            return self.body.term(element, 1, f"extractelement {first}, i32 {statement.picks[0]}")
-        sources = f"{first}, {second}"
+        sources: tuple[Term | str, Term | str] = first, second
         if first.lanes == 1:
             single = f"<1 x {first.type}>"
             lifted = self.body.assign(f"insertelement {single} poison, {first}, i32 0")
-            sources = f"{single} {lifted}, {single} poison"
-        picks = ", ".join(f"i32 {pick}" for pick in statement.picks)
-        return self.body.term(element, lanes, f"shufflevector {sources}, <{lanes} x i32> <{picks}>")
+            sources = f"{single} {lifted}", f"{single} poison"
+        picks = statement.picks
+        return self.body.term(first.element, len(picks), shuffle(*sources, picks))
 
     # Memory
 
@@ -152,7 +149,7 @@ class _Renderer:
     ) -> tuple[str, list[tuple[str, str]]]:
         """The intrinsic for an access that is not plain, and its pointer, alignment and mask."""
         mask = self.term(address.mask) if address.mask else constant(True, BOOL, data.lanes)
-        if address.mask and self.habits.hidden_masks:
+        if address.mask and self.quirks.hidden_masks:
             never = self.arithmetic.test("slt", self.task, constant(0, self.task.element))
             nowhere = self.arithmetic.select(
                 never, *(constant(x, BOOL, data.lanes) for x in (1, 0))
@@ -192,7 +189,7 @@ class _Renderer:
 
         if self._is_plain(address):
             loaded = choose(self.term(address.mask), None) if address.mask else plain()
-        elif self.habits.slow_masked_loads and (full := self._is_full(address)):
+        elif self.quirks.slow_masked_loads and (full := self._is_full(address)):
             loaded = choose(full, masked)
         else:
             loaded = masked()
@@ -213,7 +210,7 @@ class _Renderer:
             self._either(self.term(address.mask), plain, None)
         elif self._is_plain(address):
             plain()
-        elif self.habits.slow_masked_stores and (full := self._is_full(address)):
+        elif self.quirks.slow_masked_stores and (full := self._is_full(address)):
             self._either(full, plain, masked)
         else:
             masked()
@@ -281,7 +278,7 @@ class _Renderer:
         start, stop = self.term(loop.start), self.term(loop.stop)
         line_before, outer = len(body.lines), self.induction
         induction = self.induction = (
-            Induction(loop, body) if self.habits.scaled_addressing else None
+            Induction(loop, body) if self.quirks.scaled_addressing else None
         )
         certain = start.known is not None and stop.known is not None and loop.trips > 0
         if certain:
@@ -307,7 +304,7 @@ class _Renderer:
         if len(body.lines) - first_line > _MAX_PIPELINED_LINES:
             body.define("!900", _NO_PIPELINING)
             hint = ", !llvm.loop !900"
-        if self.habits.weighted_loops:
+        if self.quirks.weighted_loops:
             repeats = min(max(loop.trips - 1, 1), _MAX_WEIGHT)
             hint += f', !prof !{{!"branch_weights", i32 {repeats}, i32 1}}'
         body.line(f"br {again}, label %{head}, label %{end}{hint}")

@@ -24,7 +24,7 @@ class Target:
 
 @frozen
 class Habits:
-    """How to spell loops and accesses so that a target's code generator does its best."""
+    """A target's quirks: how to spell loops and accesses so that LLVM does its best for it."""
 
     #: Accesses take a base and a scaled index.
     scaled_addressing: bool = False

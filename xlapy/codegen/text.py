@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,14 @@ def constant(value: Array | float, element: ElementType, lanes: int = 1) -> Term
     if lanes > 1:
         text = f"splat ({scalar_type(element)} {text})"
     return Term(text, element, lanes, array)
+
+
+def shuffle(first: Term | str, second: Term | str, picks: Sequence[int]) -> str:
+    """The instruction that picks lanes from two vectors laid end to end."""
+    if len(picks) == 1:
+        return f"extractelement {first}, i32 {picks[0]}"
+    numbers = ", ".join(f"i32 {pick}" for pick in picks)
+    return f"shufflevector {first}, {second}, <{len(picks)} x i32> <{numbers}>"
 
 
 class Body:

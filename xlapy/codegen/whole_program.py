@@ -78,7 +78,7 @@ class RenderedProgram:
     probed: Sequence[str] = ()
     #: The local memory of one thread, in bytes.
     workspace_size: int = 0
-    #: What was not handed over, as a module. It links with those, and with `RUN_STEPS_MODULE`.
+    #: The module to link with those that `hand_over` received, and with `RUN_STEPS_MODULE`.
     rest: str = ""
 
 
@@ -92,7 +92,7 @@ def render_program(
     hand_over: Callable[[str], None] | None = None,
     habits: Habits | None = None,
 ) -> RenderedProgram:
-    """An empty `table` brings another schedule.
+    """To use a schedule other than `schedule_vectors`, pass a new `table` made with it.
 
     With `separate_workspace`, local memories lie in one more buffer, passed after the scratch.
     With `probes`, `buffers` ends with a `void probe(i64 number)`, which is called just before and
@@ -104,18 +104,16 @@ def render_program(
     routines = _Routines(arithmetic, habits or Habits.of(target), hand_over)
     entry = _Entry(program, table, routines, separate_workspace, probes)
     entry.block(program.body)
-    workspace = _round_up(max((r.local_offsets()[1] for r in table.routines.values()), default=0))
+    workspace = max((each.local_offsets()[1] for each in table.routines.values()), default=0)
+    workspace += -workspace % _ALIGNMENT
     main = entry.definition(workspace)
     run_steps = [_RUN_STEPS] if entry.tables else []
     whole = routines.module("internal", [*routines.functions.values(), *run_steps], *main)
     rest = routines.rest(_RUN_STEPS_DECLARATION, *main)
-    extra = _ALIGNMENT + workspace * target.machine.threads if workspace else 0
-    extra = 0 if separate_workspace else extra
-    return RenderedProgram(whole, program.arena.size + extra, entry.probed, workspace, rest)
-
-
-def _round_up(size: int) -> int:
-    return size + -size % _ALIGNMENT
+    scratch_size = program.arena.size
+    if workspace and not separate_workspace:
+        scratch_size += _ALIGNMENT + workspace * target.machine.threads
+    return RenderedProgram(whole, scratch_size, entry.probed, workspace, rest)
 
 
 def _address(body: Body, buffer: str, offset: str) -> str:
@@ -125,7 +123,7 @@ def _address(body: Body, buffer: str, offset: str) -> str:
     )
 
 
-def _define(name: str, routine: Routine, arithmetic: Arithmetic, habits: Habits) -> str:
+def _define(name: str, routine: Routine, arithmetic: Arithmetic, quirks: Habits) -> str:
     """`slots` holds a buffer's number and a byte offset for each operand that it uses."""
     body, pointers = arithmetic.body, {}
     for number, memory in enumerate(routine.operands[n] for n in routine.used_operands()):
@@ -136,7 +134,7 @@ def _define(name: str, routine: Routine, arithmetic: Arithmetic, habits: Habits)
         pointers[memory] = Pointer(_address(body, *slot))
     for memory, offset in routine.local_offsets()[0].items():
         pointers[memory] = Pointer(body.assign(f"getelementptr i8, ptr %workspace, i64 {offset}"))
-    render_routine(routine, arithmetic, pointers, Term("%task", I64), habits=habits)
+    render_routine(routine, arithmetic, pointers, Term("%task", I64), habits=quirks)
     parameters = "ptr %buffers, ptr %slots, i64 %task, ptr %workspace"
     header = f'void @{name}({parameters}) nounwind "no-builtins"'
     return f"{header} {{\n{body}\n  ret void\n}}\n"
@@ -147,7 +145,7 @@ class _Routines:
     """The text of each routine's function, from its return type on."""
 
     arithmetic: Callable[[Body], Arithmetic]
-    habits: Habits
+    quirks: Habits
     hand_over: Callable[[str], None] | None
     declarations: dict[str, str] = field(factory=dict)
     functions: dict[str, str] = field(factory=dict)
@@ -158,7 +156,7 @@ class _Routines:
         if name in self.functions:
             return
         body = Body(self.declarations)
-        text = _define(name, routine, self.arithmetic(body), self.habits)
+        text = _define(name, routine, self.arithmetic(body), self.quirks)
         self.functions[name] = self.kept[name] = text
         self.kept_lines += len(body.lines)
         if self.hand_over and self.kept_lines >= _MIN_MODULE_LINES:
@@ -189,9 +187,9 @@ class _Entry:
         passed = (*program.inputs, *program.outputs, *program.constants)
         self.slots: list[int] = []
         self.tables: list[str] = []
-        home, start = (
-            (len(passed) + 1, 0) if separate_workspace else (len(passed), program.arena.size)
-        )
+        # The workspace is a buffer of its own, or else follows the arena in the scratch.
+        home = len(passed) + 1 if separate_workspace else len(passed)
+        start = 0 if separate_workspace else program.arena.size
         end = _address(self.body, str(home), str(start + _ALIGNMENT - 1))
         excess = self.body.assign(
             f"and i64 {self.body.assign(f'ptrtoint ptr {end} to i64')}, {_ALIGNMENT - 1}"

@@ -13,7 +13,7 @@ _SYMBOLS = string.ascii_uppercase + string.ascii_lowercase
 
 @frozen
 class Tenancy:
-    """`size` bytes at `offset`, from step `first` to step `last`, both included."""
+    """A live range: `size` bytes at `offset`, from step `first` to step `last`, both included."""
 
     name: str
     offset: int
@@ -23,7 +23,7 @@ class Tenancy:
 
 
 def symbol(number: int) -> str:
-    """The letter that `draw_memory` gives to the tenancy with this number."""
+    """The letter that `draw_memory` gives to the live range with this number."""
     return _SYMBOLS[number % len(_SYMBOLS)]
 
 

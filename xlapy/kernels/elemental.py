@@ -85,7 +85,7 @@ class Elements:
         self._known: dict[tuple[Value, Position], Expr] = {}
 
     def at(self, value: Value, position: Position) -> Expr:
-        return self.run(_ask(value, position))
+        return self._answer((value, position))
 
     def run(self, recipe: Recipe[T]) -> T:
         try:
@@ -145,10 +145,6 @@ class Elements:
             case ops.Reduce() | ops.ReduceWindow():
                 return (yield from fold(op, operands, at, guard))[value.index]
         return (yield _place(operands[0], _moved(op, operands[0].shape, at), guard))
-
-
-def _ask(value: Value, position: Position) -> Recipe[Expr]:
-    return (yield value, position)
 
 
 def _each(values: Sequence[Value], position: Position) -> Recipe[tuple[Expr, ...]]:

@@ -1,10 +1,10 @@
 """Graph to graph: optimisation, lowering toward what a backend supports, and fusion."""
 
-from xlapy.passes.byte_products import fit_byte_products, is_byte_product
 from xlapy.passes.collectives import lower_collectives
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.fusion import fuse
 from xlapy.passes.inlining import inline_calls
+from xlapy.passes.int8_dot import fit_byte_products, is_byte_product
 from xlapy.passes.layout import channels_last
 from xlapy.passes.lifting import lift_constants
 from xlapy.passes.lowering.driver import Lowerings, Supports, expand, lower

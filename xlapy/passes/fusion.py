@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Builder, Function, Node, Value, ops
-from xlapy.passes.byte_products import is_byte_product
+from xlapy.passes.int8_dot import is_byte_product
 
 #: Bounds the size of one kernel's code, and the cost of copying cheap nodes into many fusions.
 MAX_FUSED_NODES = 192

@@ -87,12 +87,12 @@ class _Layouts:
         elif order and isinstance(op, ops.Transpose):
             new, inverse = self.held[node.operands[0]][0], inverse_permutation(op.permutation)
             self.held[node.result] = (new, pick(inverse, order))
-        elif order and (turned := in_order(op, order)):
+        elif order and (transposed := in_order(op, order)):
             operands = [self.ordered(x, order) if x.shape else self.plain(x) for x in node.operands]
             if isinstance(inner, ops.Reduce):
                 kept = [axis for axis in order if axis not in inner.axes]
                 order = tuple(map(sorted(kept).index, kept))
-            self.emit(node, turned, operands, order)
+            self.emit(node, transposed, operands, order)
         else:
             self.emit(node, op, [self.plain(operand) for operand in node.operands], None)
 
@@ -103,12 +103,12 @@ class _Layouts:
         weights = self.ordered(node.operands[1], (*spatial, inputs, outputs))
         last = len(spatial) + 1
         axes = (0, last, *range(1, last))
-        turned = evolve(
+        transposed = evolve(
             op, input_axes=axes, output_axes=axes, kernel_axes=(last, last - 1, *range(last - 1))
         )
         batch, feature, *spatial = op.output_axes
         operands = image, weights, *map(self.plain, node.operands[2:])
-        self.emit(node, with_layout(node.op, turned), operands, (batch, *spatial, feature))
+        self.emit(node, with_layout(node.op, transposed), operands, (batch, *spatial, feature))
 
 
 def in_order(op: Op, order: Order) -> Op | None:

@@ -112,10 +112,10 @@ def _group_test(target: Target) -> Callable[[Node], bool]:
     def takes_group(node: Node) -> bool:
         build, rank = Builder(), node.operands[0].type.rank
         if layout and layout.relayout(node, build) is None and layout.image == "NHWC" and rank > 2:
-            # Between convolutions, an op such as a pool is turned channels-last too.
+            # Between convolutions, an op such as a pool is made channels-last too.
             order = (0, *range(2, rank), 1)
-            if turned := in_order(node.op, order):
-                build.apply(turned, *[build.transpose(each, order) for each in node.operands])
+            if transposed := in_order(node.op, order):
+                build.apply(transposed, *[build.transpose(each, order) for each in node.operands])
         forms = (each for each in (node, *build.nodes) if isinstance(each.op, ops.Quantized))
         return any(map(target.supports, forms))
 

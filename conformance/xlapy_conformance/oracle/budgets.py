@@ -70,7 +70,7 @@ class Rules:
     deviations: tuple[Deviation, ...] = ()
 
     def declared(self, kind: str, op: Op, element: ElementType) -> list[Deviation]:
-        # A type that is emulated inherits the habits of the type that it is computed in.
+        # A type that is emulated inherits the quirks of the type that it is computed in.
         related = {element, element.real, F32 if element == BF16 else element}
         return [
             deviation

@@ -22,11 +22,10 @@ from xlapy.ir import (
     Node,
     Op,
     TensorType,
-    element_type,
     integer_type,
     ops,
 )
-from xlapy.kernels.scalar import mark_fusible_products, trace_scalar_function
+from xlapy.kernels.scalar import mark_fusible_products
 from xlapy.passes import expand
 from xlapy.passes.lowering.scalar.term import terms
 
@@ -90,13 +89,6 @@ class PortableArithmetic(DotProductArithmetic):
             if recipe is not None:
                 return self.inline(recipe, operands)
         return super().calculate(op, *operands)
-
-    def inline(self, function: Function, operands: Sequence[Term]) -> Term:
-        """Emit a scalar function of the graph IR on every lane."""
-        lanes = operands[0].lanes
-        return trace_scalar_function(
-            function, operands, lambda x: constant(x, element_type(x.dtype), lanes), self.calculate
-        )[0]
 
     def select(self, condition: Term, yes: Term, no: Term) -> Term:
         if not (self._hides_selects and yes.element.is_float):

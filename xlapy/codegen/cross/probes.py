@@ -61,7 +61,7 @@ def _module() -> str:
     return "\n".join(parts)
 
 
-def _sum_of_byte_products(lanes: int, extension: str) -> str:
+def _int8_dot_product(lanes: int, extension: str) -> str:
     narrow, wide = f"<{lanes} x i8>", f"<{lanes} x i32>"
     lines = (
         f"%a = load {narrow}, ptr %p",
@@ -83,8 +83,8 @@ _PROBES = _probes()
 MODULE = _module()
 #: By architecture. ARM's instruction takes its left factor signed, and x86's unsigned.
 DOT_MODULES = {
-    "aarch64": _sum_of_byte_products(16, "sext"),
-    "x86_64": _sum_of_byte_products(64, "zext"),
+    "aarch64": _int8_dot_product(16, "sext"),
+    "x86_64": _int8_dot_product(64, "zext"),
 }
 #: The operations that `PortableArithmetic` has code of its own for.
 REPLACEABLE = frozenset(name for name in _PROBES if not name.startswith("fdiv"))

@@ -153,12 +153,12 @@ def _names_read(operation: Operation) -> set[str]:
 
 def _in_order(operations: Sequence[Operation]) -> tuple[Operation, ...]:
     """The format asks for sorted nodes, but graph editors often leave them unsorted."""
-    makers: dict[str, int] = {}
+    producers: dict[str, int] = {}
     for index, operation in enumerate(operations):
         for name in filter(None, operation.outputs):
-            if makers.setdefault(name, index) != index:
+            if producers.setdefault(name, index) != index:
                 raise XlapyError(f"the value {name!r} is the output of two nodes")
-    waits = [{makers[name] for name in _names_read(x) if name in makers} for x in operations]
+    waits = [{producers[name] for name in _names_read(x) if name in producers} for x in operations]
     users: list[list[int]] = [[] for _ in operations]
     for index, sources in enumerate(waits):
         for source in sources:

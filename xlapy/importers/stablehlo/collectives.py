@@ -96,8 +96,8 @@ def _broadcast(site: Site, first: Value, *others: Value) -> Converted:
     site.require(bool(op.replica_groups), "a dynamic root needs replica_groups")
     results = build.apply_all(op, *data)
     for root in range(1, max(map(len, op.replica_groups))):
-        turned = [group[root:] + group[:root] for group in op.replica_groups]
-        turn = ops.CollectiveBroadcast(replica_groups=turned, channel_id=op.channel_id)
+        rotated = [group[root:] + group[:root] for group in op.replica_groups]
+        turn = ops.CollectiveBroadcast(replica_groups=rotated, channel_id=op.channel_id)
         is_root = build.compare("EQ", build.convert(roots, I32), root)
         flags = [
             build.reshape(build.slice_axis(is_root, 0, k, k + 1), ()) for k in range(len(data))

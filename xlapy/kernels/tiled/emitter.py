@@ -10,6 +10,7 @@ from attrs import evolve
 from xlapy.errors import UnsupportedError
 from xlapy.instructions import Repeat, Steps, overlap
 from xlapy.ir import Op, ops
+from xlapy.kernels.contraction import Contraction
 from xlapy.kernels.index import Atom, Axis, Bound, Guard, Index
 from xlapy.kernels.kernel import (
     Apply,
@@ -34,14 +35,13 @@ from xlapy.kernels.tiled.access import (
     shape_of,
     strides_of,
 )
-from xlapy.kernels.tiled.product import MatrixProduct
 from xlapy.kernels.tiled.sizes import Tiling
 from xlapy.kernels.tiled.values import Level, Tile, Value, splat
 
 
 class TileEmitter:
     def __init__(
-        self, offsets: Mapping[Expr, Index], product: MatrixProduct | None, tiling: Tiling
+        self, offsets: Mapping[Expr, Index], product: Contraction | None, tiling: Tiling
     ) -> None:
         self._offsets, self._product, self._tiling = offsets, product, tiling
         self._counters: dict[Axis, Axis] = {}
@@ -171,10 +171,10 @@ class TileEmitter:
             inner.start(Fold(shape, target, reduction.combiner, shape_of(folded), source))
         return total
 
-    def _multiply(self, product: MatrixProduct, level: Level) -> Tile:
+    def _multiply(self, product: Contraction, level: Level) -> Tile:
         groups = (product.batch, product.rows, product.columns, product.depth)
-        batch, rows, columns, depth = dims = [self._dims_of(each) for each in groups]
-        with self._loops(level, product.depth) as inner:
+        batch, rows, columns, depth = dims = [self._dims_of(each.axes) for each in groups]
+        with self._loops(level, product.depth.axes) as inner:
             lhs = self._tile(product.lhs, inner).over(batch + rows + depth)
             rhs = self._tile(product.rhs, inner).over(batch + columns + depth)
             b, m, n, k = map(shape_of, dims)

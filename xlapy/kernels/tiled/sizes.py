@@ -9,12 +9,12 @@ from typing import TypeAlias
 
 from attrs import frozen
 
+from xlapy.kernels.contraction import Contraction
 from xlapy.kernels.index import Axis, Index
 from xlapy.kernels.kernel import Expr, Kernel, Literal, Read, Reduced, Write, walk
 from xlapy.kernels.space import ceil_div
 from xlapy.kernels.tile_work import TileMachine
 from xlapy.kernels.tiled.access import divided_axes, sliding_pairs
-from xlapy.kernels.tiled.product import MatrixProduct
 
 _BEAM = 10
 #: Smaller tiles mean more instructions, so they must promise at least this gain.
@@ -70,7 +70,7 @@ class TileSearch:
         self,
         kernel: Kernel,
         offsets: Mapping[Expr, Index],
-        product: MatrixProduct | None,
+        product: Contraction | None,
         machine: TileMachine,
     ) -> None:
         self._kernel, self._machine, self._product = kernel, machine, product
@@ -81,6 +81,8 @@ class TileSearch:
             blocks[axis].add(block)
         self._ladders = [_ladder(axis.extent, blocks[axis], machine.array) for axis in self.axes]
         self._transfers = list(dict.fromkeys(map(self._transfer, offsets, offsets.values())))
+        spans = (product.batch, product.rows, product.columns, product.depth) if product else ()
+        self._product_axes = [self._numbered(span.axes) for span in spans]
         in_unit = (
             set(walk([product.total])) - set(walk([product.lhs, product.rhs])) if product else ()
         )
@@ -169,8 +171,7 @@ class TileSearch:
             vector, first_tile = vector + place.trips(counts) * cycles, first_tile + cycles
             footprint += _WORD * elements * min(count - 1 or 1, _LIVE_TEMPORARIES)
         if product := self._product:
-            groups = (product.batch, product.rows, product.columns, product.depth)
-            b, m, n, k = (math.prod([sizes[self._numbers[x]] for x in each]) for each in groups)
+            b, m, n, k = (math.prod([sizes[axis] for axis in each]) for each in self._product_axes)
             side, rate = machine.array, machine.products[product.lhs.element][1]
             # Each square of the right factor meets all the rows, or waits for the next to load.
             squares, fill_and_drain = b * ceil_div(k, side) * ceil_div(n, side), 2 * side

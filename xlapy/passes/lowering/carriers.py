@@ -155,4 +155,5 @@ def _paired(comparator: Function, carrier: Carrier) -> Function:
         sides = [carrier.gather(build, parts[side::2], models) for side in (0, 1)]
         return build.inline(comparator, *[value for pair in zip(*sides) for value in pair])
 
-    return Builder.trace([x.type for x in carrier.spread(Builder(), models) for _ in "ab"], body)
+    parts = carrier.spread(Builder(), models)
+    return Builder.trace([part.type for part in parts for _side in range(2)], body)

@@ -168,8 +168,8 @@ def atan2(a: Term, b: Term, c: Term, d: Term) -> Pair:
     size = _larger(_larger(a, b), _larger(c, d))
     scale = _rescaling(size, size)
     a, b, c, d = a * scale, b * scale, c * scale, d * scale
-    turned = c - b, d + a
-    real, imag = log(*divide(*turned, *sqrt(*multiply(*turned, c + b, d - a))))
+    x_plus_iy = c - b, d + a
+    real, imag = log(*divide(*x_plus_iy, *sqrt(*multiply(*x_plus_iy, c + b, d - a))))
     # Near zero that takes the logarithm of a rounded 1, while atan(y / x) keeps its digits.
     across, along = divide(a, b, c, d)
     small_real, small_imag = atanh(-along, across)

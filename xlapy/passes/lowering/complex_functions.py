@@ -12,7 +12,7 @@ from xlapy.passes.lowering.scalar.term import Term, terms
 from xlapy.passes.rewrite import Rule
 
 
-def _turned(function: Callable[[Term, Term], Pair]) -> Callable[[Term, Term], Pair]:
+def _rotated(function: Callable[[Term, Term], Pair]) -> Callable[[Term, Term], Pair]:
     """`-i * function(i * z)`, which trades a circular function for its hyperbolic twin."""
 
     def twin(x: Term, y: Term) -> Pair:
@@ -39,13 +39,13 @@ _FORMULAS: dict[type[Op], Callable[..., tuple[Term, ...]]] = {
     ops.Sinh: formulas.sinh,
     ops.Cosh: formulas.cosh,
     ops.Tanh: formulas.tanh,
-    ops.Sine: _turned(formulas.sinh),
+    ops.Sine: _rotated(formulas.sinh),
     ops.Cosine: lambda x, y: formulas.cosh(-y, x),
-    ops.Tan: _turned(formulas.tanh),
+    ops.Tan: _rotated(formulas.tanh),
     ops.Asin: formulas.asin,
     ops.Acos: formulas.acos,
-    ops.Atan: _turned(formulas.atanh),
-    ops.Asinh: _turned(formulas.asin),
+    ops.Atan: _rotated(formulas.atanh),
+    ops.Asinh: _rotated(formulas.asin),
     ops.Acosh: formulas.acosh,
     ops.Atanh: formulas.atanh,
 }
