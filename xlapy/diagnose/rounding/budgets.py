@@ -91,7 +91,7 @@ class Rules:
         return np.minimum(count, margin(element) * typical_growth(count, element))
 
     def declared(self, kind: str, op: Op, element: ElementType) -> list[Deviation]:
-        # A type that is emulated inherits the habits of the type that it is computed in.
+        # A type that is emulated inherits the quirks of the type that it is computed in.
         related = {element, element.real, F32 if element == BF16 else element}
         return [
             deviation
