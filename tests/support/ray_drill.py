@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.serving import adder, eventually, publish, serve_command
-from xlapy.serving.cluster import APPLICATION, local_cluster
+from xlapy.serving.cluster import APPLICATION
+from xlapy.serving.ray_internals import local_cluster
 
 CLIENTS = 4
 

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
-from llvmlite.binding import ffi
 
+from xlapy.codegen.llvm_internals import emit_object, llvm_lock
 from xlapy.codegen.target import Target, host_target
 from xlapy.errors import UnsupportedError
 
 _library_numbers = itertools.count()
-_link_lock = threading.Lock()
 
 
 def _new_machine(triple: str, cpu: str, features: str) -> Any:
@@ -58,10 +55,6 @@ def compile_object(ir: str, target: Target, *, coroutines: bool = False) -> byte
 def prepare_object(ir: str, target: Target) -> Callable[[], bytes]:
     """`compile_object` in two steps, of which the second may run on several threads at once."""
     _, module = _prepare(ir, target, coroutines=False)
-    # llvmlite puts one lock round all its calls. This one needs none: the module has a context of
-    # its own, and no other thread has the machine.
-    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
-    emit = getattr(locked, "_cfn", locked)
     key = target.triple, target.cpu, target.features
 
     def finish() -> bytes:
@@ -69,13 +62,8 @@ def prepare_object(ir: str, target: Target) -> Callable[[], bytes]:
             machine = _idle_machines(*key).pop()
         except IndexError:
             machine = _new_machine(*key)
-        with ffi.OutputString() as problem:
-            if not (buffer := emit(machine, module, 1, problem)):
-                raise RuntimeError(str(problem))
+        code = emit_object(machine, module)
         _idle_machines(*key).append(machine)
-        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
-        code = ctypes.string_at(start, size)
-        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
         return code
 
     return finish
@@ -103,7 +91,7 @@ class LoadedObject:
             library.add_object_img(each)
         for name in exports:
             library.export_symbol(name)
-        with _link_lock:
+        with llvm_lock:
             self._tracker = library.link(_jit(), f"xlapy{next(_library_numbers)}")
 
     def address(self, name: str) -> int:

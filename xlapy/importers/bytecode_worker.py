@@ -6,6 +6,8 @@ import contextlib
 import os
 from collections.abc import Callable
 
+from xlapy_jax.internals import register_dialects
+
 
 def load_quant_dialect(context: object) -> None:
     """jaxlib has no call that registers it, but reading any portable artifact loads it."""
@@ -17,11 +19,10 @@ def load_quant_dialect(context: object) -> None:
 
 def decode(data: bytes) -> bytes:
     from jaxlib.mlir import ir
-    from jaxlib.mlir._mlir_libs import _jax_mlir_ext
     from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 
     registry = ir.DialectRegistry()
-    _jax_mlir_ext.register_dialects(registry)
+    register_dialects(registry)
     with ir.Context() as context:
         context.enable_multithreading(False)
         context.append_dialect_registry(registry)

@@ -8,7 +8,7 @@ from typing import Any
 from xlapy.errors import UnsupportedError
 
 try:
-    from jaxlib import xla_client
+    import jaxlib  # noqa: F401
 except ImportError as error:
     raise UnsupportedError("the JAX bridge needs an extra: pip install 'xlapy[jax]'") from error
 
@@ -18,6 +18,7 @@ from xlapy.pjrt.calls import api_capsule
 from xlapy.pjrt.client import Client
 from xlapy.pjrt.executable import FallbackWarning
 from xlapy.pjrt.native import keep_for_ever
+from xlapy_jax.internals import open_client
 
 __all__ = ["FallbackWarning", "make_client"]
 
@@ -26,9 +27,6 @@ def make_client(platform: str, backend: str | Backend) -> Any:
     """jaxlib's client for a backend. JAX must already know `platform` by name."""
     client = Client(platform, get_backend(backend))
     register_lowerings(platform)
-    if not xla_client.pjrt_plugin_loaded(platform):
-        xla_client.load_pjrt_plugin_with_c_api(platform, api_capsule())
-        xla_client.initialize_pjrt_plugin(platform)
-    opened = xla_client.make_c_api_client(platform, {"client": ctypes.addressof(client)}, None)
+    opened = open_client(platform, api_capsule, {"client": ctypes.addressof(client)})
     # Destroying it joins its compiling threads with the GIL held. After Ctrl-C, one still needs it.
     return keep_for_ever(opened)

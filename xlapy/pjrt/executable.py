@@ -9,8 +9,6 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from jaxlib import xla_client
-
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.ir import Tiling
 from xlapy.pjrt import callbacks
@@ -19,6 +17,7 @@ from xlapy.pjrt.handles import NO_DELETER, Answers, Handle, c_array, handle_list
 from xlapy.pjrt.program import JaxProgram, read_program
 from xlapy.runtime import DeviceArray, Report, compile, compile_parallel
 from xlapy.text.values import type_text
+from xlapy_jax.internals import device_assignment
 
 _log = logging.getLogger("xlapy.pjrt")
 _Run = Callable[[Sequence[Sequence[DeviceArray]]], Sequence[Sequence[DeviceArray]]]
@@ -33,7 +32,7 @@ class LoadedExecutable(Handle):
 
     def __init__(self, client: Client, bytecode: bytes, options: bytes) -> None:
         super().__init__(urgent=1)
-        assignment = xla_client.CompileOptions.ParseFromString(options).device_assignment
+        assignment = device_assignment(options)
         if assignment is None or assignment.replica_count() != 1:
             raise UnsupportedError("a program from JAX must name its devices, as one replica")
         serialized = assignment.serialize()

@@ -8,26 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import importlib
-import ipaddress
 import logging
 import os
-import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import IO, TYPE_CHECKING, Any
-from unittest import mock
 
 from attrs import evolve
 
 from xlapy.backend import get_backend
 from xlapy.backend.errors import describe_exception
-from xlapy.errors import XlapyError
+from xlapy.serving import ray_internals
 from xlapy.serving.options import ServerOptions
 from xlapy.serving.plugins import Plugins
-from xlapy.serving.ports import LOOPBACK, host_and_port, listen, reserved_ports
+from xlapy.serving.ports import host_and_port, listen
 from xlapy.serving.process import tune_process
+from xlapy.serving.ray_internals import import_extra
 from xlapy.serving.status import Code, ServingError, invalid, log
 
 if TYPE_CHECKING:
@@ -36,32 +32,6 @@ if TYPE_CHECKING:
 APPLICATION = "xlapy"
 _HEALTH_SECONDS = 2.0
 _PATH_FLAGS = ("model_config_file", "batching_parameters_file", "monitoring_config_file")
-_PRIVATE_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Whatever its name says, this keeps a cluster on loopback on any system.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # All of its processes share this machine, so being slow does not mean being dead.
-    "RAY_worker_register_timeout_seconds": "300",
-    "RAY_agent_register_timeout_ms": "300000",
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
-    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
-}
-_NODE = {
-    "num_cpus": 0,
-    "num_gpus": 0,
-    "node_ip_address": LOOPBACK,
-    "include_dashboard": False,
-    "dashboard_agent_listen_port": 0,
-    "no_monitor": True,
-}
-_UNUSED_PORTS = ("DASHBOARD_AGENT_LISTEN", "METRICS_AGENT", "METRICS_EXPORT")
-
-
-def _import(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise XlapyError("serving on Ray needs the ray extra: pip install 'xlapy[ray]'") from error
 
 
 def device_resource(backend: str) -> str:
@@ -69,64 +39,12 @@ def device_resource(backend: str) -> str:
     return f"xlapy_{get_backend(backend).name}"
 
 
-@contextlib.contextmanager
-def local_cluster(nodes: Sequence[Mapping[str, float]]) -> Iterator[Any]:
-    """A Ray cluster on loopback, with these resources on each node, that contacts nothing else.
-
-    It gives Ray's `Cluster`. Ray reads its settings on import, so that must not have happened.
-    """
-    with contextlib.ExitStack() as stack:
-        # A folder of its own, or it would replace the note of where `ray start` left a cluster.
-        folder = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
-        token = Path(folder, "token")
-        token.write_text(secrets.token_hex(32))
-        own = {"RAY_TMPDIR": folder, "RAY_AUTH_TOKEN_PATH": str(token)}
-        stack.enter_context(mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT | own))
-        if _import("ray._private.ray_constants").ENABLE_RAY_CLUSTER:
-            raise XlapyError("Ray was imported before, so a new cluster would not be on loopback")
-        # Even with the dashboard and usage reports off, this process asks the clouds' metadata
-        # services where it runs. Ray has no switch for that, and Serve does not need it.
-        node_class = _import("ray._private.node").Node
-        stack.enter_context(mock.patch.object(node_class, "start_api_server"))
-        start_raylet = _without_waiting_for_agents(node_class.start_raylet)
-        stack.enter_context(mock.patch.object(node_class, "start_raylet", start_raylet))
-        # This gives each node Ray's minimal agent, which starts sooner and looks for no GPUs.
-        stack.enter_context(mock.patch("ray._private.utils.get_dashboard_dependency_error"))
-        # A count of 0 keeps Ray from detecting that kind of accelerator.
-        names = _import("ray._private.accelerators").get_all_accelerator_resource_names()
-        absent = dict.fromkeys(names - {"GPU"}, 0)
-        cluster = _import("ray.cluster_utils").Cluster()
-        stack.callback(cluster.shutdown)
-        for resources, port in zip(nodes, stack.enter_context(reserved_ports(len(nodes)))):
-            try:
-                cluster.add_node(
-                    resources=absent | dict(resources), runtime_env_agent_port=port, **_NODE
-                )
-            except Exception as error:
-                raise XlapyError(f"Ray failed to start a node: {error}") from error
-        stack.callback(_import("ray").shutdown)  # A node cannot be removed from under a driver.
-        yield cluster
-
-
-def _without_waiting_for_agents(start_raylet: Callable[..., None]) -> Callable[..., None]:
-    """A node dies if an agent takes 15 s to name its ports, as it may on a loaded machine."""
-
-    def start(node: Any, *arguments: Any, **options: Any) -> None:
-        native = _import("ray._raylet")
-        for each in _UNUSED_PORTS:
-            name = getattr(native, f"{each}_PORT_NAME")
-            native.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
-        start_raylet(node, *arguments, **options)
-
-    return start
-
-
 class Replica:
     def __init__(self, options: ServerOptions, model: Path | None) -> None:
         from xlapy.serving.core import ServerCore
         from xlapy.serving.protocol.rest import RestApplication
 
-        _keep_to_loopback()
+        ray_internals.keep_replica_to_loopback()
         tune_process()
         ordinal, self._claim = _claim_device(options.backend)
         self._core = ServerCore(options, model, ordinal=ordinal)
@@ -135,23 +53,14 @@ class Replica:
     async def __call__(self, request: Any) -> Any:
         reply = await self._rest.answer(request.scope, request.receive)
         headers = {name.decode(): value.decode() for name, value in reply.headers}
-        return _import("starlette.responses").Response(reply.body, reply.status, headers)
-
-
-def _keep_to_loopback() -> None:
-    """A replica opens a port for Ray's own use on every interface, even on a loopback node."""
-    address = _import("ray.util").get_node_ip_address()
-    if ipaddress.ip_address(address).is_loopback:
-        module = _import("ray.serve._private.replica")
-        add_port = module.add_port_to_grpc_server
-        module.add_port_to_grpc_server = lambda server, _: add_port(server, f"{LOOPBACK}:0")
+        return import_extra("starlette.responses").Response(reply.body, reply.status, headers)
 
 
 def _claim_device(backend: str) -> tuple[int, IO[bytes] | None]:
     """Ray counts a node's devices but does not number them. A lock ends with its holder."""
-    ray = _import("ray")
+    ray = import_extra("ray")
     node = ray.get_runtime_context().get_node_id()
-    folder = Path(_import("ray._private.worker").global_worker.node.get_session_dir_path())
+    folder = ray_internals.session_folder()
     for ordinal in range(get_backend(backend).device_count()):
         claim = (folder / f"{device_resource(backend)}-{node}-{ordinal}.lock").open("wb")
         try:
@@ -168,7 +77,7 @@ def application(options: ServerOptions, model: Path | None = None, replicas: int
     """For `ray.serve.run`. Every node must have xlapy, and see the models at the same paths."""
     paths: dict[str, Any] = {name: _absolute(getattr(options, name)) for name in _PATH_FLAGS}
     options = evolve(options, model_base_path=_absolute(options.model_base_path), **paths)
-    deployment = _import("ray.serve").deployment(
+    deployment = import_extra("ray.serve").deployment(
         Replica,
         num_replicas=replicas,
         ray_actor_options={
@@ -216,7 +125,7 @@ class RayServer:
                 log.info("starting a Ray cluster on this machine")
                 count = replicas or get_backend(options.backend).device_count()
                 nodes = [{device_resource(options.backend): count}]
-                address = stack.enter_context(local_cluster(nodes)).address
+                address = stack.enter_context(ray_internals.local_cluster(nodes)).address
             _connect(stack, address)
             _deploy(stack, options, model, replicas)
             self._stack = stack.pop_all()
@@ -235,7 +144,7 @@ def _check_locally(options: ServerOptions, models: Sequence[ModelConfig]) -> Non
 
 
 def _connect(stack: contextlib.ExitStack, address: str) -> None:
-    ray = _import("ray")
+    ray = import_extra("ray")
     try:
         ray.init(address=address, logging_level=logging.WARNING)
     except (ConnectionError, ValueError) as error:
@@ -247,8 +156,8 @@ def _connect(stack: contextlib.ExitStack, address: str) -> None:
 def _deploy(
     stack: contextlib.ExitStack, options: ServerOptions, model: Path | None, replicas: int | None
 ) -> None:
-    serve, resource = _import("ray.serve"), device_resource(options.backend)
-    devices = int(_import("ray").cluster_resources().get(resource, 0))
+    serve, resource = import_extra("ray.serve"), device_resource(options.backend)
+    devices = int(import_extra("ray").cluster_resources().get(resource, 0))
     if devices < (replicas or 1):
         advice = f"""start nodes with --resources='{{"{resource}": N}}'"""
         raise invalid(
@@ -267,13 +176,13 @@ def _deploy(
         cause = describe_exception(error).strip().splitlines()[-1]
         raise invalid(f"Ray Serve failed to start: {cause}") from None
     # A Serve that was running already keeps the address that it has.
-    http = serve.context._get_global_client().http_config
-    log.info("REST is at http://%s/v1/models", host_and_port(http.host, http.port))
+    if address := ray_internals.http_address():
+        log.info("REST is at http://%s/v1/models", host_and_port(*address))
 
 
 def _withdraw() -> None:
     """Drain our replicas. Serve itself stays if the cluster has other applications."""
-    serve = _import("ray.serve")
+    serve = import_extra("ray.serve")
     serve.delete(APPLICATION)
     if not serve.status().applications:
         serve.shutdown()
