@@ -24,6 +24,7 @@ from xlapy.diagnose.rounding.estimate import (
 )
 from xlapy.diagnose.rounding.propagation import Oracle
 from xlapy.ir import Array, Function, Kind, Node, TensorType, evaluate, ops
+from xlapy.ir.accuracy import ULP_BOUNDS
 from xlapy.ir.numerics import convert, widest
 
 #: The model holds these to the nearest float, but a compiler may fuse or reorder them.
@@ -76,7 +77,7 @@ def typical_errors(
         return [0.0] * len(values)
     slacks: list[Any] = [UNKNOWN] * len(values)  # The model knows nothing of a vendor's own op.
     if type(node.op).__module__.startswith(ops.__name__):
-        rules = Rules(conventions=False, deviations=tuple(deviations), worst_case=False)
+        rules = Rules(deviations=tuple(deviations), worst_case=False)
         exact = [Estimate.of(x) if isinstance(x, np.ndarray | np.generic) else x for x in operands]
         results = Oracle(rules).apply(node, exact, feeds_others=True)
         slacks = [getattr(each, "slack", 0.0) for each in results]
@@ -93,14 +94,18 @@ def _typical_error(node: Node, value: Array, slack: Any, declared_ulps: float) -
     if not np.any(rounds | (slack > TINY)):
         return 0.0
     one_rounding = _magnitude(value) * epsilon(element)
-    # The model allows anything in places, and its bounds on whole algorithms are far from tight.
-    ceiling = one_rounding
-    if not isinstance(op, ops.Elementwise):
+    # The model allows anything in places. For complex functions and for whole algorithms, such as
+    # a transform, its bounds are far from tight.
+    if isinstance(op, ops.Elementwise):
+        bound, is_tight = ULP_BOUNDS.get(type(op)), not element.is_complex
+        ceiling = one_rounding * (bound.ulps(element.real, has_f64=False) if bound else 1)
+    else:
+        combiner = getattr(op, "combiner", None)
+        is_tight = isinstance(op, ops.DotGeneral | ops.Convolution) or isinstance(combiner, ops.Add)
         growth = typical_growth(operation_count(node) / max(value.size, 1), element)
         ceiling = (one_rounding + one_rounding.max(initial=0.0)) * growth
     ceiling = ceiling * (1 + declared_ulps / 2) + smallest_normal(element)
-    is_sum = isinstance(op, ops.DotGeneral | ops.Convolution)
-    if is_sum or isinstance(op, ops.Elementwise) or isinstance(getattr(op, "combiner", 0), ops.Add):
+    if is_tight:
         ceiling = np.where(slack == UNKNOWN, ceiling, UNKNOWN)
     typical = np.minimum(slack / margin(element), ceiling)
     return np.asarray(np.maximum(typical, one_rounding * rounds))

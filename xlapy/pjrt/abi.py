@@ -211,7 +211,7 @@ ExecuteOptions = _struct(
 )
 #: It follows the header of a `PJRT_Buffer_MemoryLayout`.
 TiledLayout = _struct("Buffer_MemoryLayout_Tiled", "minor_to_major minor_to_major_size:size")
-NAMED_INT64, NAMED_INT64_LIST = 1, 2
+NAMED_INT64_LIST = 2
 
 WORD = ctypes.sizeof(ctypes.c_void_p)
 HEADER_SIZE = 2 * WORD

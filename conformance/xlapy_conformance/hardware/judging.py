@@ -40,7 +40,7 @@ class PackedJudge(Judge):
     ) -> None:
         board.module = WORKER_MODULE
         super().__init__(settings, None, known, board)
-        self._board, self._limits = board, limits
+        self._limits = limits
         if declared := limits["elements"]:
             self._usable = [each for each in self._usable if each.name in declared]
             self._usable += [BOOL] * (limits["holds_booleans"] and BOOL not in self._usable)

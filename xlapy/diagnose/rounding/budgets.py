@@ -81,7 +81,7 @@ class Rules:
     #: Whether results that the spec leaves open must be what XLA gives.
     conventions: bool = True
     deviations: tuple[Deviation, ...] = ()
-    #: Whether a sum may be as far off as its worst order on the worst data can make it.
+    #: Whether a sum may be as far off as the worst order can make it, or only as is typical.
     worst_case: bool = True
 
     def roundings(self, count: Any, element: ElementType) -> Any:

@@ -108,6 +108,8 @@ def contraction(
     accumulator = max(element, F32, key=lambda each: each.bits)
     if not rules.conventions:
         accumulator = max(element, lhs.element, key=lambda x: x.kind in Kind.INEXACT and epsilon(x))
+    elif not rules.worst_case:
+        accumulator = element  # Many devices add in the result's type, however narrow.
     count = products(*ones) * (4 if element.is_complex else 1) + 2
     # A constant scale that follows may be folded into the weights, which are then not whole.
     whole = not feeds_others and _are_whole((lhs, rhs))
