@@ -42,8 +42,8 @@ def needs_the_vectors():
 
 
 def out_of_scope(outcome):
-    reasons = "upstream disables it"
-    return outcome.case.name in INTERPRETER_FEATURES or any(x in outcome.detail for x in reasons)
+    disabled = outcome.detail.startswith("upstream disables it")
+    return disabled or outcome.case.name in INTERPRETER_FEATURES
 
 
 @pytest.mark.parametrize("case", sampled(find_cases, 150))
@@ -80,6 +80,7 @@ def test_case_prints_and_reads_back(case):
 
 def test_every_polymorphic_program_parses():
     cases = polymorphic_cases(corpus_root())
+    assert cases
     assert all(xlapy.parse(case.text()).signature.inputs for case in cases)
 
 

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 
+from tests.support.misses import assert_only_known_misses, read_misses
 from tests.support.onnx_cases import check_case, node_cases
 from xlapy import onnx_backend
 from xlapy.errors import UnsupportedError
@@ -16,20 +17,21 @@ pytestmark = pytest.mark.integration
 NOISY = ("test_dft_inverse", "test_dft_inverse_opset19")
 
 
-def test_at_least_nine_in_ten_pass_on_cpu_and_the_rest_are_refused():
+def test_each_passes_on_cpu_but_for_the_known_refusals():
+    known = read_misses(__file__, "refused_cases.txt")
     names = sorted(node_cases().keys() - set(NOISY))
     if os.environ.get("XLAPY_FULL") != "1":
-        names = random.Random(0).sample(names, 200)
-    refused, wrong = [], {}
+        names = sorted({*random.Random(0).sample(names, 200), *known.intersection(names)})
+    refused, wrong = {}, {}
     for name in names:
         try:
             check_case(node_cases()[name], "cpu")
-        except UnsupportedError:
-            refused.append(name)
+        except UnsupportedError as error:
+            refused[name] = str(error)
         except AssertionError as error:
             wrong[name] = str(error)
     assert not wrong
-    assert len(refused) <= len(names) // 10, refused
+    assert_only_known_misses(refused, known)
 
 
 @pytest.mark.parametrize("name", NOISY)
