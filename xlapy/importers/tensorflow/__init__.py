@@ -11,6 +11,6 @@ except ImportError as error:
     raise XlapyError(f"reading a TensorFlow model {advice}") from error
 
 from xlapy.importers.tensorflow.objects import from_tensorflow
-from xlapy.importers.tensorflow.saved_model import load_saved_model, load_signatures
+from xlapy.importers.tensorflow.saved_model import SavedSignature, load_saved_model, load_signatures
 
-__all__ = ["from_tensorflow", "load_saved_model", "load_signatures"]
+__all__ = ["SavedSignature", "from_tensorflow", "load_saved_model", "load_signatures"]

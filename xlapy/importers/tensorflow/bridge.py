@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
-from attrs import evolve, field, frozen
+from attrs import frozen
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.importers.stablehlo import model_from_source
+from xlapy.importers.tensorflow.control_flow import Unusable, usable
+from xlapy.importers.tensorflow.graphs import Body
+from xlapy.importers.tensorflow.markers import Markers
+from xlapy.importers.tensorflow.parsers import Examples
+from xlapy.importers.tensorflow.replay import Graph, Replay
+from xlapy.importers.tensorflow.strings import Strings
+from xlapy.importers.tensorflow.variables import is_write, written_variables
 from xlapy.ir import Array, Builder, Module, TensorType, Type, element_type
 from xlapy.passes import eliminate_dead_code, flatten_tuples, inline_calls
 from xlapy.text import parse_source
@@ -27,35 +34,70 @@ _COMPUTED_SHAPE = "a shape depends on computed data"
 
 @frozen
 class Computation:
-    """`call` takes one tensor for each of `inputs`, and gives one for each of `outputs`."""
+    """`body` takes a tensor for each of `inputs`, and gives one for each of `outputs`."""
 
     #: Where it came from, for messages.
     origin: str
-    call: Callable[..., Sequence[Any]]
+    graph: Graph
+    body: Body
     #: Each is a name and a `tf.TensorSpec`.
     inputs: tuple[tuple[str, Any], ...]
     outputs: tuple[tuple[str, Any], ...]
+    #: If so, `body` takes serialized examples instead, and `inputs` are their features.
+    takes_examples: bool = False
+
+    def run(self, markers: Markers, *tensors: Any) -> list[Any]:
+        if not self.takes_examples:
+            return self.replay(markers, *tensors)
+        given = {key: tensor for (key, _), tensor in zip(self.inputs, tensors)}
+        unread = Unusable(("it reads a feature that is no input",))
+        return self.replay(markers, Examples(lambda key, _: given.get(key, unread)))
+
+    def replay(self, markers: Markers, *arguments: Any) -> list[Any]:
+        """The results of `body`, with codes for strings."""
+        try:
+            results = list(map(usable, Replay(self.graph, markers).call(self.body, *arguments)))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{self.origin}: {error}") from None
+        for (name, _), result in zip(self.outputs, results):
+            if not (isinstance(result, Strings) or tf.is_tensor(result)):
+                raise UnsupportedError(f"{self.origin}: XLA cannot compile the output {name!r}")
+        return [each.codes if isinstance(each, Strings) else each for each in results]
+
+    def trace(self) -> Any:
+        """A concrete function for the declared inputs, to be studied and never run."""
+        with explained(self.origin):
+            function = tf.function(partial(self.run, Markers(self.origin)), autograph=False)
+            return function.get_concrete_function(*[spec for _, spec in self.inputs])
+
+    def assigned_variables(self) -> list[Any]:
+        """Their handles."""
+        if not any(is_write(step.op) for step in self.graph.library.needed(self.body)):
+            return []
+        return list(written_variables(self.trace()))
 
 
 def model_of(computation: Computation, name: str) -> Model:
-    """Variables are read now. Translation waits until the shapes are known."""
-    inputs = [
-        Input(label, _declared_type(spec, f"input {label!r} of {computation.origin}"))
-        for label, spec in computation.inputs
+    """Translation waits until the shapes are known."""
+    inputs, outputs = declared_types(computation.origin, computation.inputs, computation.outputs)
+    source = _Source(computation, name)
+    static = source.static_inputs()
+    named = [
+        Input(label, type_, index in static)
+        for index, ((label, _), type_) in enumerate(zip(computation.inputs, inputs))
     ]
-    outputs = tuple(
-        _declared_type(spec, f"output {label!r} of {computation.origin}")
-        for label, spec in computation.outputs
-    )
-    with explained(computation.origin):
-        traced = tf.function(computation.call, autograph=False).get_concrete_function(
-            *[spec for _, spec in computation.inputs]
-        )
-        source = _Source(computation, name, _captured_values(traced, computation.origin))
-    for index in source.static_inputs():
-        inputs[index] = evolve(inputs[index], is_static=True)
     names = tuple(label for label, _ in computation.outputs)
-    return Model(name, Signature(tuple(inputs), outputs, names), source.build)
+    return Model(name, Signature(tuple(named), outputs, names), source.build)
+
+
+def declared_types(
+    origin: str, inputs: Sequence[tuple[str, Any]], outputs: Sequence[tuple[str, Any]]
+) -> list[tuple[DeclaredType, ...]]:
+    """Those of the inputs, and those of the outputs. It refuses what xlapy cannot hold."""
+    return [
+        tuple(_declared_type(spec, f"{role} {label!r} of {origin}") for label, spec in specs)
+        for role, specs in (("input", inputs), ("output", outputs))
+    ]
 
 
 @contextlib.contextmanager
@@ -98,27 +140,10 @@ def _declared_type(spec: Any, what: str) -> DeclaredType:
     return OpenTensorType(None if spec.shape.rank is None else tuple(spec.shape.as_list()), element)
 
 
-def _captured_values(traced: Any, origin: str) -> dict[Any, Array]:
-    """The value of each variable and tensor that a concrete function closes over."""
-    variables = {variable.handle.ref(): variable for variable in traced.variables}
-    values = {}
-    for captured in traced.captured_inputs:
-        holder = variables.get(captured.ref(), captured)
-        if holder.dtype in (tf.resource, tf.string, tf.variant):
-            what = "a lookup table or the like" if holder.dtype == tf.resource else "such a tensor"
-            problem = f"it holds a {holder.dtype.name} ({what}), which XLA cannot compile"
-            raise UnsupportedError(f"{origin}: {problem}")
-        array = values[captured.ref()] = np.array(holder.numpy())
-        array.flags.writeable = False
-    return values
-
-
 @frozen(eq=False)
 class _Source:
     computation: Computation
     name: str
-    #: Shared by every specialisation.
-    captured: Mapping[Any, Array] = field(repr=False)
 
     def static_inputs(self) -> list[int]:
         """XLA does not say which input it needs to know, so all that could be a shape count."""
@@ -134,19 +159,19 @@ class _Source:
         sized = [tf.TensorSpec([n or 1 for n in spec.shape], spec.dtype) for spec in specs]
         try:
             with explained(self.computation.origin):
-                self._translate(sized, {})
+                self._translate(sized, {}, Markers(self.computation.origin))
         except XlapyError as error:  # Any other cause may come from the made-up sizes.
             return candidates if _NEEDS_CONSTANT in str(error) else []
         return []
 
     def _translate(
-        self, specs: Sequence[Any], known: Mapping[int, Array]
-    ) -> tuple[str, list[Array], list[str]]:
-        """StableHLO that takes the inputs and then some weights, those weights, and their names."""
+        self, specs: Sequence[Any], known: Mapping[int, Array], markers: Markers
+    ) -> tuple[str, list[Any]]:
+        """StableHLO that takes the inputs and then some weights, and the tensors of those."""
 
         def call(*given: Any) -> Sequence[Any]:
             inputs = [tf.constant(known[i]) if i in known else x for i, x in enumerate(given)]
-            return self.computation.call(*inputs)
+            return self.computation.run(markers, *inputs)
 
         compiled = tf.function(call, jit_compile=True, autograph=False)
         concrete = compiled.get_concrete_function(*specs)
@@ -157,20 +182,16 @@ class _Source:
                 problem = f"XLA cannot compile {', '.join(listed)}"
                 raise UnsupportedError(f"{self.computation.origin}: {problem}") from error
             raise
-        # A function that is traced anew may make tensors of its own as it goes.
-        weights = [
-            self.captured[each.ref()] if each.ref() in self.captured else np.array(each.numpy())
-            for each in concrete.captured_inputs
-        ]
-        names = {variable.handle.ref(): variable.name for variable in concrete.variables}
-        return text, weights, [names.get(each.ref(), "") for each in concrete.captured_inputs]
+        return text, concrete.captured_inputs
 
     def build(self, types: tuple[Type, ...], known: Mapping[int, Array]) -> Module:
         origin, computation = self.computation.origin, self.computation
         tensors = [each for each in types if isinstance(each, TensorType)]
+        markers, held = Markers(origin), computation.graph.weights
         with explained(origin):
             specs = [tf.TensorSpec(each.shape, tf.as_dtype(each.dtype)) for each in tensors]
-            text, weights, names = self._translate(specs, known)
+            text, captured = self._translate(specs, known, markers)
+        weights = list(map(held.array, captured))
         build = Builder()
         arguments = [build.parameter(t, label) for t, (label, _) in zip(types, computation.inputs)]
         arguments += map(build.constant, weights)
@@ -183,7 +204,7 @@ class _Source:
             raise UnsupportedError(f"{origin}: {_COMPUTED_SHAPE}, {examples}")
         module = translated.specialize([each.type for each in arguments], values)
         # The new value of each assigned variable follows the outputs.
-        whole = flatten_tuples(inline_calls(module.main))
+        whole = flatten_tuples(markers.resolve(inline_calls(module.main)))
         results = build.inline(whole, *arguments)[: len(computation.outputs)]
         function = eliminate_dead_code(build.finish(*results))
         # Keras advances dropout's seeds even in inference, but no output then depends on them.
@@ -191,6 +212,7 @@ class _Source:
         read = {id(node.op) for node in function.nodes}
         for index in (each["alias"]["parameter_number"] for each in aliases):
             if id(arguments[index].op) in read:
-                problem = f"it assigns to a variable that it reads, {names[index - len(types)]!r}"
+                name = held.variable_name(captured[index - len(types)])
+                problem = f"it assigns to a variable that it reads, {name!r}"
                 raise UnsupportedError(f"{origin}: {problem}, and variables become constants")
         return Module(function, self.name)

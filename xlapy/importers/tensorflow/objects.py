@@ -7,10 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
+from attrs import evolve
 
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Model
-from xlapy.importers.tensorflow.bridge import Computation, explained, model_of
+from xlapy.importers.tensorflow.bridge import Computation, declared_types, explained, model_of
+from xlapy.importers.tensorflow.graphs import Body, Library, port_of, steps_of
+from xlapy.importers.tensorflow.order import in_source_order
+from xlapy.importers.tensorflow.replay import Graph
 
 
 def from_tensorflow(source: Any, *specs: Any) -> Model:
@@ -23,11 +27,21 @@ def from_tensorflow(source: Any, *specs: Any) -> Model:
         if any(base.__module__.startswith(("keras.", "tf_keras.")) for base in type(source).mro()):
             computation = _keras_computation(source, given, origin)
         else:
-            computation = computation_of(_concrete(source, given, origin), origin)
+            computation = _computation_of(_concrete(source, given, origin), origin)
+    _refuse_writes(computation)
     return model_of(computation, name)
 
 
-def computation_of(concrete: Any, origin: str) -> Computation:
+def _refuse_writes(computation: Computation) -> None:
+    """The program around the model could read the variable. Only Keras reads Keras's seeds."""
+    for handle in computation.assigned_variables():
+        name = computation.graph.weights.variable_name(handle) or ""
+        if "seed_generator" not in name:
+            problem = f"it assigns to the variable {name!r}, and variables become constants"
+            raise UnsupportedError(f"{computation.origin}: {problem}")
+
+
+def _computation_of(concrete: Any, origin: str) -> Computation:
     """The inputs are the tensors among a concrete function's arguments, however they nest."""
     structure = concrete.structured_input_signature
     positional, named = structure
@@ -50,7 +64,28 @@ def computation_of(concrete: Any, origin: str) -> Computation:
     inputs = [(n if n and own.count(n) == 1 else path, s) for n, (path, s) in zip(own, inputs)]
     outputs = [pair for pair in _leaves(concrete.structured_outputs, "") if pair[1] is not None]
     outputs = [(_output_name(path, index), spec) for index, (path, spec) in enumerate(outputs)]
-    return Computation(origin, call, tuple(inputs), tuple(outputs))
+    declared_types(origin, inputs, outputs)
+    traced = tf.function(call, autograph=False).get_concrete_function(*[x for _, x in inputs])
+    return in_source_order(Computation(origin, *_read(traced, origin), tuple(inputs), tuple(outputs)))
+
+
+def _read(traced: Any, origin: str) -> tuple[Graph, Body]:
+    """A concrete function's graph. The variables and tensors that it closes over are read now."""
+    definition = traced.graph.as_graph_def()
+    graph, steps = Graph(Library(definition.library)), steps_of(definition.node)
+    variables = {variable.handle.ref(): variable for variable in traced.variables}
+    count = len(traced.inputs) - len(traced.captured_inputs)
+    for captured, inner in zip(traced.captured_inputs, traced.inputs[count:]):
+        holder = variables.get(captured.ref(), captured)
+        if holder.dtype in (tf.resource, tf.string, tf.variant):
+            what = "a lookup table or the like" if holder.dtype == tf.resource else "such a tensor"
+            problem = f"it holds a {holder.dtype.name} ({what}), which XLA cannot compile"
+            raise UnsupportedError(f"{origin}: {problem}")
+        graph.state[steps[inner.op.name]] = graph.weights.add(holder)
+    parameters = tuple(port_of(each.name) for each in traced.inputs[:count])
+    results = tuple(port_of(each.name) for each in traced.outputs)
+    effects = tuple(op.name for op in traced.graph.control_outputs)
+    return graph, Body(steps, parameters, results, effects)
 
 
 def _output_name(path: str, index: int) -> str:
@@ -112,9 +147,9 @@ def _keras_computation(model: Any, specs: tuple[Any, ...], origin: str) -> Compu
         results = model(*inputs, training=False)
         return tuple(results) if isinstance(results, list) else results
 
-    computation = computation_of(infer.get_concrete_function(*specs), origin)
+    computation = _computation_of(infer.get_concrete_function(*specs), origin)
     names = getattr(model, "output_names", None) or ()
     if len(set(names)) != len(computation.outputs) or isinstance(model.output, Mapping):
         return computation
     outputs = tuple((name, spec) for name, (_, spec) in zip(names, computation.outputs))
-    return Computation(origin, computation.call, computation.inputs, outputs)
+    return evolve(computation, outputs=outputs)
