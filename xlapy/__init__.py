@@ -2,7 +2,7 @@
 
 from xlapy.backend import Backend, Compiler, Executable, StreamExecutor, TransferManager, hookimpl
 from xlapy.backend import list_backends as backends
-from xlapy.errors import XlapyError
+from xlapy.errors import CheckError, XlapyError
 from xlapy.importers import Model, parse
 from xlapy.ir import Builder
 from xlapy.runtime import CompiledModel, DeviceArray, compile, device_put, load
@@ -10,6 +10,7 @@ from xlapy.runtime import CompiledModel, DeviceArray, compile, device_put, load
 __all__ = [
     "Backend",
     "Builder",
+    "CheckError",
     "CompiledModel",
     "Compiler",
     "DeviceArray",

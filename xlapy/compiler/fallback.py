@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from xlapy.backend.partition import Partition
 from xlapy.compiler.settings import Settings
@@ -13,6 +13,9 @@ from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError
 from xlapy.ir import Function, Node
 from xlapy.lazy import lazy
+from xlapy.passes.hidden import is_for_checks
+
+CHECK_REASON = "part of a run-time check, which the host makes if the backend does not"
 
 
 class UnsupportedNodesError(UnsupportedError):
@@ -49,10 +52,14 @@ class Fallback:
 
     @lazy
     def target(self) -> Target:
-        return Target.of(self._settings.fallback_backend(), self._primary.host_calls)
+        settings = self._settings if self.is_allowed else evolve(self._settings, fallback=True)
+        return Target.of(settings.fallback_backend(), self._primary.host_calls)
+
+    def may_take(self, node: Node) -> bool:
+        return self.is_allowed or is_for_checks(node)
 
     def take(self, node: Node, reason: str) -> None:
-        self.nodes.append(FallbackNode(node, reason))
+        self.nodes.append(FallbackNode(node, CHECK_REASON if is_for_checks(node) else reason))
 
     def partition(self, graph: Function) -> tuple[Partition, list[Node]]:
         """`graph` lowered for the fallback backend, and the nodes that it cannot run either."""

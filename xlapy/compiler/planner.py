@@ -29,7 +29,8 @@ class Planner:
         """`donations` gives, for each donated parameter, the result that may take its place."""
         aliases = aliases_of(donations)
         if not self._fallback.is_allowed:
-            self._refuse(self._target.declined_nodes(function))
+            declined = self._target.declined_nodes(function)
+            self._refuse([node for node in declined if not self._fallback.may_take(node)])
         if self._fits_one_launch(function):
             partition = self._target.partition(function, self._options, aliases)
             outputs = tuple(map(Builder().parameter, function.result_types))
@@ -103,6 +104,8 @@ class Planner:
         return Side.FALLBACK
 
     def _moves_whole_loop(self, loop: Node) -> bool:
+        if not self._fallback.is_allowed:
+            return False
         regions = loop.op.regions
         declined = [node for region in regions for node in self._target.declined_nodes(region)]
         if not (declined and is_unprofitable_loop(loop, self._target, self._fallback.target)):
@@ -114,7 +117,7 @@ class Planner:
 
     def _group(self, sides: dict[Node, Side], results: Sequence[Value]) -> list[list[Node]]:
         groups = group_nodes(sides, results)
-        if Side.FALLBACK not in sides.values():
+        if Side.FALLBACK not in sides.values() or not self._fallback.is_allowed:
             return groups
         islands = list(unprofitable_islands(groups, sides, self._target, self._fallback.target))
         for node in (node for island in islands for node in island):

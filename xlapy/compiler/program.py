@@ -5,16 +5,18 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from xlapy.backend import ArchiveError, Executable
 from xlapy.backend.errors import blaming
 from xlapy.backend.partition import checked_executable
+from xlapy.compiler.fallback import CHECK_REASON
 from xlapy.compiler.plan import LaunchStep, Plan
 from xlapy.compiler.report import NodeNote, Placement, Report
 from xlapy.compiler.target import Producer, Target
 from xlapy.ir import Array, Builder, Function, MultiResultOp, Node, TensorType, Type, Value
 from xlapy.passes import rewrite
+from xlapy.passes.hidden import CheckNote, Hidden
 
 
 @frozen(eq=False)
@@ -46,6 +48,13 @@ class CompiledProgram:
     producer: Producer
     #: What made the launches that are `on_fallback`, if there are any.
     fallback: Producer | None
+    #: What the plan has after the parameters and results of the model.
+    hidden: Hidden = field(factory=Hidden, kw_only=True)
+
+    @property
+    def needs_fallback(self) -> bool:
+        """Whether more than its checks runs on the fallback backend."""
+        return any(note.reason != CHECK_REASON for note in self.report.fallbacks)
 
     def serialized(self) -> CompiledProgram:
         """With bytes for each executable, so that it can be stored."""
@@ -88,7 +97,16 @@ class CompiledProgram:
 
 
 #: What `unpack` needs to be told of.
-PROGRAM_CLASSES = (Producer, Launch, CompiledProgram, Report, Placement, NodeNote)
+PROGRAM_CLASSES = (
+    Producer,
+    Launch,
+    CompiledProgram,
+    Report,
+    Placement,
+    NodeNote,
+    Hidden,
+    CheckNote,
+)
 
 
 def as_function(plan: Plan, target: Target) -> Function:

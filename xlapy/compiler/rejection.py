@@ -160,7 +160,7 @@ class PartitionCompiler:
             )
             for span in spans
         ]
-        if not self._fallback.is_allowed:
+        if not all(self._fallback.may_take(each.node) for each in moved):
             self._fallback.refuse(moved)
 
         def on_fallback(graph: Function) -> Partition:
@@ -169,7 +169,8 @@ class PartitionCompiler:
                 self._fallback.refuse(moved)
             return partition
 
-        self._fallback.nodes += moved
+        for each in moved:
+            self._fallback.take(each.node, each.reason)
         return cutter.cut(spans[0].start, spans[-1].stop, on_fallback)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 from attrs import field, frozen
 
 from xlapy.backend import Backend, get_backend
-from xlapy.errors import XlapyError
 from xlapy.ir import ProcessGrid
 from xlapy.passes import PassOptions
 
@@ -40,10 +39,8 @@ class Settings:
         return DEFAULT_BACKEND if self.fallback is True else self.fallback or None
 
     def fallback_backend(self, default: str = DEFAULT_BACKEND) -> Backend:
-        """The one that the user named, or else `default`."""
-        if not self.fallback:
-            raise XlapyError(f"part of it runs on {default!r}, but fallback is off")
-        return get_backend(default if self.fallback is True else self.fallback)
+        """The one that the user named, or else `default`: checks need one even with no fallback."""
+        return get_backend(default if self.fallback is True else self.fallback or default)
 
     @property
     def poison_byte(self) -> int | None:

@@ -25,6 +25,7 @@ from xlapy.errors import LimitError
 from xlapy.ir import Builder, Function, Node, TensorType, TokenType, Value, ops
 from xlapy.lazy import lazy
 from xlapy.passes.fitting.precision import Narrowing
+from xlapy.passes.hidden import Hidden, expose_hidden
 from xlapy.passes.pipeline import optimizations
 
 #: No machine addresses more, and sums of such sizes still fit a code generator's 64 bits.
@@ -75,10 +76,22 @@ class Stages:
         )
 
     @lazy
+    def _exposed(self) -> tuple[Function, Hidden]:
+        exposed, hidden = expose_hidden(self.narrowed)
+        return self.settings.passes.run_stage(
+            "expose", self.narrowed, hidden=lambda _: exposed
+        ), hidden
+
+    @property
+    def hidden(self) -> Hidden:
+        """What `lowered` and `plan` have after the parameters and results of `graph`."""
+        return self._exposed[1]
+
+    @lazy
     def lowered(self) -> Function:
         settings, is_narrow = self.settings, self.narrowing is not None
         return self.target.lower(
-            self.narrowed, settings.passes, tidy=settings.optimize, narrowed=is_narrow
+            self._exposed[0], settings.passes, tidy=settings.optimize, narrowed=is_narrow
         )
 
     @lazy
@@ -107,6 +120,7 @@ class Stages:
             evolve(report, compile_seconds=seconds, rejections=rejections),
             target.producer,
             self._fallback.target.producer if falls_back else None,
+            hidden=self.hidden,
         )
 
     @property
@@ -115,7 +129,7 @@ class Stages:
 
     def missing_ops(self) -> list[MissingOp]:
         """What the backend should implement next for this model, most useful first."""
-        return rank_missing_ops(self.narrowed, self.target)
+        return rank_missing_ops(self._exposed[0], self.target)
 
 
 def _check_sizes(function: Function) -> None:

@@ -21,6 +21,8 @@ class Location:
     line: int = 0
     column: int = 0
     name: str = ""
+    #: Set by the compiler on a node that only run-time checks need. Rewrites hand it on.
+    is_for_checks: bool = field(default=False, kw_only=True)
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}:{self.column}" if self.line else self.file

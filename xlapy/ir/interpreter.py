@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from xlapy.errors import CheckError
 from xlapy.ir.graph import Function, Value
 from xlapy.ir.ops.elementwise import Elementwise
 from xlapy.ir.ops.storage import Constant
@@ -21,7 +22,11 @@ def evaluate(function: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
     values: dict[Value, Any] = dict(zip(function.parameters, arguments, strict=True))
     with np.errstate(all="ignore"):
         for node in function.nodes:
-            results = node.op.compute([values[operand] for operand in node.operands])
+            try:
+                results = node.op.compute([values[operand] for operand in node.operands])
+            except CheckError as error:
+                place = error.place or str(node.location or "")
+                raise CheckError(error.message, error.value, place) from None
             values.update(zip(node.results, results, strict=True))
             for operand in node.operands:
                 if last_use.get(operand) is node:

@@ -20,6 +20,8 @@ PIPELINE = {
         "tensors_only",  # No tuple is left, and no token at a custom call.
     ),
     "narrow": ("group_quantized", "precision"),
+    # Checks and random state become ordinary ops, with inputs and results that no caller sees.
+    "expose": ("hidden",),
     # The backend's declared layout, its own patterns, and lowerings of whatever it declines.
     "lower": ("declared_layout", "patterns", "lower", *_TIDY),
     # The graph is partitioned here. For each partition: `Compiler.run_passes`, `build_program`.

@@ -125,6 +125,8 @@ class Precompiled(Model):
             if isinstance(op, ops.CustomCall) and op.target not in settings.custom_calls:
                 raise XlapyError(f"{self.path} needs custom_calls={{{op.target!r}: ...}}")
         other = saved.fallback
+        if other and saved.needs_fallback and not settings.fallback:
+            raise XlapyError(f"part of it runs on {other.spec!r}, but fallback is off")
         fallback = Target.of(settings.fallback_backend(other.spec)) if other else None
         with _reading(self.path):
             return saved.loaded(target, fallback, str(self.path))

@@ -18,8 +18,10 @@ from xlapy.compiler.program import CompiledProgram, Launch
 from xlapy.compiler.settings import Settings
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, Function, Node, Value, ops
+from xlapy.passes.hidden import Hidden
 from xlapy.runtime.device import Device, DeviceArray, shared_device
 from xlapy.runtime.donation import consume, separate
+from xlapy.runtime.hidden import call_hiding, hidden_inputs, visible_results
 from xlapy.runtime.launch import Launcher
 from xlapy.runtime.rendezvous import Process, Rendezvous
 
@@ -92,6 +94,7 @@ class Runner:
 
     def __init__(self, program: CompiledProgram, environment: Environment) -> None:
         self._plan, self._donated, self._environment = program.plan, program.donated, environment
+        self._hidden = program.hidden
         self._launchers: dict[Node, Launcher] = {}
         self._constants: dict[Node, _Cell] = {}
         self._last_uses: dict[Node, list[Value]] = {}
@@ -118,7 +121,8 @@ class Runner:
                 node.operands,
                 node.results,
             ):
-                return partial(self._launch_donating, launcher) if self._donated else launcher.run
+                run = partial(self._launch_donating, launcher) if self._donated else launcher.run
+                return run if self._hidden == Hidden() else partial(call_hiding, self._hidden, run)
         return self.run
 
     def _launch_donating(
@@ -147,6 +151,7 @@ class Runner:
     def start(self, inputs: Sequence[Any], events: list[ProfileEvent] | None = None) -> Process:
         """`run` as one process of several: it yields wherever it needs the others."""
         trace, donated = None if events is None else _Trace(events), self._donated
+        inputs = [*inputs, *hidden_inputs(self._hidden)]
         given = separate(inputs, donated) if donated else inputs
         cells = yield from self._run_plan(self._plan, list(map(_Cell, given)), trace)
         taken = {id(each) for at, each in enumerate(given) if at not in donated}
@@ -154,7 +159,7 @@ class Runner:
         donors = {id(inputs[position]) for position in donated}
         results = tuple(x.move() if x is not None and id(x) in donors else x for x in outputs)
         consume(inputs, donated)
-        return results
+        return visible_results(self._hidden, results)
 
     def _hand_out(self, cell: _Cell, taken: set[int]) -> DeviceArray | None:
         """A device array that is no input, constant or other output."""

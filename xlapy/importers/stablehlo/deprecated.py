@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 import re
 
-import numpy as np
-
 from xlapy.importers.stablehlo.site import Converter, Site
 from xlapy.ir import F32, F64, I32, U32, U64, Builder, ElementType, TensorType, Value, ops
 
@@ -74,7 +72,6 @@ def _unit_interval(build: Builder, bits: Value, element: ElementType) -> Value:
 
 
 def _rng(site: Site, a: Value, b: Value, shape: Value) -> Value:
-    """The op has no state, so each one in the text draws from a stream fixed by its position."""
     build, type_ = site.build, site.type_with_shape(shape)
     element, distribution = type_.element, site.get("rng_distribution", str)
     site.require(a.type == b.type == type_.with_shape(()), "a and b must be result elements (C1)")
@@ -83,8 +80,8 @@ def _rng(site: Site, a: Value, b: Value, shape: Value) -> Value:
     site.require(valid, f"it cannot draw {element} from the distribution {distribution} (C2)")
     word = U64 if element.bits == 64 else U32
     generator = ops.RngBitGenerator("THREE_FRY", TensorType(type_.shape, word))
-    seed = site.op.location.line << 32 | site.op.location.column
-    state, bits = build.apply_all(generator, build.constant(np.array([seed, 0], np.uint64)))
+    seed = build.reshape(build.apply(ops.FreshSeed()), (2, 2))
+    state, bits = build.apply_all(generator, build.apply(ops.BitcastResize(U64), seed))
     a, b = build.broadcast_to(a, type_.shape), build.broadcast_to(b, type_.shape)
     if not element.is_float:
         low, high = (

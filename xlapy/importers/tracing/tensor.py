@@ -60,6 +60,11 @@ class Tensor(Operators):
         """The value, which the program is then specialised on."""
         return self.build.known(self.value)
 
+    def check(self, message: str, value: Tensor | None = None) -> None:
+        """Fail the call unless these booleans all hold. `value` has the numbers to blame."""
+        blamed = [] if value is None else [value.broadcast_to(self.shape).value]
+        self.build.apply_all(ops.Check(message), self.value, *blamed)
+
     def is_constant(self, number: float) -> bool:
         """Whether it is a single element that has this value whatever the inputs are."""
         try:

@@ -46,7 +46,7 @@ class Tracer(Builder):
                 order.append(current.node)
             elif current not in self._known and current.node not in seen:
                 seen.add(current.node)
-                if isinstance(current.op, ops.Placeholder):
+                if isinstance(current.op, ops.Placeholder | ops.FreshSeed):
                     sources.append(current)
                 pending.append((current, True))
                 pending.extend((operand, False) for operand in current.operands)

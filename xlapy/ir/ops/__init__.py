@@ -70,6 +70,7 @@ from xlapy.ir.ops.elementwise import (
 )
 from xlapy.ir.ops.fft import Fft
 from xlapy.ir.ops.fitting import CompareAs, HostCast, HostJoin, HostOp, HostSlice, SelectNonzero
+from xlapy.ir.ops.hidden import Check, FreshSeed
 from xlapy.ir.ops.indexing import Gather, Put, Scatter, Take
 from xlapy.ir.ops.linalg import Cholesky, TriangularSolve
 from xlapy.ir.ops.normalization import BatchNormGrad, BatchNormInference, BatchNormTraining
@@ -165,6 +166,7 @@ __all__ = [
     "Case",
     "Cbrt",
     "Ceil",
+    "Check",
     "Cholesky",
     "Clamp",
     "Collective",
@@ -198,6 +200,7 @@ __all__ = [
     "Expm1",
     "Fft",
     "Floor",
+    "FreshSeed",
     "Fusion",
     "Gather",
     "Gelu",
