@@ -2,10 +2,11 @@
 
 from xlapy.backend import Backend, Compiler, Executable, StreamExecutor, TransferManager, hookimpl
 from xlapy.backend import list_backends as backends
-from xlapy.errors import CheckError, XlapyError
+from xlapy.errors import CheckError, StoppedError, XlapyError
 from xlapy.importers import Model, parse
 from xlapy.ir import Builder
 from xlapy.runtime import CompiledModel, DeviceArray, compile, device_put, load
+from xlapy.stopping import StopFlag
 
 __all__ = [
     "Backend",
@@ -16,6 +17,8 @@ __all__ = [
     "DeviceArray",
     "Executable",
     "Model",
+    "StopFlag",
+    "StoppedError",
     "StreamExecutor",
     "TransferManager",
     "XlapyError",

@@ -26,3 +26,7 @@ class CheckError(XlapyError):
     def __str__(self) -> str:
         place = f"{self.place}: " if self.place else ""
         return place + self.message + ("" if self.value is None else f", but got {self.value!s}")
+
+
+class StoppedError(XlapyError):
+    """A call was given up in the middle of a loop, because its `StopFlag` was set."""

@@ -8,7 +8,15 @@ import numpy as np
 from attrs import evolve, field, frozen
 
 from xlapy import Executable
-from xlapy.backend import BackendError, DeviceBuffer, ProfileEvent, Stream, pack, unpack
+from xlapy.backend import (
+    BackendError,
+    DeviceBuffer,
+    ProfileEvent,
+    Stream,
+    pack,
+    raise_if_stopped,
+    unpack,
+)
 from xlapy.ir import Array
 from xlapy_cuda.driver import Driver, Handle
 from xlapy_cuda.executor import CudaExecutor
@@ -83,6 +91,7 @@ class _Run:
             elif isinstance(step, LoopStep):
                 self.follow(step.condition)
                 while self._read(step.predicate, np.uint8):
+                    raise_if_stopped()
                     self.follow(step.body)
                     self.follow(step.condition)
             else:

@@ -35,6 +35,7 @@ _MODELLED_ON = ", modelled on "
 
 class DspCompiler(CrossCompiler):
     arena_alignment = VECTOR_BYTES
+    bundles_hidden_values = True
 
     def __init__(self, options: DspOptions) -> None:
         # The shared schedules see only the scalar core, and size their tiles to the TCM.
@@ -42,6 +43,8 @@ class DspCompiler(CrossCompiler):
         target = describe_target(options.pipe.compilation)
         super().__init__(evolve(target, machine=core, workspace_limit=options.tcm))
         self.options = options
+        # The pipe to the emulator carries nothing while a program runs.
+        self.reads_stop_flag = options.mode == "functional"
 
     def patterns(self) -> Sequence[Rule]:
         return recognise_int8_product, recognise_saturation

@@ -24,6 +24,7 @@ from xlapy.backend.rescaling import RescaleRule
 from xlapy.backend.stream import Event, Stream, WorkerEvent, WorkerStream
 from xlapy.backend.transfer import DenseTransferManager, Feed, TransferManager
 from xlapy.errors import UnsupportedError
+from xlapy.stopping import raise_if_stopped
 
 __all__ = [
     "API_VERSION",
@@ -68,5 +69,6 @@ __all__ = [
     "interpret",
     "list_backends",
     "pack",
+    "raise_if_stopped",
     "unpack",
 ]

@@ -14,6 +14,7 @@ from xlapy.errors import UnsupportedError
 from xlapy.instructions.program import Program
 from xlapy.ir import Function, Node, Op
 from xlapy.passes import PassOptions
+from xlapy.passes.hidden import Hidden
 from xlapy.passes.rewrite import Rule
 
 
@@ -41,6 +42,8 @@ class AotCompilationOptions:
     passes: PassOptions = field(factory=PassOptions, kw_only=True, eq=False)
     #: For each output that takes over the memory of a donated input, that input's position.
     aliases: Mapping[int, int] = field(factory=dict, kw_only=True, eq=False)
+    #: What the function has after the model's own parameters and results.
+    hidden: Hidden = field(factory=Hidden, kw_only=True, eq=False)
 
     @property
     def names_a_machine(self) -> bool:
@@ -61,6 +64,9 @@ class Compiler(ABC):
     #: With a limit in seconds, `compile` runs in a child process, so that a crash or a hang is
     #: reported with a reproducer. The executable comes back through `load_executable`.
     compile_timeout: float | None = None
+    #: Whether the loops of its code test `Program.stop_flag`, as `render_program`'s do. The
+    #: executor's `copy_to_device` must then work while a launch runs.
+    reads_stop_flag: bool = False
 
     @abstractmethod
     def supports(self, node: Node) -> bool:
@@ -104,6 +110,11 @@ class Compiler(ABC):
     def estimate_transfer_cost(self, nbytes: int) -> float:
         """Seconds to move one tensor to or from the device, with the wait that this causes."""
         return 1e-5 + nbytes / 1e10
+
+    @property
+    def bundles_hidden_values(self) -> bool:
+        """Whether `compile_ahead_of_time` heeds `options.hidden`. If not, it gets no checks."""
+        return False
 
     def compile_ahead_of_time(
         self, function: Function, options: AotCompilationOptions

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from xlapy.backend.compiler import Compiler, takes_whole_graphs
 from xlapy.backend.errors import BackendError, blaming
 from xlapy.backend.executable import Executable
-from xlapy.instructions import Program, build_program
-from xlapy.ir import Array, Builder, Function, Node, TensorType, Value, ops
+from xlapy.instructions import Buffer, Program, Role, View, build_program
+from xlapy.ir import I32, Array, Builder, Function, Node, TensorType, Value, ops
 from xlapy.ir.mapping import evict
 from xlapy.ir.weights import share
 from xlapy.lazy import lazy
 from xlapy.passes import PassOptions, rewrite
+
+STOP_FLAG_TYPE = TensorType((), I32)
 
 
 class Code(NamedTuple):
@@ -49,6 +51,8 @@ class Partition:
     backend: str = field()
     #: Stands guard over `Compiler.compile`.
     compile_graph: Callable[[Function], Code] | None = None
+    #: Whether the runtime will launch it, and so can pass it a stop flag.
+    may_stop: bool = False
 
     @backend.default
     def _compiler_name(self) -> str:
@@ -77,7 +81,12 @@ class Partition:
         if takes_whole_graphs(type(self.compiler)):
             return None
         alignment = self.compiler.arena_alignment
-        return build_program(self.function, self.options, alignment, aliases=self.aliases)
+        program = build_program(self.function, self.options, alignment, aliases=self.aliases)
+        has_loops = any(isinstance(node.op, ops.While) for node in self.function.walk())
+        if not (self.may_stop and self.compiler.reads_stop_flag and has_loops):
+            return program
+        flag = Buffer("stop", STOP_FLAG_TYPE, Role.INPUT)
+        return evolve(program, inputs=(*program.inputs, flag), stop_flag=View(flag, flag.type))
 
     @lazy
     def code(self) -> Code:

@@ -6,6 +6,8 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
 from typing import TYPE_CHECKING
 
 from xlapy.backend.errors import DeviceError, describe_exception
@@ -98,7 +100,7 @@ class WorkerStream(Stream):
         if self._inline_thread == threading.get_ident() and not self._queue:
             self._attempt(work)
         else:
-            self._push(work)
+            self._push(partial(copy_context().run, work))  # So that it sees the call's stop flag.
 
     def record_event(self) -> Event:
         event = WorkerEvent()

@@ -166,6 +166,7 @@ class JitCompiler(KernelCompiler):
     """A complete compiler for a processor that this process runs on, from its description."""
 
     executable_type: type[JitExecutable] = JitExecutable
+    reads_stop_flag = True
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -278,6 +278,14 @@ class _Entry:
         going = body.assign(f"icmp ne i8 {self._read(loop.predicate, 'i8')}, 0")
         body.line(f"br i1 {going}, label %{repeat}, label %{end}")
         body.start(repeat)
+        if flag := self.program.stop_flag:
+            stop, go_on = body.fresh("stop"), body.fresh("go_on")
+            # Volatile, since another thread sets it.
+            is_set = body.assign(f"icmp ne i32 {self._read(flag, 'volatile i32')}, 0")
+            body.line(f"br i1 {is_set}, label %{stop}, label %{go_on}")
+            body.start(stop)
+            body.line("ret void")
+            body.start(go_on)
         self.block(loop.body)
         body.line(f"br label %{test}")
         body.start(end)

@@ -16,7 +16,7 @@ from xlapy.compiler.report import NodeNote, Placement, Report
 from xlapy.compiler.target import Producer, Target
 from xlapy.ir import Array, Builder, Function, MultiResultOp, Node, TensorType, Type, Value
 from xlapy.passes import rewrite
-from xlapy.passes.hidden import CheckNote, Hidden
+from xlapy.passes.hidden import Hidden
 
 
 @frozen(eq=False)
@@ -31,6 +31,8 @@ class Launch(MultiResultOp):
     largest_tensor_bytes: int
     aliases: Mapping[int, int]
     outputs: tuple[TensorType, ...]
+    #: Whether the executable has one more input, after the operands: see `Program.stop_flag`.
+    takes_stop_flag: bool = field(default=False, kw_only=True)
 
     def result_type(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return self.outputs
@@ -97,16 +99,7 @@ class CompiledProgram:
 
 
 #: What `unpack` needs to be told of.
-PROGRAM_CLASSES = (
-    Producer,
-    Launch,
-    CompiledProgram,
-    Report,
-    Placement,
-    NodeNote,
-    Hidden,
-    CheckNote,
-)
+PROGRAM_CLASSES = (Producer, Launch, CompiledProgram, Report, Placement, NodeNote, Hidden)
 
 
 def as_function(plan: Plan, target: Target) -> Function:
@@ -134,4 +127,5 @@ def _launch(step: LaunchStep, target: Target) -> Launch:
         partition.largest_tensor_bytes,
         partition.aliases,
         tuple(result.type for result in partition.graph.results),
+        takes_stop_flag=bool(partition.program and partition.program.stop_flag),
     )

@@ -26,6 +26,7 @@ _HOST_REASONS: dict[type[Op], str] = {
     ops.HostJoin: "joined from pieces that fit the device",
     ops.Infeed: "data from the host",
     ops.Outfeed: "data to the host",
+    ops.RaiseFailure: "a failed check ends the call before the next effect",
 }
 
 

@@ -20,6 +20,8 @@ from xlapy.lazy import lazy
 from xlapy.passes import PassOptions, Replacement, Rule
 from xlapy.passes.pipeline import clean_ups
 
+_HOST_OPS = (ops.Infeed, ops.Outfeed, ops.AfterAll, ops.ProcessOp, ops.HostOp, ops.RaiseFailure)
+
 
 def is_control_flow(node: Node) -> bool:
     return isinstance(node.op, ops.While | ops.Case)
@@ -84,7 +86,9 @@ class Target:
         self, graph: Function, options: PassOptions, donations: Mapping[int, int] | None = None
     ) -> Partition:
         guarded = partial(compile_graph, self.backend, self.compiler)
-        return Partition(self.compiler, graph, options, donations or {}, self.name, guarded)
+        return Partition(
+            self.compiler, graph, options, donations or {}, self.name, guarded, may_stop=True
+        )
 
     @property
     def collectives(self) -> Collectives:
@@ -130,9 +134,7 @@ class Target:
     def needs_host(self, node: Node) -> bool:
         """Whether the host carries it out on every backend."""
         return (
-            isinstance(
-                node.op, ops.Infeed | ops.Outfeed | ops.AfterAll | ops.ProcessOp | ops.HostOp
-            )
+            isinstance(node.op, _HOST_OPS)
             or self.is_host_call(node)
             or (passes.is_free(node) and not has_only_tensors(node))
         )

@@ -29,7 +29,9 @@ from xlapy.diagnose import tolerance
 from xlapy.diagnose.findings import Difference, Reproducer, Verdict
 from xlapy.diagnose.rounding.budgets import margin
 from xlapy.ir import Array, Function, Node, Value, evaluate, ops
+from xlapy.ir.ops.hidden import raise_failure
 from xlapy.passes import PassOptions
+from xlapy.passes.hidden import SEED_STEP, expose_hidden
 from xlapy.runtime.api import compile
 from xlapy.runtime.compiled import CompiledModel
 from xlapy.runtime.device import Device
@@ -42,8 +44,13 @@ _LATE_PASSES = ("fuse", "share_buffers", "schedule")
 
 def find_difference(function: Function, backend: Backend, arguments: Sequence[Any]) -> Difference:
     flat = passes.eliminate_dead_code(passes.flatten_tuples(passes.inline_calls(function)))
+    # As ordinary ops, checks are compared too, and both sides draw the same noise.
+    flat, hidden = expose_hidden(flat)
+    whole = _Trial(flat, [*arguments, *[SEED_STEP] * hidden.takes_seed])
     with np.errstate(all="ignore"):
-        return _Investigation(backend).judge(_Trial(flat, arguments))
+        if hidden.checks:
+            raise_failure(hidden.checks, whole.expected[-hidden.result_count :])
+        return _Investigation(backend).judge(whole)
 
 
 @frozen(eq=False, slots=False)

@@ -10,6 +10,7 @@ import numpy as np
 from xlapy.errors import XlapyError
 from xlapy.instructions.program import Block, Branch, Compute, Copy, Loop, Program, View
 from xlapy.ir import Array, Op
+from xlapy.stopping import raise_if_stopped
 
 #: Called as `kernel(op, inputs, outputs)`, it fills the outputs. An output may share an input's
 #: memory: always for the op's `updated_operands`, and sometimes for an elementwise op.
@@ -50,6 +51,7 @@ def interpret(program: Program, buffers: Sequence[Array], kernel: Kernel) -> Non
             elif isinstance(step, Loop):
                 run(step.condition)
                 while array_of(step.predicate):
+                    raise_if_stopped()
                     run(step.body)
                     run(step.condition)
             elif isinstance(step, Branch):

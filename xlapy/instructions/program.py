@@ -119,6 +119,9 @@ class Program:
     #: For each output that takes over a donated input's memory, that input, both by position.
     #: The output starts with the input's value, and no instruction names the input.
     aliases: Mapping[int, int] = field(factory=dict)
+    #: Only for a compiler that `reads_stop_flag`, and a program with loops: its last input, an i32
+    #: that the host sets during the run. No instruction names it. Once it is not 0, end the run.
+    stop_flag: View | None = field(default=None, kw_only=True)
 
     @property
     def constant_values(self) -> tuple[Array, ...]:

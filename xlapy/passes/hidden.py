@@ -11,10 +11,11 @@ from collections.abc import Sequence
 import numpy as np
 from attrs import evolve, frozen
 
-from xlapy.errors import CheckError, UnsupportedError
+from xlapy.errors import UnsupportedError
 from xlapy.ir import I32, Builder, ElementType, Function, Location, Node, Value, ops
 from xlapy.ir.builder import extremes
-from xlapy.ir.ops.hidden import SEED_TYPE
+from xlapy.ir.ops.hidden import SEED_TYPE, CheckNote
+from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.inlining import inline_calls
 from xlapy.passes.rebuild import Rebuilder, with_signature
 from xlapy.passes.rewrite import Replacement, rewrite
@@ -22,17 +23,6 @@ from xlapy.passes.rewrite import Replacement, rewrite
 #: Added to the random state at each draw. Each is odd, so no word repeats within 2**32 draws.
 SEED_STEP = np.array([0x9E3779B9, 0xBB67AE85, 0x3C6EF373, 0xA54FF53B], np.uint32)
 _HIDDEN_OPS = (ops.Check, ops.FreshSeed)
-
-
-@frozen
-class CheckNote:
-    message: str
-    place: str
-    #: Which of the hidden results holds the offending value, if the check has one.
-    value_result: int | None = None
-
-    def error(self, value: object = None) -> CheckError:
-        return CheckError(self.message, value, self.place)
 
 
 @frozen(kw_only=True)
@@ -57,7 +47,8 @@ def is_for_checks(node: Node) -> bool:
 
 
 def drop_checks(function: Function) -> Function:
-    return rewrite(function, [lambda node, _: () if isinstance(node.op, ops.Check) else None])
+    unchecked = rewrite(function, [lambda node, _: () if isinstance(node.op, ops.Check) else None])
+    return eliminate_dead_code(unchecked)
 
 
 def expose_hidden(function: Function) -> tuple[Function, Hidden]:
@@ -75,8 +66,10 @@ def _open_composite(node: Node, build: Builder) -> Replacement:
 
 
 def _test_in_body(node: Node, build: Builder) -> Replacement:
-    """A loop's condition cannot change the state, so one that must is run at the body's end."""
-    if not isinstance(loop := node.op, ops.While) or not has_hidden_ops(loop.condition):
+    """A loop's condition cannot change the state, so one with effects is run at the body's end."""
+    if not isinstance(loop := node.op, ops.While) or not loop.condition.has_effects:
+        return None
+    if not any(map(has_hidden_ops, loop.regions)):
         return None
 
     def step(inner: Builder, *state: Value) -> Sequence[Value]:
@@ -140,6 +133,9 @@ class _Threader:
             build.location = _for_checks(node.location) if node in spare else node.location
             op, operands = node.op, build.current(node.operands)
             results: Sequence[Value] = ()
+            if self._notes and "code" in state and _acts_unchecked(node):
+                status = [state[key] for key in self._results]
+                build.apply_all(ops.RaiseFailure(tuple(self._notes)), *status)
             if isinstance(op, ops.Check):
                 self._check(build, state, node, *operands)
             elif isinstance(op, ops.FreshSeed):
@@ -196,6 +192,13 @@ class _Threader:
         state = {key: build.parameter(value.type) for key, value in carried.items()}
         self._thread(build, state)
         return build.finish(*build.current(region.results), *state.values())
+
+
+def _acts_unchecked(node: Node) -> bool:
+    """Whether it touches the outside, with no check inside that would bring the status to it."""
+    inside = [node.op, *(inner.op for region in node.op.regions for inner in region.walk())]
+    own = (op for op in inside if not isinstance(op, (ops.While, ops.Case, ops.FreshSeed)))
+    return any(op.has_effects for op in own) and not any(isinstance(op, ops.Check) for op in inside)
 
 
 def _holds(function: Function, kind: type) -> bool:

@@ -12,6 +12,7 @@ from xlapy.passes.inlining import inline_calls
 from xlapy.passes.matching import RuleTable, dispatch
 from xlapy.passes.options import Pass, PassOptions
 from xlapy.passes.primitives import is_free
+from xlapy.passes.proving import drop_proven_checks
 from xlapy.passes.recognition import recognize_composites
 from xlapy.passes.rewrite import rewrite
 from xlapy.passes.scales import fold_scales
@@ -43,6 +44,7 @@ def optimizations(options: PassOptions) -> dict[str, Pass]:
     return _tidying(options, None) | {
         "inline": inline_calls,
         "flatten_tuples": flatten_tuples,
+        "prove_checks": drop_proven_checks,
         "recognize": recognize_composites,
         "fold_transposes": fold_transposes,
         "fold_scales": fold_scales,

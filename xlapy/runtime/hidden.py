@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from xlapy.ir import ops
+from xlapy.ir.ops.hidden import raise_failure
 from xlapy.passes.hidden import Hidden
 
 _FRESH_SEED = ops.FreshSeed()
@@ -17,18 +16,10 @@ def hidden_inputs(hidden: Hidden) -> list[Any]:
     return [_FRESH_SEED.evaluate()] if hidden.takes_seed else []
 
 
-def raise_failure(hidden: Hidden, results: Sequence[Any]) -> None:
-    """Raise the error of the check that the hidden `results` name, if they name one."""
-    if code := int(np.asarray(results[0])):
-        note = hidden.checks[code - 1]
-        at = note.value_result
-        raise note.error(None if at is None else np.asarray(results[at])[()])
-
-
 def visible_results(hidden: Hidden, results: tuple[Any, ...]) -> tuple[Any, ...]:
     if not hidden.result_count:
         return results
-    raise_failure(hidden, results[-hidden.result_count :])
+    raise_failure(hidden.checks, results[-hidden.result_count :])
     return results[: -hidden.result_count]
 
 

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from signal import SIGINT, default_int_handler, getsignal
 from typing import Any
 
 import numpy as np
 
 from xlapy.backend import DeviceBuffer, DeviceError, Executable, OutOfMemoryError, ProfileEvent
 from xlapy.backend.errors import blame, blaming
+from xlapy.backend.partition import STOP_FLAG_TYPE
 from xlapy.compiler.program import Launch
 from xlapy.ir import Node, TensorType
 from xlapy.runtime.device import Device, DeviceArray
+from xlapy.runtime.interrupts import on_ctrl_c
+from xlapy.stopping import current_flag, raise_if_stopped
+
+_NOTHING = nullcontext()
 
 
 class Launcher:
@@ -108,9 +115,43 @@ class Launcher:
             outputs.clear()
             copies.clear()
             if isinstance(error, Exception):
+                raise_if_stopped()  # A loop that the backend drives from the host has ended so.
                 raise blame(device.name, "running", error, DeviceError) from error
             raise
         finally:
             if scratch is not None:
                 pool.give_back(self._scratch_size, scratch)
         return tuple(outputs)
+
+
+class StoppableLauncher(Launcher):
+    """For code that tests a stop flag. Each run has its own, which any thread may set."""
+
+    def run(
+        self, inputs: Sequence[Any], events: list[ProfileEvent] | None = None
+    ) -> tuple[DeviceArray, ...]:
+        # A user's handler may let the call go on. The run then starts again, so needs its inputs.
+        heeds_ctrl_c = not self._aliases or getsignal(SIGINT) is default_int_handler
+        while True:
+            flag, outer = _DeviceFlag(self.device), current_flag.get()
+            with (
+                outer.listening(flag.set) if outer else _NOTHING,
+                on_ctrl_c(flag.set) if heeds_ctrl_c else _NOTHING,
+            ):
+                outputs = super().run([*inputs, flag.array], events)
+            if not flag.is_set:
+                return outputs
+            del outputs
+            raise_if_stopped()
+            if self._aliases:
+                raise KeyboardInterrupt
+
+
+class _DeviceFlag:
+    def __init__(self, device: Device) -> None:
+        self.array, self.is_set = device.share(np.zeros((), STOP_FLAG_TYPE.dtype)), False
+
+    def set(self) -> None:
+        self.is_set, device = True, self.array.device
+        one = np.ones((), STOP_FLAG_TYPE.dtype)
+        device.transfer_manager.to_device(device.executor, one, self.array.buffer)

@@ -22,8 +22,9 @@ from xlapy.passes.hidden import Hidden
 from xlapy.runtime.device import Device, DeviceArray, shared_device
 from xlapy.runtime.donation import consume, separate
 from xlapy.runtime.hidden import call_hiding, hidden_inputs, visible_results
-from xlapy.runtime.launch import Launcher
+from xlapy.runtime.launch import Launcher, StoppableLauncher
 from xlapy.runtime.rendezvous import Process, Rendezvous
+from xlapy.stopping import raise_if_stopped
 
 
 @frozen
@@ -105,7 +106,8 @@ class Runner:
                 device = environment.device
                 if node.op.on_fallback and program.fallback:
                     device = shared_device(settings.fallback_backend(program.fallback.spec))
-                self._launchers[node] = Launcher(node, device, settings.poison_byte)
+                kind = StoppableLauncher if node.op.takes_stop_flag else Launcher
+                self._launchers[node] = kind(node, device, settings.poison_byte)
             elif isinstance(node.op, ops.Constant):
                 self._constants[node] = _Cell(node.op.value, is_constant=True)
             elif isinstance(node.op, ops.While | ops.Case):
@@ -198,6 +200,7 @@ class Runner:
                 return [self._constants[node]]
             case ops.While(condition=condition, body=body):
                 while (yield from self._run_plan(condition, cells, trace))[0].on_host():
+                    raise_if_stopped()
                     cells = yield from self._run_plan(body, cells, trace)
                 return cells
             case ops.Case(branches=branches):
@@ -223,6 +226,9 @@ class Runner:
                 tensors = [cell.on(environment.device) for cell in cells if cell.held is not None]
                 received = list(map(_Cell, (yield Rendezvous(node, tensors))))
                 return received + [_Cell(None)] * (len(node.results) - len(received))
+            case ops.RaiseFailure():
+                node.op.evaluate(*[cell.on_host() for cell in cells])
+                return []
             case ops.AfterAll():
                 return [_Cell(None)]
         assert isinstance(node.op, ops.OptimizationBarrier), node

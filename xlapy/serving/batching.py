@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from typing import Any, Protocol, TypeVar
@@ -17,6 +18,7 @@ from attrs import define, field, frozen
 from xlapy.ir import Array
 from xlapy.serving.batch_sizes import BatchingParameters
 from xlapy.serving.status import Code, ServingError, as_serving_error
+from xlapy.stopping import StopFlag, current_flag
 
 R = TypeVar("R")
 
@@ -41,6 +43,8 @@ class _Request:
     #: The outcome of each part, once it has run.
     parts: list[Sequence[Array] | ServingError | None]
     started: bool = False
+    #: That of the caller who submitted it.
+    stop: StopFlag = field(factory=lambda: current_flag.get() or StopFlag())
 
 
 @frozen(eq=False)
@@ -241,7 +245,12 @@ class BatchQueue:
             return
         outcomes: list[Sequence[Array] | ServingError]
         try:
-            outcomes = list(self._run_together(runner, sizes, batch))
+            # Any one request stops the batch's loops, and the others then run again.
+            with ExitStack() as stack:
+                stop = StopFlag()
+                for task in batch:
+                    stack.enter_context(task.request.stop.listening(stop.set))
+                outcomes = list(stop.call(self._run_together, runner, sizes, batch))
         except BaseException as error:
             outcomes = [as_serving_error(error)]
         if len(outcomes) < len(batch):
@@ -297,7 +306,7 @@ def _start(request: _Request) -> bool:
 
 def _run_alone(request: _Request) -> None:
     if _start(request):
-        _settle(request.future, request.finish)
+        _settle(request.future, partial(request.stop.call, request.finish))
 
 
 def _settle(future: Future[R], function: Callable[[], R]) -> None:

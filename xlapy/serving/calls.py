@@ -14,6 +14,7 @@ from xlapy.serving.lifecycle.manager import Handle
 from xlapy.serving.options import ServerOptions
 from xlapy.serving.servables.interface import DEFAULT_SIGNATURE, Servable, SignatureDef, Tensors
 from xlapy.serving.status import Code, ServingError
+from xlapy.stopping import StopFlag
 
 R = TypeVar("R")
 
@@ -66,6 +67,7 @@ class Call:
         self.name, self.version, self.options = name, handle.version, options
         self._handle, self._budget = handle, budget
         self._running: Future[Tensors] | None = None
+        self._stop = StopFlag()
 
     @property
     def servable(self) -> Servable:
@@ -83,7 +85,9 @@ class Call:
         self._budget.take(size := total_bytes(inputs))
         try:
             queue = self._handle.servable.queue
-            self._running = self.servable.submit(queue, signature or DEFAULT_SIGNATURE, inputs)
+            self._running = self._stop.call(
+                self.servable.submit, queue, signature or DEFAULT_SIGNATURE, inputs
+            )
             if self._running.done():
                 return self._running.result()
             return await asyncio.wrap_future(self._running)
@@ -98,4 +102,5 @@ class Call:
         if running is None or running.done():
             release()
         else:
+            self._stop.set()  # No one waits for it, and a loop might never end.
             running.add_done_callback(lambda _: release())

@@ -6,7 +6,7 @@ import enum
 import logging
 
 from xlapy.backend.errors import BackendError, DeviceError, OutOfMemoryError, describe_exception
-from xlapy.errors import LimitError, UnsupportedError, XlapyError
+from xlapy.errors import LimitError, StoppedError, UnsupportedError, XlapyError
 
 log = logging.getLogger("xlapy.serving")
 
@@ -65,6 +65,7 @@ _CODES: tuple[tuple[type[BaseException], Code], ...] = (
     (MemoryError, Code.RESOURCE_EXHAUSTED),
     (LimitError, Code.RESOURCE_EXHAUSTED),
     (UnsupportedError, Code.UNIMPLEMENTED),
+    (StoppedError, Code.DEADLINE_EXCEEDED),
     (DeviceError, Code.INTERNAL),
     (BackendError, Code.INTERNAL),
     (XlapyError, Code.INVALID_ARGUMENT),

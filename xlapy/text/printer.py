@@ -24,6 +24,15 @@ from xlapy.text.values import (
 _INDENT = "  "
 #: MLIR's `applies` form of a reduce takes only these.
 _SHORT_COMBINERS = (ops.Add, ops.Multiply, ops.Maximum, ops.Minimum, ops.And, ops.Or, ops.Xor)
+_FRESH_SEED = """\
+  func.func private @seed() -> tensor<4xui32> {
+    %0 = stablehlo.constant dense<0> : tensor<ui32>
+    %1 = stablehlo.constant dense<4294967295> : tensor<ui32>
+    %2 = stablehlo.constant dense<4> : tensor<1xi64>
+    %3 = stablehlo.rng %0, %1, %2, distribution = UNIFORM
+        : (tensor<ui32>, tensor<ui32>, tensor<1xi64>) -> tensor<4xui32>
+    return %3 : tensor<4xui32>
+  }"""
 
 
 def print_module(module: Module | Function, *, max_constant_size: int | None = None) -> str:
@@ -57,6 +66,7 @@ class _Printer:
         self.names: dict[Value, str] = {}
         self.numbers, self.argument_numbers = count(), count()
         self.symbols: dict[Function, str] = {}
+        self.seed_symbol = ""
         self.name_counts = {"main": 1}
         self.unprinted: deque[Function] = deque()
         self.decompositions: dict[tuple[Op, tuple[Type, ...]], Function] = {}
@@ -69,20 +79,25 @@ class _Printer:
         while self.unprinted:
             function = self.unprinted.popleft()
             self._function(function, f"private {self.symbols[function]}")
+        if self.seed_symbol:
+            self.lines.append(_FRESH_SEED.replace("@seed", self.seed_symbol))
         self.lines.append("}\n")
         return "\n".join(self.lines)
 
     def _symbol(self, function: Function, hint: str = "") -> str:
         """The name of a function that will be printed later. Equal functions share one."""
         if function not in self.symbols:
-            name = base = hint or function.name or "function"
-            while name in self.name_counts:
-                name = f"{base}_{self.name_counts[base]}"
-                self.name_counts[base] += 1
-            self.name_counts[name] = 1
-            self.symbols[function] = f"@{name_text(name)}"
+            self.symbols[function] = self._new_symbol(hint or function.name or "function")
             self.unprinted.append(function)
         return self.symbols[function]
+
+    def _new_symbol(self, base: str) -> str:
+        name = base
+        while name in self.name_counts:
+            name = f"{base}_{self.name_counts[base]}"
+            self.name_counts[base] += 1
+        self.name_counts[name] = 1
+        return f"@{name_text(name)}"
 
     def _function(self, function: Function, title: str, names: Sequence[str] = ()) -> None:
         self.numbers, self.argument_numbers = count(), count()
@@ -183,6 +198,10 @@ class _Printer:
         """An op of ours or a vendor's: a composite if it can decompose, else a custom call."""
         op: Any = node.op
         name, fields, more = full_name(op), _fields(op), {}
+        if isinstance(op, ops.Check | ops.FreshSeed):
+            return self._hidden(node, operands)
+        if isinstance(op, ops.RaiseFailure):  # Only in what is shown of the later stages.
+            fields = {}
         if not hasattr(op, "decompose"):
             return _custom_call(name, tuple(sorted(fields.items())), node, operands)
         if isinstance(op, ops.NamedComposite):
@@ -200,9 +219,17 @@ class _Printer:
                 more["called_computations"] = f"[{', '.join(map(self._symbol, op.regions))}]"
         entries = {"composite_attributes": attribute_text(fields)} if fields else {}
         entries |= {"decomposition": self._symbol(body, name), **more}
-        words = [string_text(name), ", ".join(operands), dictionary_text(entries)]
-        types = _function_type(node.operand_types, node.result_types)
-        return f"stablehlo.composite {' '.join(filter(None, words))} : {types}"
+        return _composite(name, entries, node, operands)
+
+    def _hidden(self, node: Node, operands: Sequence[str]) -> str:
+        """A composite whose body is the nearest that plain StableHLO comes, for other readers."""
+        name, fields = full_name(node.op), _fields(node.op)
+        if isinstance(node.op, ops.Check):
+            symbol = self._symbol(Builder.trace(node.operand_types, lambda *_: ()), name)
+        else:
+            symbol = self.seed_symbol = self.seed_symbol or self._new_symbol(name)
+        entries = {"composite_attributes": attribute_text(fields)} if fields else {}
+        return _composite(name, entries | {"decomposition": symbol}, node, operands)
 
     def _generic(self, node: Node, operands: Sequence[str], indent: str, start: str) -> None:
         op, inner = node.op, indent + _INDENT
@@ -235,6 +262,12 @@ def _needs_both_types(op: Op) -> bool:
 
 def _return(terminator: str, names: Sequence[str], types: Sequence[Type]) -> str:
     return f"{terminator} {', '.join(names)} : {_types(types)}" if names else terminator
+
+
+def _composite(name: str, entries: dict[str, str], node: Node, operands: Sequence[str]) -> str:
+    words = [string_text(name), ", ".join(operands), dictionary_text(entries)]
+    types = _function_type(node.operand_types, node.result_types)
+    return f"stablehlo.composite {' '.join(filter(None, words))} : {types}"
 
 
 def _custom_call(target: str, config: Any, node: Node, operands: Sequence[str]) -> str:

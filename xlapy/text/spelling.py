@@ -110,6 +110,7 @@ def composite_class(name: str) -> type[Op] | None:
         pending.extend(reversed(each.__subclasses__()))
         foreign = each.dialect not in NATIVE_DIALECTS and not each.__name__.startswith("_")
         # The last one wins: attrs lists the undecorated draft of a class before the real one.
-        if foreign and full_name(each) == name and hasattr(each, "decompose"):
+        has_body = hasattr(each, "decompose") or each in (ops.Check, ops.FreshSeed)
+        if foreign and full_name(each) == name and has_body:
             found = each
     return found

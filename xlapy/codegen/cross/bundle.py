@@ -19,6 +19,8 @@ from xlapy.ir import Function
 
 MANIFEST_VERSION = 1
 _MAX_EMBEDDED_BYTES = 256 << 20
+#: Added to the random state after each call: odd, and unrelated to the step between two draws.
+_CALL_STEP = (0x510E527F, 0x1B05688D, 0x1F83D9AB, 0x5BE0CD19)
 _GLOBAL = re.compile(r"@(?!llvm\.)([\w.]+)")
 
 
@@ -33,7 +35,7 @@ def make_bundle(
     """`rendered` must have a separate workspace. `function` gives the names of the inputs."""
     name, embeds = options.entry_point, options.embed_weights
     layout = plan_layout(
-        function, program, rendered.workspace_size, target.pointer_bytes, alignment
+        function, program, rendered.workspace_size, target.pointer_bytes, alignment, options.hidden
     )
     _check_sizes(layout, target, embeds)
     weights = _weights(program, layout)
@@ -67,6 +69,11 @@ def make_bundle(
         else None,
         "inputs": list(map(_describe, layout.inputs)),
         "outputs": list(map(_describe, layout.outputs)),
+        "checks": [
+            {"code": code, "location": check.place, "message": check.message}
+            for code, check in enumerate(layout.checks, 1)
+        ],
+        "random_state": layout.random_state and _describe(layout.random_state),
     }
     files = {
         f"{name}.o": compiled.code,
@@ -113,7 +120,9 @@ def _hidden(ir: str, name: str) -> str:
 
 def _entry(name: str, layout: Layout) -> str:
     """It lists the buffers' addresses in the scratch, so the stack does not grow with the model."""
-    places = [("%io", port.offset) for port in (*layout.inputs, *layout.outputs)]
+    state = layout.random_state
+    places = [("%io", port.offset) for port in (*layout.inputs, state, *layout.outputs) if port]
+    places += [("%scratch", offset) for offset in layout.status_offsets]
     places += [("%constants", offset) for offset in layout.constant_offsets]
     places += [("%scratch", 0), ("%scratch", layout.workspace_offset)]
     body = Body({})
@@ -124,5 +133,14 @@ def _entry(name: str, layout: Layout) -> str:
         # Volatile, or LLVM would compute them all first and keep them on the stack.
         body.line(f"store volatile ptr {address}, ptr {slot}")
     body.line(f"call void @{name}.{ENTRY}(ptr {table}, ptr null, ptr null)")
+    if state:
+        for number, step in enumerate(_CALL_STEP):
+            word = body.assign(f"getelementptr i8, ptr %io, i64 {state.offset + 4 * number}")
+            advanced = body.assign(f"add i32 {body.assign(f'load i32, ptr {word}')}, {step}")
+            body.line(f"store i32 {advanced}, ptr {word}")
+    code = "0"
+    if layout.checks:
+        address = body.assign(f"getelementptr i8, ptr %scratch, i64 {layout.status_offsets[0]}")
+        code = body.assign(f"load i32, ptr {address}")
     signature = f"i32 @{name}(ptr %constants, ptr %io, ptr %scratch)"
-    return f"define {signature} nounwind {{\n{body}\n  ret i32 0\n}}\n"
+    return f"define {signature} nounwind {{\n{body}\n  ret i32 {code}\n}}\n"

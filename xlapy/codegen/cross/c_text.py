@@ -9,7 +9,7 @@ from importlib.resources import files
 from string import Template
 
 from xlapy.codegen.cross.layout import Layout, Port
-from xlapy.errors import XlapyError
+from xlapy.errors import CheckError, XlapyError
 from xlapy.ir import F32, F64, ElementType
 
 EXAMPLE = "main.c"
@@ -89,6 +89,15 @@ def header(name: str, layout: Layout, triple: str, stack: int | None, embeds: bo
             f"{label}_NAME": _string(port.name),
         }
         ports.append(defines(facts))
+    if state := layout.random_state:
+        about = "/* The random state. Any bytes are a seed, and each call advances them. */\n"
+        ports.append(
+            about + defines({"RANDOM_STATE": state.offset, "RANDOM_STATE_SIZE": state.type.nbytes})
+        )
+    texts = [_string(str(CheckError(each.message, None, each.place))) for each in layout.checks]
+    checks: dict[str, object] = {f"CHECK_{code}": text for code, text in enumerate(texts, 1)}
+    listed = ", ".join(['""', *(f"{name.upper()}_{key}" for key in checks)])
+    checks = {"CHECK_COUNT": len(texts), **checks, "CHECK_MESSAGES": f"{{{listed}}}"}
     weights = f"\n/* The weights, read-only. */\nextern const uint8_t {name}_constants[];\n"
     return _fill(
         "bundle.h.in",
@@ -96,6 +105,7 @@ def header(name: str, layout: Layout, triple: str, stack: int | None, embeds: bo
         triple=triple,
         sizes=defines(sizes),
         ports="\n".join(ports),
+        checks=defines(checks),
         weights=weights if embeds else "",
     )
 

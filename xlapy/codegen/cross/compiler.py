@@ -55,6 +55,10 @@ class CrossCompiler(KernelCompiler):
         target = self.target
         return " ".join(filter(None, (target.triple, target.cpu, target.features, target.abi)))
 
+    @property
+    def bundles_hidden_values(self) -> bool:
+        return type(self).compile_ahead_of_time is CrossCompiler.compile_ahead_of_time
+
     def compile_ahead_of_time(
         self, function: Function, options: AotCompilationOptions
     ) -> Mapping[str, bytes]:

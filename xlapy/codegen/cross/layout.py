@@ -8,6 +8,7 @@ from attrs import frozen
 
 from xlapy.instructions import Program
 from xlapy.ir import Function, TensorType, ops
+from xlapy.passes.hidden import Hidden
 
 
 @frozen
@@ -31,6 +32,11 @@ class Layout:
     workspace_offset: int
     table_offset: int
     scratch_size: int
+    #: What follows the inputs: the random state, which lies in the mutable region too.
+    random_state: Port | None
+    #: What follows the outputs, by its offset in the scratch. The first is the code to return.
+    status_offsets: tuple[int, ...]
+    checks: tuple[ops.CheckNote, ...]
 
 
 def _pack(sizes: Iterable[int], alignment: int) -> tuple[tuple[int, ...], int]:
@@ -43,9 +49,15 @@ def _pack(sizes: Iterable[int], alignment: int) -> tuple[tuple[int, ...], int]:
 
 
 def plan_layout(
-    function: Function, program: Program, workspace_size: int, pointer_bytes: int, alignment: int
+    function: Function,
+    program: Program,
+    workspace_size: int,
+    pointer_bytes: int,
+    alignment: int,
+    hidden: Hidden,
 ) -> Layout:
-    passed = (*program.inputs, *program.outputs)
+    shown = len(program.outputs) - hidden.result_count
+    passed, status = (*program.inputs, *program.outputs[:shown]), program.outputs[shown:]
     # An output that replaces a donated input lies where that does.
     homes = [*range(len(passed))]
     for output, donor in program.aliases.items():
@@ -57,9 +69,12 @@ def plan_layout(
     names += [""] * len(program.outputs)
     ports = tuple(map(Port, names, (buffer.type for buffer in passed), offsets))
     constants = _pack((buffer.type.nbytes for buffer in program.constants), alignment)
-    table_size = pointer_bytes * (len(passed) + len(program.constants) + 2)
-    (_, workspace, table), total = _pack(
-        (program.arena.size, workspace_size, table_size), alignment
+    table_size = pointer_bytes * (len(passed) + len(status) + len(program.constants) + 2)
+    (_, workspace, table, *status_offsets), total = _pack(
+        (program.arena.size, workspace_size, table_size, *[x.type.nbytes for x in status]),
+        alignment,
     )
     inputs, outputs = ports[: len(program.inputs)], ports[len(program.inputs) :]
-    return Layout(alignment, inputs, outputs, mutable_size, *constants, workspace, table, total)
+    inputs, state = (inputs[:-1], inputs[-1]) if hidden.takes_seed else (inputs, None)
+    regions = mutable_size, *constants, workspace, table, total
+    return Layout(alignment, inputs, outputs, *regions, state, tuple(status_offsets), hidden.checks)

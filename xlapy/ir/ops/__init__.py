@@ -70,7 +70,7 @@ from xlapy.ir.ops.elementwise import (
 )
 from xlapy.ir.ops.fft import Fft
 from xlapy.ir.ops.fitting import CompareAs, HostCast, HostJoin, HostOp, HostSlice, SelectNonzero
-from xlapy.ir.ops.hidden import Check, FreshSeed
+from xlapy.ir.ops.hidden import Check, CheckNote, FreshSeed, RaiseFailure
 from xlapy.ir.ops.indexing import Gather, Put, Scatter, Take
 from xlapy.ir.ops.linalg import Cholesky, TriangularSolve
 from xlapy.ir.ops.normalization import BatchNormGrad, BatchNormInference, BatchNormTraining
@@ -167,6 +167,7 @@ __all__ = [
     "Cbrt",
     "Ceil",
     "Check",
+    "CheckNote",
     "Cholesky",
     "Clamp",
     "Collective",
@@ -243,6 +244,7 @@ __all__ = [
     "Put",
     "QuantizeLinear",
     "Quantized",
+    "RaiseFailure",
     "Real",
     "Recv",
     "Reduce",

@@ -11,6 +11,7 @@ from xlapy.errors import UnsupportedError
 from xlapy.ir.graph import Function
 from xlapy.ir.op import MultiResultOp, Op
 from xlapy.ir.types import BOOL, I32, TensorType, TupleType, Type
+from xlapy.stopping import raise_if_stopped
 
 
 def run_region(region: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -46,6 +47,7 @@ class While(MultiResultOp):
 
     def evaluate(self, *state: Any) -> tuple[Any, ...]:
         while run_region(self.condition, state)[0]:
+            raise_if_stopped()
             state = run_region(self.body, state)
         return state
 

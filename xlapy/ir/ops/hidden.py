@@ -7,6 +7,8 @@ that the runtime supplies and reads.
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from attrs import frozen
@@ -58,6 +60,48 @@ class Check(MultiResultOp):
             offender = None if value is None else np.asarray(value)[~np.asarray(holds)].max()
             raise CheckError(self.message, offender)
         return ()
+
+
+@frozen
+class CheckNote:
+    """What is left of a `Check` once it is ordinary ops."""
+
+    message: str
+    place: str
+    #: Which of the hidden results holds the offending value, if the check has one.
+    value_result: int | None = None
+
+
+@frozen
+class RaiseFailure(MultiResultOp):
+    """Takes the hidden results so far, and raises the error of the check that they name.
+
+    The compiler puts one before each effect, so that nothing outside sees what a failure left.
+    """
+
+    dialect = "xlapy"
+    takes_any_type = True
+
+    checks: tuple[CheckNote, ...]
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def result_type(self, *status: Type) -> tuple[()]:
+        return ()
+
+    def evaluate(self, *status: Any) -> tuple[()]:
+        raise_failure(self.checks, status)
+        return ()
+
+
+def raise_failure(checks: Sequence[CheckNote], status: Sequence[Any]) -> None:
+    """`status[0]` is 0, or the number of the check that failed, from 1."""
+    if code := int(np.asarray(status[0])):
+        note = checks[code - 1]
+        value = None if note.value_result is None else np.asarray(status[note.value_result])[()]
+        raise CheckError(note.message, value, note.place)
 
 
 @frozen

@@ -38,7 +38,14 @@ PRECISIONS = {"f16": F16, "bf16": BF16}
 #: Their meaning depends on the width of their elements.
 _BITWISE = (ops.Bitcast, ops.BitcastResize, ops.Reinterpret, ops.RngBitGenerator)
 _SHIFTS = (ops.ShiftLeft, ops.ShiftRightLogical)
-_TRANSPARENT = (ops.While, ops.Case, ops.Call, ops.NamedComposite, ops.OptimizationBarrier)
+_TRANSPARENT = (
+    ops.Check,
+    ops.While,
+    ops.Case,
+    ops.Call,
+    ops.NamedComposite,
+    ops.OptimizationBarrier,
+)
 
 
 def names_of(node: Node) -> set[str]:

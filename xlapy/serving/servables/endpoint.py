@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from attrs import define, evolve
 
 from xlapy import runtime
-from xlapy.errors import LimitError, UnsupportedError, XlapyError
+from xlapy.errors import CheckError, LimitError, UnsupportedError, XlapyError
 from xlapy.importers import Model
 from xlapy.ir import Array, TensorType
 from xlapy.runtime import CompiledModel
@@ -61,7 +62,8 @@ class _Program:
 
     def warm_up(self) -> None:
         if self.takes_samples:
-            self(sample_inputs(self.types))
+            with contextlib.suppress(CheckError):  # Made-up inputs need not be valid.
+                self(sample_inputs(self.types))
 
     def working_bytes(self) -> int:
         parts = self.compiled.report.placements
