@@ -78,7 +78,7 @@ def typical_errors(
     slacks: list[Any] = [UNKNOWN] * len(values)  # The model knows nothing of a vendor's own op.
     if type(node.op).__module__.startswith(ops.__name__):
         rules = Rules(deviations=tuple(deviations), worst_case=False)
-        exact = [Estimate.of(x) if isinstance(x, np.ndarray | np.generic) else x for x in operands]
+        exact = [x if x is None or isinstance(x, tuple) else Estimate.of(x) for x in operands]
         results = Oracle(rules).apply(node, exact, feeds_others=True)
         slacks = [getattr(each, "slack", 0.0) for each in results]
     declared = sum(each.ulps for each in deviations if each.applies_to(node))
