@@ -79,7 +79,7 @@ def read(
         content = json.loads(index)
         blobs = {}
         for digest, size in content["blobs"]:
-            blobs[digest] = read_blob(file, size, digest)
+            blobs[digest] = read_blob(file, size, digest, version)
             _skip_padding(file, "data")
 
         def fetch(digest: str) -> Array:
@@ -93,11 +93,13 @@ def read(
         raise ArchiveError(f"another version of xlapy or of the backend wrote it ({why})") from None
 
 
-def read_blob(file: BinaryIO, size: int, digest: str) -> Array:
+def read_blob(file: BinaryIO, size: int, digest: str, version: int = FORMAT_VERSION) -> Array:
     """The next `size` bytes, checked, on the memory of any equal weights that are held already."""
     blob = aligned_empty([size])
     file.readinto(blob.data)  # type: ignore[attr-defined]
-    if weights.digest(freeze(blob)) != digest:
+    freeze(blob)
+    found = hashlib.sha256(blob.data).hexdigest() if version == 1 else weights.digest(blob)
+    if found != digest:
         raise ArchiveError(_DAMAGED.format("data"))
     return weights.share(blob)
 

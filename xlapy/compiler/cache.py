@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from typing import cast
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from attrs import evolve
 
 from xlapy.archive import container
 from xlapy.archive.encoding import Encoder, digest_of
-from xlapy.backend import ArchiveError, Compiler
+from xlapy.backend import ArchiveError, Compiler, pack, unpack
 from xlapy.compiler.program import PROGRAM_CLASSES, CompiledProgram
 from xlapy.compiler.sources import fingerprint
 from xlapy.compiler.stages import Stages
@@ -21,8 +23,10 @@ from xlapy.errors import XlapyError
 from xlapy.ir import Array
 from xlapy.ir.mapping import MIN_MAPPED_BYTES, chunks
 from xlapy.ir.weights import WeakViews
+from xlapy.threads import submit_or_run
 
 ORIGIN = "the compile cache"
+_READING_THREADS = 4
 _loaded_blobs = WeakViews()
 
 
@@ -74,8 +78,10 @@ class _Entry:
 
     def load(self) -> CompiledProgram:
         with self._store.read(self._name) as file:
-            stored = container.read(file, PROGRAM_CLASSES, self._blob)
-        program, made_by = cast("tuple[CompiledProgram, object]", stored)
+            shared, archive = container.read(file)
+        blobs = self._given | self._shared_blobs(shared)
+        program: CompiledProgram
+        program, made_by = unpack(archive, PROGRAM_CLASSES, blobs.__getitem__)
         fallback = self._fallback(program)
         if fallback and _identify(fallback) != made_by:
             raise ArchiveError("the fallback backend has changed")
@@ -88,21 +94,31 @@ class _Entry:
         if sum(blob.size for blob in blobs.values()) > self._store.limit // 2:
             return
         # A large blob has a file of its own, which every shape of the model shares.
-        for name in [name for name, blob in blobs.items() if blob.size >= MIN_MAPPED_BYTES]:
+        shared = [name for name, blob in blobs.items() if blob.size >= MIN_MAPPED_BYTES]
+        for name in shared:
             blob = blobs.pop(name)
             if not self._store.touch(name):
                 self._store.write(name, (chunk.data for chunk in chunks(blob)))
-        self._store.write(self._name, container.pieces(tree, blobs))
+        self._store.write(self._name, pack((shared, b"".join(container.pieces(tree, blobs)))))
         self._store.trim()
 
     def _fallback(self, program: CompiledProgram) -> Target | None:
         """Only a program that falls back depends on that backend, so it is not in the key."""
         return Target.of(self._stages.settings.fallback_backend()) if program.fallback else None
 
-    def _blob(self, digest: str) -> Array:
-        if (blob := self._given.get(digest, _loaded_blobs.get(digest))) is not None:
-            self._store.touch(digest)
-            return blob
+    def _shared_blobs(self, names: Sequence[str]) -> dict[str, Array]:
+        held = {name: blob for name in names if (blob := _loaded_blobs.get(name)) is not None}
+        for name in held:
+            self._store.touch(name)
+        with ThreadPoolExecutor(_READING_THREADS) as threads:
+            reads = {
+                x: submit_or_run(threads, partial(self._read_blob, x))
+                for x in names
+                if x not in held
+            }
+        return held | {name: read.result() for name, read in reads.items()}
+
+    def _read_blob(self, digest: str) -> Array:
         with self._store.read(digest) as file:
             try:
                 blob = container.read_blob(file, os.fstat(file.fileno()).st_size, digest)

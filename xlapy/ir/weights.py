@@ -5,14 +5,23 @@ What is worked out from the bytes of a frozen array, its digest above all, is wo
 
 from __future__ import annotations
 
-import hashlib
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
+from blake3 import blake3
 
-from xlapy.ir.mapping import MIN_MAPPED_BYTES, chunks, evict, freeze, is_frozen, owner_of, store
+from xlapy.ir.mapping import (
+    CHUNK_BYTES,
+    MIN_MAPPED_BYTES,
+    chunks,
+    evict,
+    freeze,
+    is_frozen,
+    owner_of,
+    store,
+)
 from xlapy.ir.types import Array
 
 T = TypeVar("T")
@@ -20,6 +29,7 @@ T = TypeVar("T")
 #: Smaller arrays are not worth sharing.
 MIN_SHARED_BYTES = 4096
 _SAMPLED_WORDS = 32
+_HASHING_THREADS = 4
 
 
 class WeakViews:
@@ -97,10 +107,10 @@ def same_bytes(one: Array, other: Array) -> bool:
 
 
 def digest(array: Array) -> str:
-    """The SHA-256 of a dense array's bytes."""
+    """The BLAKE3 of a dense array's bytes. With SHA-256, hashing would outlast compiling."""
 
     def compute() -> str:
-        total = hashlib.sha256()
+        total = blake3(max_threads=_HASHING_THREADS if array.nbytes >= CHUNK_BYTES else 1)
         for chunk in chunks(array):
             total.update(chunk.data)
         return total.hexdigest()
