@@ -97,5 +97,5 @@ def test_a_numpy_kind_passes_stablehlos_vectors_with_no_fallback(kind, sample, m
     backend = scaffolded(kind, kind, monkeypatch)
     chosen = cases if FULL else random.Random(1).sample(cases, sample)
     outcomes = (run_case(case, backend, fallback=False) for case in chosen)
-    misses = [str(each) for each in outcomes if each.status is not Status.PASSED]
-    assert len(misses) <= 0.02 * len(chosen), misses
+    misses = [each for each in outcomes if each.status is not Status.PASSED]
+    assert [str(each) for each in misses if not each.detail.startswith("upstream disables")] == []

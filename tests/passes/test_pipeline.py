@@ -54,6 +54,7 @@ def test_each_pass_keeps_the_values_of_small_models(case):
     assert_each_pass_keeps_values(case)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("disabled", [None, *GRAPH_PASSES])
 def test_nested_control_flow_keeps_its_values_with_any_pass_off(disabled):
     options = PassOptions([disabled] if disabled else [])

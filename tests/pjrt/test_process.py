@@ -4,7 +4,11 @@ import signal
 import sys
 import textwrap
 
+import pytest
+
 from tests.support.cli import shell
+
+pytestmark = pytest.mark.integration
 
 
 def run(code, platforms="xlapy_cpu", status=0, **variables):

@@ -172,6 +172,7 @@ def test_the_gpu_and_the_emulator_run_the_same_kernels(backend):
     np.testing.assert_array_equal(real, emulated)
 
 
+@pytest.mark.integration
 def test_with_no_driver_it_is_unavailable_and_does_not_emulate(monkeypatch):
     def no_driver():
         raise DriverError("CUDA_ERROR_NO_DEVICE", "cuInit")

@@ -15,6 +15,8 @@ from xlapy.runtime.diff import diff
 
 RELEASED = json.loads((RELEASE / "names.json").read_text())
 CHANGELOG = "".join(page.read_text("utf-8") for page in REPOSITORY.glob("CHANGELOG.md"))
+#: These import TensorFlow or Ray.
+HEAVY_MODULES = ("xlapy.importers.tensorflow:", "xlapy.serving.cluster:")
 
 #: What the manual shows of objects that users are handed, and whose classes it does not name.
 ATTRIBUTES = {
@@ -50,10 +52,10 @@ def breakages(names):
             yield path, f"took {old}, and takes {new}"
 
 
-@pytest.mark.parametrize("need_ray", [False, pytest.param(True, marks=pytest.mark.integration)])
-def test_python_names_and_their_parameters(need_ray):
+@pytest.mark.parametrize("heavy", [False, pytest.param(True, marks=pytest.mark.integration)])
+def test_python_names_and_their_parameters(heavy):
     names = RELEASED["names"].items()
-    broken = dict(breakages({x: old for x, old in names if (".cluster:" in x) == need_ray}))
+    broken = dict(breakages({x: old for x, old in names if x.startswith(HEAVY_MODULES) == heavy}))
     unannounced = {
         path: how for path, how in broken.items() if not in_changelog(path.partition(":")[2])
     }

@@ -10,6 +10,8 @@ from tests.support import structure as cases
 from tests.support.structure import assert_same, binary, keep_new, run, seeded
 from xlapy.ir import ops
 
+pytestmark = pytest.mark.integration
+
 # Each example is an XLA compilation.
 few = settings(seeded, max_examples=25)
 TYPES = ("float32", "int32")

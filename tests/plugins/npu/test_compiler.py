@@ -54,6 +54,7 @@ def _sampled_checks():
     return checks if FULL else random.Random(0).sample(checks, 24)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("check", _sampled_checks(), ids=lambda check: check.id)
 def test_the_kits_programs_in_many_small_tiles(check):
     generator = check.generator_for(sorted(ELEMENTS, key=str))

@@ -23,6 +23,7 @@ WEIGHTS = np.float32(np.arange(40 * 50).reshape(40, 50) % 7)
 DENSE = traced(lambda b, x: b.matmul(x, b.constant(WEIGHTS)), TensorType((3, 40), F32))
 
 
+@pytest.mark.integration
 def test_the_kits_interface_checks_pass(tmp_path):
     cli.xlapy("conform", "npu:memory=64MiB", "--only", "interface", "-n", 1, "--out", tmp_path)
 
