@@ -41,6 +41,7 @@ def assert_each_pass_keeps_values(case):
     optimize(case.function, PassOptions(dump=check))
 
 
+@pytest.mark.integration
 @seeded(250)
 @given(programs())
 def test_each_pass_keeps_the_values_of_random_programs(case):
@@ -97,6 +98,7 @@ def test_calls_that_multiply_are_refused_before_they_are_inlined():
             stage(function)
 
 
+@pytest.mark.integration
 def test_a_chain_of_twenty_thousand_ops_goes_through_every_stage():
     build = Builder()
     value = step = build.input((4,), np.int32)

@@ -284,6 +284,7 @@ def test_functional_mode_needs_no_tool(monkeypatch):
     assert "apt install qemu-user" in reason
 
 
+@needs_qemu
 def test_rows_at_fixed_distances_compile_for_hexagon():
     function = trace(Builder.matmul, ((1, 57), np.float32), ((57, 6), np.float32))
     check(function, QEMU, inputs_for(function))

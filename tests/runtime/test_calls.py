@@ -239,6 +239,7 @@ def test_a_path_is_not_a_model():
         xlapy.compile("model.mlir")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_a_chain_of_twenty_thousand_ops(backend):
     def chain(build, x, y):
