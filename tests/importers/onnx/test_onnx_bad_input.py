@@ -129,6 +129,7 @@ def onnx_result(model, *inputs):
     return xlapy.compile(from_onnx(model), "reference")(*inputs)[0]
 
 
+@pytest.mark.integration
 def test_a_damaged_file_gives_a_model_or_an_xlapy_error(tmp_path):
     chance, path = random.Random(0), tmp_path / "damaged.onnx"
     cases = [case for name, case in sorted(node_cases().items()) if "expanded" not in name]
