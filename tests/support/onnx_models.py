@@ -27,8 +27,10 @@ def node_model(kind, inputs, opset=21, outputs=1, **attributes):
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
 
 
-def by_onnx_runtime(model, inputs):
+def by_onnx_runtime(model, inputs, optimize=True):
     options = onnxruntime.SessionOptions()
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     source = model if isinstance(model, str) else model.SerializeToString()

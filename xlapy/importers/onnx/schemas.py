@@ -33,6 +33,14 @@ def has_body(schema: OpSchema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function) and not takes_graph
 
 
+def rounds_once(schema: OpSchema) -> bool:
+    """Whether its body runs in f32 for narrow floats, so that no step inside it overflows.
+
+    The operators whose outputs have types of their own state a precision for each step.
+    """
+    return all(output.type_str == schema.inputs[0].type_str for output in schema.outputs)
+
+
 @lru_cache(maxsize=4096)
 def default_attributes(schema: OpSchema) -> dict[str, Any]:
     given = {name: each.default_value for name, each in schema.attributes.items()}

@@ -97,8 +97,11 @@ class Translator:
         attributes = {**defaults, **attributes}
         if operator := OPERATORS.get(operation.kind):
             return self._apply(operator, operation, inputs, attributes, defaults, scope)
-        body = schemas.body_of(operation, schema, attributes, inputs)
-        return self._call(operation, body, inputs, attributes, scope)
+        widens = schemas.rounds_once(schema)
+        given = [x.widened() if widens and isinstance(x, Tensor) else x for x in inputs]
+        body = schemas.body_of(operation, schema, attributes, given)
+        results = self._call(operation, body, given, attributes, scope)
+        return [y.to(inputs[0].element) if widens and y is not None else y for y in results]
 
     def _call(
         self,

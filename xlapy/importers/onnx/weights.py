@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -119,7 +120,8 @@ def _read_external(tensor: onnx.TensorProto, path: Path | None, size: int) -> by
 def _beside(model: Path, location: str) -> Path:
     """The file that `location` names, which may not lie outside the model's folder."""
     relative = Path(location.replace("\\", "/"))
-    file = (model.parent / relative).resolve()
+    # Before Python 3.13, Path.resolve raises a RuntimeError for a loop of links.
+    file = Path(os.path.realpath(model.parent / relative))
     # A download cache links a model and its weights into one store, so that folder counts too.
     folders = (model.parent.resolve(), model.resolve().parent)
     if (
@@ -128,4 +130,6 @@ def _beside(model: Path, location: str) -> Path:
         or not any(map(file.is_relative_to, folders))
     ):
         raise XlapyError(f"its external data {location!r} points outside the model's folder")
+    if file.is_symlink():
+        raise XlapyError(f"its external data {location!r} is a loop of symbolic links")
     return file

@@ -25,6 +25,11 @@ def require(holds: object, problem: str) -> None:
         raise XlapyError(problem)
 
 
+def widened(element: ElementType) -> ElementType:
+    """The type for the steps inside an operator, whose result is then rounded once."""
+    return F32 if element.is_float and element.bits < 32 else element
+
+
 @frozen(eq=False)
 class Tensor(Operators):
     """A number or array beside a tensor takes its element type. Axes may be negative."""
@@ -87,7 +92,7 @@ class Tensor(Operators):
 
     def widened(self) -> Tensor:
         """In f32 if it is a narrower float."""
-        return self.to(F32) if self.element.is_float and self.element.bits < 32 else self
+        return self.to(widened(self.element))
 
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
         return self.wrap(self.build.broadcast_to(self.value, shape))
@@ -153,7 +158,9 @@ class Tensor(Operators):
         )
 
     def sum(self, axes: Iterable[int], keep: bool = True) -> Tensor:
-        return self.reduce(ops.Add(), 0, axes, keep)
+        if not (axes := list(axes)):
+            return self
+        return self.widened().reduce(ops.Add(), 0, axes, keep).to(self.element)
 
     def max(self, axes: Iterable[int], keep: bool = True) -> Tensor:
         return self.reduce(ops.Maximum(), extremes(self.element)[0], axes, keep)
@@ -162,12 +169,36 @@ class Tensor(Operators):
         return self.reduce(ops.Minimum(), extremes(self.element)[1], axes, keep)
 
     def mean(self, axes: Sequence[int], keep: bool = True) -> Tensor:
-        return self.sum(axes, keep) / math.prod(
-            self.shape[axis] for axis in {*map(self.axis, axes)}
-        )
+        """A mean of integers is exact, and then rounded toward zero."""
+        count = math.prod(self.shape[axis] for axis in {*map(self.axis, axes)})
+        if self.element.is_float:
+            return (self.widened().sum(axes, keep) / count).to(self.element)
+        floor, rest = integer_mean(lambda x: x.sum(axes, keep), [self], max(count, 1))
+        return where((floor < 0) & (rest > 0), floor + 1, floor)
 
     def clip(self, low: Operand, high: Operand) -> Tensor:
         return self.maximum(low).minimum(high)
+
+
+def integer_mean(
+    add_up: Callable[..., Tensor], terms: Sequence[Tensor], count: Operand
+) -> tuple[Tensor, Tensor]:
+    """Python's `divmod(add_up(*terms), count)`, where the sum need not fit the terms' type."""
+
+    def divided(total: Tensor) -> tuple[Tensor, Tensor]:
+        truncated = total / count
+        floor = where(truncated * count > total, truncated - 1, truncated)
+        return floor, total - floor * count
+
+    element = terms[0].element
+    if element.bits < 64:
+        floor, rest = divided(add_up(*[x.to(I64) for x in terms]))
+        return floor.to(element), rest
+    # No type is wider, so this is a long division of two 32-bit digits.
+    shift = ops.ShiftRightArithmetic() if element.is_signed else ops.ShiftRightLogical()
+    high, carry = divided(add_up(*[x.apply(shift, 32).to(I64) for x in terms]))
+    low, rest = divided((carry << 32) + add_up(*[(x & 0xFFFFFFFF).to(I64) for x in terms]))
+    return (high.to(element) << 32) + low.to(element), rest
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.indexing import flat_positions, scatter
 from xlapy.importers.onnx.operators.reductions import fold_windows
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
-from xlapy.importers.tracing.tensor import Tensor, ints, require
+from xlapy.importers.tracing.tensor import Tensor, ints, require, widened
 from xlapy.ir import I64, Array, Builder, Op, Value, extremes, ops
 
 _AUTO_PADS = dict.fromkeys(("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
@@ -88,10 +88,12 @@ def _convolve(
     low, high = [axis.low for axis in axes], [axis.high for axis in axes]
     step, spread = (ones, strides) if transposed else (strides, ones)
     reversal = [transposed] * len(axes)
+    element = x.element if bias is None else widened(x.element)
     op = ops.Convolution(
-        step, low, high, spread, dilations, reversal, order, order, order, group, 1, x.element
+        step, low, high, spread, dilations, reversal, order, order, order, group, 1, element
     )
-    return x.op(op, w) if bias is None else x.op(op, w) + bias.along(1, x.rank)
+    y = x.op(op, w)
+    return y if bias is None else (y + bias.widened().along(1, x.rank)).to(x.element)
 
 
 @operator("Conv")
@@ -180,8 +182,10 @@ def max_pool(
         return (_pool(x, ops.Maximum(), least, axes),)
 
     def first_greatest(build: Builder, a: Value, i: Value, b: Value, j: Value) -> list[Value]:
-        later = build.or_(build.compare("GT", b, a), build.compare("LT", i, 0))
-        return [build.maximum(a, b), build.select(later, j, i)]
+        # The first NaN wins, as in ArgMax.
+        greater = build.and_(build.not_(build.compare("LE", b, a)), build.compare("EQ", a, a))
+        later = build.or_(greater, build.compare("LT", i, 0))
+        return [build.select(later, b, a), build.select(later, j, i)]
 
     spatial = range(2, x.rank)
     places = flat_positions(x, [0, 1, *(reversed(spatial) if storage_order else spatial)])
@@ -219,7 +223,7 @@ def columns_to_image(x: Tensor, image: Tensor, block: Tensor, **attributes: Any)
 
 @operator("GlobalAveragePool")
 def global_average_pool(x: Tensor) -> Tensor:
-    return x.widened().mean(range(2, x.rank)).to(x.element)
+    return x.mean(range(2, x.rank))
 
 
 @operator("GlobalMaxPool")

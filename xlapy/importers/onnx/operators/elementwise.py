@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from xlapy.importers.onnx.operators.registry import choose, operator
 from xlapy.importers.tracing.tensor import Tensor, broadcast, where
@@ -51,7 +51,6 @@ _SAME_AS: dict[str, Op] = {
     "Mul": ops.Multiply(),
     "Or": ops.Or(),
     "Sub": ops.Subtract(),
-    "Sum": ops.Add(),
     "Xor": ops.Xor(),
 }
 
@@ -85,9 +84,19 @@ def reciprocal(x: Tensor) -> Tensor:
     return 1 / x
 
 
+def _wide_total(operands: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(Tensor.__add__, map(Tensor.widened, operands))
+
+
+@operator("Sum")
+def total(first: Tensor, *rest: Tensor) -> Tensor:
+    # One addition rounds once in any type.
+    return first + rest[0] if len(rest) == 1 else _wide_total([first, *rest]).to(first.element)
+
+
 @operator("Mean")
 def mean(*operands: Tensor) -> Tensor:
-    return functools.reduce(Tensor.__add__, operands) / len(operands)
+    return (_wide_total(operands) / len(operands)).to(operands[0].element)
 
 
 @operator("Pow")

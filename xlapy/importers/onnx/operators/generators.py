@@ -10,7 +10,7 @@ import numpy as np
 from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.onnx.weights import element_of
-from xlapy.importers.tracing.tensor import Tensor, integer, ints, require, where
+from xlapy.importers.tracing.tensor import Tensor, integer, ints, require, where, widened
 from xlapy.ir import F32, I64, Array
 
 
@@ -41,13 +41,16 @@ def size_of(x: Tensor) -> Tensor:
 
 @operator("Range", ignored=("stash_type",))
 def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    low, high, step = (each.widened().known().reshape(())[()] for each in (start, limit, delta))
+    low, high, step = (each.widened().known().item() for each in (start, limit, delta))
     require(step != 0, "delta is zero")
     if start.element.is_integer:
-        count = len(range(int(low), int(high), int(step)))
+        count = len(range(low, high, step))
     else:
+        # In f64, as in ONNX Runtime and NumPy. A narrower quotient can round to a whole number.
         count = max(math.ceil((high - low) / step), 0)
-    first, stride = start.widened().reshape(()), delta.widened().reshape(())
+    # The distance from the start may not fit a type that both ends fit.
+    wide = I64 if start.element.is_integer else widened(start.element)
+    first, stride = start.to(wide).reshape(()), delta.to(wide).reshape(())
     steps = start.wrap(start.build.iota((count,), first.element))
     return (first + steps * stride).to(start.element)
 

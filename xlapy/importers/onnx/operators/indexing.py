@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from xlapy.importers.onnx.operators.registry import choose, operator
-from xlapy.importers.tracing.tensor import Tensor, require, stack, where
-from xlapy.ir import I64, U64, Array, Builder, Op, Value, ops
+from xlapy.importers.tracing.tensor import Tensor, integer_mean, require, stack, where, widened
+from xlapy.ir import I64, Array, Builder, Op, Value, ops
 
 _REDUCTIONS: dict[str, Op | None] = {
     "none": None,
@@ -59,6 +59,8 @@ def scatter(x: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tenso
     """The last axis of `places` holds coordinates along the first axes of `x`."""
     if reduction == "mean":
         return _scatter_mean(x, places, updates)
+    if reduction in ("add", "mul") and widened(x.element) != x.element:
+        return scatter(x.widened(), places, updates.widened(), reduction).to(x.element)
     combine, scalar = choose("reduction", reduction, _REDUCTIONS), x.value.type.with_shape(())
 
     def body(build: Builder, held: Value, new: Value) -> Value:
@@ -71,13 +73,14 @@ def scatter(x: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tenso
 
 
 def _scatter_mean(x: Tensor, places: Tensor, updates: Tensor) -> Tensor:
-    wide = x.widened().element if x.element.is_float else U64 if x.element == U64 else I64
-    total = scatter(x.to(wide), places, updates.to(wide), "add")
-    held, new = (total.like(1).broadcast_to(each.shape) for each in (x, updates))
-    count = scatter(held, places, new, "add")
-    if wide == I64:
-        total = where(total < 0, total - count + 1, total)  # Integers round down.
-    return (total / count).to(x.element)
+    def add_up(held: Tensor, new: Tensor) -> Tensor:
+        return scatter(held, places, new, "add")
+
+    count = add_up(*[x.like(1, I64).broadcast_to(each.shape) for each in (x, updates)])
+    if not x.element.is_float:
+        return integer_mean(add_up, [x, updates], count)[0]
+    total = add_up(x.widened(), updates.widened())
+    return (total / count.to(total.element)).to(x.element)
 
 
 @operator("ScatterND")

@@ -141,5 +141,4 @@ def packed_matmul(
         zeros = _unpacked(zeros, bits).slice(1, 0, blocks) if zeros.element == U8 else zeros
         zeros = zeros.to(a.element).unsqueeze(2)
     weights = ((weights - zeros) * scales.reshape((N, blocks, 1))).flatten(1).slice(1, 0, K)
-    product = products.matmul(a, weights.transpose(1, 0))
-    return product if bias is None else product + bias
+    return products.gemm(a, weights, bias, alpha=1.0, beta=1.0, transA=0, transB=1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.reductions import fold_windows
 from xlapy.importers.onnx.operators.registry import Context, operator
@@ -13,6 +15,12 @@ from xlapy.ir import ops
 def _standardised(x: Tensor, axis: int, epsilon: float) -> Tensor:
     """Zero mean and unit variance over all the axes from `axis` on."""
     return x.flatten(axis).op(ops.LayerNorm(epsilon)).reshape(x.shape)
+
+
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance."""
+    centred = x - (mean := x.mean(axes))
+    return mean, (centred * centred).mean(axes)
 
 
 @operator("LayerNormalization")
@@ -30,14 +38,22 @@ def layer_norm(
     y = y if bias is None else y + bias
     if not any(node.outputs[1:]):
         return (y,)
-    wide, axes = x.to(element_of(stash_type)), range(x.axis(axis), x.rank)
-    centred = wide - (mean := wide.mean(axes))
-    return y, mean, 1 / ((centred * centred).mean(axes) + epsilon).sqrt()
+    mean, variance = _moments(x.widened(), range(x.axis(axis), x.rank))
+    stash = element_of(stash_type)
+    return y, mean.to(stash), (1 / (variance + epsilon).sqrt()).to(stash)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_norm(x: Tensor, *, axes: Sequence[int], epsilon: float = 1e-9) -> Tensor:
+    """Before opset 29 the standard's body works in f32 only, and cancels if the mean is large."""
+    mean, variance = _moments(x.widened(), axes or range(x.rank))
+    return ((x.widened() - mean) / (variance.sqrt() + epsilon)).to(x.element)
 
 
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    return _standardised(x, 2, epsilon) * scale.along(1, x.rank) + bias.along(1, x.rank)
+    scale, bias = (vector.widened().along(1, x.rank) for vector in (scale, bias))
+    return (_standardised(x.widened(), 2, epsilon) * scale + bias).to(x.element)
 
 
 @operator("GroupNormalization", ignored=("stash_type",))
@@ -60,7 +76,9 @@ def batch_norm(
     training_mode: int = 0,
     node: Context,
 ) -> tuple[Tensor, ...]:
-    wide = x if all(vector.element == x.element for vector in vectors) else x.widened()
+    # A batch's variance may overflow a narrow float that the running variance fits.
+    alike = all(vector.element == x.element for vector in vectors)
+    wide = x if alike and not training_mode else x.widened()
     wide = wide.unsqueeze(1) if x.rank == 1 else wide
     scale, bias, *held = (vector.to(wide.element) for vector in vectors)
     if not training_mode:

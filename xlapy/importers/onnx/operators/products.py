@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from xlapy.importers.onnx.operators.reductions import arg_max
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.tracing.loops import repeat
-from xlapy.importers.tracing.tensor import Tensor, broadcast_shapes, require, where
+from xlapy.importers.tracing.tensor import Tensor, broadcast_shapes, require, where, widened
 from xlapy.ir import I32, ops
 
 
@@ -32,10 +32,11 @@ def gemm(
         max(a.rank - (2 if attributes["transA"] else 1), 0),
         int(bool(attributes["transB"])),
     )
-    product = _scaled(a.op(ops.DotGeneral((), (), (left,), (right,), a.element), b), alpha)
-    return (
-        product if c is None or not beta else product + _scaled(c, beta).broadcast_to(product.shape)
-    )
+    c = c if beta else None
+    element = a.element if c is None and alpha == 1 else widened(a.element)
+    y = _scaled(a.op(ops.DotGeneral((), (), (left,), (right,), element), b), alpha)
+    y = y if c is None else y + _scaled(c.widened(), beta).broadcast_to(y.shape)
+    return y.to(a.element)
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
@@ -69,6 +70,11 @@ def determinant(x: Tensor) -> Tensor:
 def einsum(*operands: Tensor, equation: str) -> Tensor:
     """Contracts from left to right, summing out each label as soon as nothing later needs it."""
     terms, output = _parse(equation, operands)
+    element = operands[0].element
+    sums_early = any({*term} - _others(terms, at, output) for at, term in enumerate(terms))
+    if sums_early or len(operands) > 2:
+        # A partial result may overflow a narrow float.
+        operands = tuple(map(Tensor.widened, operands))
     sizes: dict[str, int] = {}
     for operand, term in zip(operands, terms):
         for label, size in zip(term, operand.shape):
@@ -91,7 +97,7 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
         ]
         total = total.op(ops.DotGeneral(axes[0], axes[1], axes[2], axes[3], total.element), operand)
         held = batch + [label for label in held + term if label not in batch + summed]
-    return total.transpose(*map(held.index, output))
+    return total.transpose(*map(held.index, output)).to(element)
 
 
 def _others(terms: Sequence[list[str]], position: int, output: list[str]) -> set[str]:

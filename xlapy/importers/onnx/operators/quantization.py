@@ -126,8 +126,9 @@ def integer_conv(
 def quantized_matmul(*inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     total = integer_matmul(a, b, a_zero, b_zero).to(F32)
+    a_scale, b_scale, scale = (each.to(F32) for each in (a_scale, b_scale, scale))
     factor = _spread(a_scale, total, -2) * _spread(b_scale, total, -1) / _spread(scale, total, -2)
-    return rounded(total * factor.to(F32), _spread(zero, total, -2), zero.element)
+    return rounded(total * factor, _spread(zero, total, -2), zero.element)
 
 
 @operator("QLinearConv")

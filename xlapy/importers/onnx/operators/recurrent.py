@@ -94,7 +94,9 @@ def _run(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
 ) -> tuple[Tensor, ...]:
-    x, weights, recurrence, bias, lengths = inputs
+    # In a narrow float the sums of a gate can overflow, and the state drifts from step to step.
+    element = inputs[0].element
+    x, weights, recurrence, bias, lengths = (x if x is None else x.widened() for x in inputs)
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     backward, width = choose("direction", direction, ways), recurrence.shape[2]
     require(
@@ -104,7 +106,7 @@ def _run(
     chosen = [_activation(name, parameters) for name in activations or [*usual] * 2]
     x = x.move_axis(0, layout)
     zeros = x.like(0).broadcast_to((len(backward), x.shape[1], width))
-    first = [zeros if start is None else start.move_axis(0, layout) for start in starts]
+    first = [zeros if start is None else start.widened().move_axis(0, layout) for start in starts]
     bias = x.like(0).broadcast_to((len(backward), 2 * weights.shape[1])) if bias is None else bias
     runs = []
     for at, reverse in enumerate(backward):
@@ -114,7 +116,7 @@ def _run(
         runs.append(_sweep(cell, way, shares, [each.at(0, at) for each in first], lengths, reverse))
     outputs, *finals = zip(*runs)
     y = stack(outputs, 1).move_axis(2, 0) if layout else stack(outputs, 1)
-    return y, *(stack(final, layout) for final in finals)
+    return y.to(element), *(stack(final, layout).to(element) for final in finals)
 
 
 def _sweep(
@@ -180,7 +182,7 @@ def lstm(*inputs: Tensor | None, input_forget: int, **attributes: Any) -> tuple[
             if peepholes is None:
                 return way.activate(0, sums[which])
             return way.activate(
-                0, sums[which] + _gates(peepholes.at(0, way.index), 3)[which] * seen
+                0, sums[which] + _gates(peepholes.widened().at(0, way.index), 3)[which] * seen
             )
 
         admit = gate(0, memory)

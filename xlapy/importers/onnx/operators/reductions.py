@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from xlapy.importers.onnx.operators.indexing import gather_elements
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.tracing.tensor import Ints, Tensor, integer, ints, where
 from xlapy.ir import F64, I32, I64, Builder, Op, Value, ops
@@ -48,16 +49,20 @@ def _shifted_log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     return log_sum_exp(x - peak, axes) + peak
 
 
+def _sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return (x * x).sum(axes)
+
+
 _REDUCTIONS: dict[str, _Reduction] = {
     "ReduceSum": Tensor.sum,
     "ReduceMean": Tensor.mean,
     "ReduceMax": Tensor.max,
     "ReduceMin": Tensor.min,
     "ReduceProd": lambda x, axes: x.reduce(ops.Multiply(), 1, axes),
-    "ReduceSumSquare": lambda x, axes: (x * x).sum(axes),
+    "ReduceSumSquare": _sum_of_squares,
     "ReduceL1": lambda x, axes: where(x < 0, -x, x).sum(axes),
-    "ReduceL2": lambda x, axes: _as_float((x * x).sum(axes)).sqrt(),
-    "ReduceLogSum": lambda x, axes: _as_float(x.sum(axes)).log(),
+    "ReduceL2": lambda x, axes: _sum_of_squares(_as_float(x), axes).sqrt(),
+    "ReduceLogSum": lambda x, axes: _as_float(x).sum(axes).log(),
     "ReduceLogSumExp": _shifted_log_sum_exp,
 }
 
@@ -99,12 +104,15 @@ def arg_min(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) 
 
 @operator("TopK", ignored=("sorted",))
 def top_k(x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1) -> tuple[Tensor, Tensor]:
-    def flipped(y: Tensor) -> Tensor:
-        return y if largest else -y if y.element.is_float else ~y
-
-    rows = flipped(x).move_axis(axis, -1)
-    values, indices = map(x.wrap, x.build.apply_all(ops.TopK(integer(k)), rows.value))
-    return flipped(values).move_axis(-1, axis), indices.to(I64).move_axis(-1, axis)
+    rows = x.move_axis(axis, -1)
+    keys = rows if largest else -rows if x.element.is_float else ~rows
+    if x.element.is_float:
+        # The op ranks in total order. In ONNX the two zeros tie, and any NaN is the greatest.
+        nan = math.copysign(math.nan, 1 if largest else -1)
+        keys = where(rows.differs(rows), nan, where(rows.equals(0), 0, keys))
+    indices = x.wrap(x.build.apply_all(ops.TopK(integer(k)), keys.value)[1])
+    values = gather_elements(rows, indices, axis=-1)
+    return values.move_axis(-1, axis), indices.to(I64).move_axis(-1, axis)
 
 
 def fold_windows(
@@ -133,7 +141,7 @@ def _running(op: Op, initial: int) -> Callable[..., Tensor]:
         if exclusive:
             x = x.pad(along, *((-1, 1) if reverse else (1, -1)), initial)
         low, high = (none, reach) if reverse else (reach, none)
-        return fold_windows(x, op, initial, sizes, ones, ones, low, high)
+        return fold_windows(x.widened(), op, initial, sizes, ones, ones, low, high).to(x.element)
 
     return accumulate
 

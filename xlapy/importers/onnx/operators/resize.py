@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from xlapy.errors import LimitError
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
 from xlapy.importers.tracing.tensor import Tensor, ints, require, where
 from xlapy.importers.tracing.tracer import MAX_KNOWN_SIZE
-from xlapy.ir import BOOL, F32, Array, ops
+from xlapy.ir import BOOL, F32, F64, Array, ops
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda place: np.ceil(place - 0.5),
@@ -24,36 +25,61 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+#: The greatest relative error of a number that was rounded to f32.
+_F32_ROUNDING = 2.0**-24
+#: An f32 whose numerator is below this, such as 3 or 0.75, is taken to be exact.
+_FEW_DIGITS = 1 << 12
+
+
 @frozen
 class _Stretch:
     axis: int
     length: int
     size: int
-    scale: float
+    #: A fraction if the node gives sizes, or else the f32 that it gives.
+    scale: Fraction | float
     #: The part of the axis to read, as fractions of it.
     region: tuple[float, float]
 
     def sources(self, mode: str) -> Array:
-        """Where on the input each output element lies."""
+        """Where on the input each output element lies.
+
+        Each place is one quotient, so one that is a whole number or a half comes out exactly.
+        """
         if self.size > MAX_KNOWN_SIZE:
             raise LimitError(f"a resized axis may have at most {MAX_KNOWN_SIZE} elements")
-        index, (start, end), last = np.arange(self.size), self.region, self.length - 1
-        centred, steps = (index + 0.5) / self.scale - 0.5, max(self.size - 1, 1)
-        cropped = (
-            index * (end - start) * last / steps
-            if self.size > 1
-            else (end - start) * last / 2 + index
-        )
-        places = {
-            "half_pixel": centred,
-            "half_pixel_symmetric": centred + (self.length - self.size / self.scale) / 2,
-            "pytorch_half_pixel": centred * (self.size > 1),
-            "align_corners": index * last / steps,
-            "asymmetric": index / self.scale,
-            "tf_half_pixel_for_nn": centred + 0.5,
-            "tf_crop_and_resize": start * last + cropped,
+        index, (start, end), last = np.arange(float(self.size)), self.region, self.length - 1
+        outputs, inputs = map(float, self.scale.as_integer_ratio())
+        centre, steps = index + 0.5, max(self.size - 1, 1)
+        half_pixel = (centre * inputs - outputs / 2, outputs)
+        from_middle = (centre - self.size / 2) * inputs
+        crop_step = index if self.size > 1 else centre
+        quotients = {
+            "half_pixel": half_pixel,
+            "half_pixel_symmetric": (from_middle + outputs * last / 2, outputs),
+            "pytorch_half_pixel": half_pixel if self.size > 1 else (index, 1),
+            "align_corners": (index * last, steps),
+            "asymmetric": (index * inputs, outputs),
+            "tf_half_pixel_for_nn": (centre * inputs, outputs),
+            "tf_crop_and_resize": ((start * (steps - crop_step) + end * crop_step) * last, steps),
         }
-        return np.asarray(choose("coordinate_transformation_mode", mode, places))
+        return np.asarray(np.divide(*choose("coordinate_transformation_mode", mode, quotients)))
+
+    def settled(self, places: Array, mode: str) -> Array:
+        """Move each place onto a pixel or a tie, if only the rounding of an f32 keeps it off.
+
+        A scale of 1/3 is stored a little too large, which puts output 1 at 2.9999999, not at 3.
+        """
+        if mode == "tf_crop_and_resize":
+            magnitude: Array | float = max(map(abs, self.region)) * self.length
+        elif isinstance(self.scale, Fraction) or mode == "align_corners":
+            return places
+        elif self.scale.as_integer_ratio()[0] < _FEW_DIGITS:
+            return places
+        else:
+            magnitude = self.length if mode == "half_pixel_symmetric" else abs(places) + 0.5
+        nearby = np.round(2 * places) / 2
+        return np.where(abs(places - nearby) <= magnitude * _F32_ROUNDING, nearby, places)
 
 
 def _floats(values: Tensor | Sequence[float] | None) -> list[float]:
@@ -73,16 +99,17 @@ def _stretches(
     lengths = [x.shape[axis] for axis in axes]
     require(len(sizes or scales) == len(axes), f"it needs {len(axes)} scales or sizes")
     require(min(scales or sizes) >= 0, "scales and sizes cannot be negative")
+    ratios: Sequence[Fraction | float] = scales
     if not sizes:
         sizes = [int(np.float32(length) * np.float32(s)) for length, s in zip(lengths, scales)]
     else:
-        scales = [size / length if length else 1.0 for size, length in zip(sizes, lengths)]
+        ratios = [Fraction(size, length) if length else 1 for size, length in zip(sizes, lengths)]
         policies: dict[str, Any] = {"stretch": None, "not_larger": min, "not_smaller": max}
         if pick := choose("keep_aspect_ratio_policy", policy, policies):
-            scales = [pick(scales)] * len(axes)
-            sizes = [int(length * scales[0] + 0.5) for length in lengths]
+            ratios = [pick(ratios)] * len(axes)
+            sizes = [int(length * ratios[0] + Fraction(1, 2)) for length in lengths]
     regions = zip(roi, roi[len(axes) :]) if roi else [(0.0, 1.0)] * len(axes)
-    stretches = map(_Stretch, axes, lengths, sizes, scales, regions)
+    stretches = map(_Stretch, axes, lengths, sizes, ratios, regions)
     # Shrinking first leaves less for the other axes to do.
     return sorted(stretches, key=lambda stretch: stretch.scale)
 
@@ -152,7 +179,9 @@ def _resize(
     chosen = [x.axis(axis) for axis in axes or range(x.rank)]
     wanted = ints(sizes) if sizes is not None and sizes.size else []
     region, factors = _floats(roi if crops else None), _floats(None if wanted else scales)
-    y = x if mode == "nearest" else x.widened() if x.element.is_float else x.to(F32)
+    y = x if mode == "nearest" else x.widened()
+    if mode != "nearest" and not x.element.is_float:
+        y = x.to(F32 if x.element.bits <= 16 else F64)
     outside = []
     for stretch in _stretches(x, region, factors, wanted, chosen, keep_aspect_ratio_policy):
         if stretch.scale == 1 and stretch.region == (0, 1):
@@ -161,11 +190,12 @@ def _resize(
             y = y.slice(stretch.axis, 0, 0)
             continue
         places = stretch.sources(coordinate_transformation_mode)
+        places = stretch.settled(places, coordinate_transformation_mode)
         if mode == "nearest":
             rounding = nearest_mode or ("ceil" if stretch.scale < 1 else "floor")
             y = _nearest(y, stretch.axis, choose("nearest_mode", rounding, _ROUNDINGS)(places))
         else:
-            squeeze = min(stretch.scale, 1) if antialias else 1
+            squeeze = min(float(stretch.scale), 1) if antialias else 1
             y = _blend(y, stretch.axis, places, a, squeeze, exclude_outside)
         beyond = (places < 0) | (places > stretch.length - 1)
         outside.append(x.like(beyond, BOOL).along(stretch.axis, x.rank))

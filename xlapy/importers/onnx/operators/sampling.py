@@ -16,7 +16,7 @@ from xlapy.importers.onnx.operators.indexing import gather_nd
 from xlapy.importers.onnx.operators.products import matmul
 from xlapy.importers.onnx.operators.registry import choose, operator
 from xlapy.importers.onnx.operators.resize import cubic_far, cubic_near
-from xlapy.importers.tracing.tensor import Tensor, broadcast, require, stack, where
+from xlapy.importers.tracing.tensor import Tensor, broadcast, ints, require, stack, where
 from xlapy.ir import I32, ops
 
 #: Whole-numbered positions along one axis, each with its weight.
@@ -92,6 +92,22 @@ def grid_sample(
     return _sample(x.to(grid.element), image, taps).move_axis(-1, 1).to(x.element)
 
 
+@operator("AffineGrid")
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
+    """The standard's body counts the points by a `Range` of floats, which can give one too many."""
+    lengths = ints(size)[2:]
+    lines = [
+        np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in lengths
+    ]
+    wide, rank = theta.widened(), len(lengths)
+    require(theta.shape[1:] == (rank, rank + 1), f"theta must hold {rank}x{rank + 1} matrices")
+    columns = wide.reshape((theta.shape[0], *[1] * rank, rank, rank + 1))
+    grid = columns.at(-1, rank)
+    for at, line in enumerate(lines):
+        grid = grid + columns.at(-1, rank - 1 - at) * wide.like(line).along(1 + at, rank + 2)
+    return grid.to(theta.element)
+
+
 @operator("RoiAlign")
 def roi_align(
     x: Tensor,
@@ -157,7 +173,7 @@ def deformable_conv(
     images = x.widened().reshape((grid[0], channels // offset_group, *lengths))
     samples = _sample(images, x.like(np.arange(grid[0]), I32).along(0, 3), taps).move_axis(-1, 1)
     samples = samples if mask is None else samples * mask.widened().reshape(grid).unsqueeze(1)
-    columns = samples.to(x.element).reshape((batch, group, channels // group * grid[1], grid[2]))
-    y = matmul(w.reshape((group, outputs // group, columns.shape[2])), columns)
+    columns = samples.reshape((batch, group, channels // group * grid[1], grid[2]))
+    y = matmul(w.widened().reshape((group, outputs // group, columns.shape[2])), columns)
     y = y.reshape((batch, outputs, *sizes))
-    return y if bias is None else y + bias.along(1, x.rank)
+    return (y if bias is None else y + bias.widened().along(1, x.rank)).to(x.element)

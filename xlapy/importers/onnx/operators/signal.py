@@ -44,4 +44,5 @@ def stft(
     size = integer(length) if length is not None else x.shape[1] if window is None else window.size
     starts = np.arange(0, x.shape[1] - size + 1, integer(step))
     frames = x.take(1, np.add.outer(starts, np.arange(size)))
-    return dft(frames if window is None else frames * window.unsqueeze(-1), onesided=onesided)
+    frames = frames if window is None else frames.widened() * window.widened().unsqueeze(-1)
+    return dft(frames, onesided=onesided).to(x.element)
