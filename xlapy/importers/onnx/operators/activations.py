@@ -8,7 +8,7 @@ from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.reductions import arg_max, log_sum_exp
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
 from xlapy.importers.tracing.tensor import Tensor, composite, where
-from xlapy.ir import BOOL, F16, ops
+from xlapy.ir import BOOL, F16, F64, ops
 
 #: The sum of a longer row of weights could overflow f16.
 _LARGEST_F16 = 65504
@@ -31,7 +31,7 @@ def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
 
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    return where(x > alpha, x, 0)
+    return where(x.widened() > alpha, x, 0)
 
 
 @operator("Elu")
@@ -39,9 +39,22 @@ def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     return where(x < 0, x.apply(ops.Expm1()) * alpha, x)
 
 
+@operator("Celu")
+def celu(x: Tensor, *, alpha: float) -> Tensor:
+    """Before opset 28 the standard's body turns a scalar into a vector."""
+    return where(x > 0, x, ((x.widened() / alpha).apply(ops.Expm1()) * alpha).to(x.element))
+
+
+@operator("Shrink")
+def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    """The standard's body casts the bounds to the input's type, which is wrong for integers."""
+    wide = x.widened() if x.element.is_float else x.to(F64)
+    return where(wide < -lambd, wide + bias, where(wide > lambd, wide - bias, 0)).to(x.element)
+
+
 @operator("Selu")
 def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
-    return elu(x, alpha) * gamma
+    return (elu(x.widened(), alpha) * gamma).to(x.element)
 
 
 @operator("HardSigmoid")
