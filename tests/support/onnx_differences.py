@@ -284,3 +284,11 @@ def as_the_float_pool(node):
 def reflected_by_hand(node):
     x, grid = map(as_f32, node.inputs)
     return rewritten(node, [x, 1 - abs((grid + 1) % 4 - 2)], padding_mode="border")
+
+
+@difference("LRN after a large channel", lambda n: n.name == "LRN" and abs(n.inputs[0]).max() > 100)
+def with_fresh_sums(node):
+    x, size = node.inputs[0].astype("f8"), given(node, "size")
+    near = abs(np.subtract.outer(*[range(x.shape[1])] * 2)) <= size // 2
+    energy = np.einsum("dc,nchw->ndhw", near, x * x) * given(node, "alpha", 1e-4) / size
+    return [x / (given(node, "bias", 1) + energy) ** given(node, "beta", 0.75)]

@@ -66,6 +66,17 @@ def test_external_weights_may_not_lie_outside_the_folder(tmp_path, location):
         xlapy.load(path)
 
 
+@pytest.mark.parametrize(
+    ("location", "message"), [("a", "loop of symbolic links"), ("a/w", "missing")]
+)
+def test_a_loop_of_links_as_external_weights(tmp_path, location, message):
+    path = save_with_external_weights(tmp_path, location)
+    (tmp_path / "a").symlink_to("b")
+    (tmp_path / "b").symlink_to("a")
+    with pytest.raises(xlapy.XlapyError, match=f"tensor 'w'.*{message}"):
+        xlapy.load(path)
+
+
 def test_a_file_cut_anywhere_is_refused(tmp_path):
     data, path = scaling_model().SerializeToString(), tmp_path / "cut.onnx"
     # The last eight bytes import a domain that the model does not use.
