@@ -789,7 +789,9 @@ def quantized_gemm(d):
 def packed_matmul(d):
     k, n, bits, block = d.randint(1, 80), d.randint(1, 9), d.pick(2, 4, 8), d.pick(16, 32)
     count = math.ceil(k / block)
-    packed, scales = d.stored([n, count, block * bits // 8], "u1"), d.uniform([n, count], 0, 0.1)
+    packed = d.stored([n, count, block * bits // 8], "u1")
+    # With these scales the weights are exact in every float type.
+    scales = (0.5 ** d.integers([n, count], 3, 8)).astype(d.dtype)
     zeros = d.maybe(d.stored([n, math.ceil(count * bits / 8)], "u1"))
     inputs = d.data([*d.shape(1, 2), k]), packed, scales, zeros, None, d.maybe(d.data([n]))
     d.set(*inputs, K=k, N=n, bits=bits, block_size=block)

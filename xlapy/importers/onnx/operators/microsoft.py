@@ -132,15 +132,13 @@ def packed_matmul(
 ) -> Tensor:
     if bits not in (2, 4, 8) or groups is not None or weight_prepacked:
         raise UnsupportedError("it needs 2, 4 or 8 bits, with no g_idx and no weight_prepacked")
-    wide, blocks = a.widened(), -(-K // block_size)
-    weights = _unpacked(packed, bits).reshape((N, blocks, block_size)).to(wide.element)
+    blocks = -(-K // block_size)
+    weights = _unpacked(packed, bits).reshape((N, blocks, block_size)).to(a.element)
     if zeros is None:
-        zeros = wide.like(1 << (bits - 1))
+        zeros = a.like(1 << (bits - 1))
     else:
         zeros = zeros.reshape((N, zeros.size // N))
         zeros = _unpacked(zeros, bits).slice(1, 0, blocks) if zeros.element == U8 else zeros
-        zeros = zeros.to(wide.element).unsqueeze(2)
-    weights = (
-        ((weights - zeros) * scales.widened().reshape((N, blocks, 1))).flatten(1).slice(1, 0, K)
-    )
-    return products.gemm(wide, weights, bias, alpha=1.0, beta=1.0, transA=0, transB=1).to(a.element)
+        zeros = zeros.to(a.element).unsqueeze(2)
+    weights = ((weights - zeros) * scales.reshape((N, blocks, 1))).flatten(1).slice(1, 0, K)
+    return products.gemm(a, weights, bias, alpha=1.0, beta=1.0, transA=0, transB=1)

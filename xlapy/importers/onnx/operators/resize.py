@@ -70,11 +70,12 @@ class _Stretch:
 
         A scale of 1/3 is stored a little too large, which puts output 1 at 2.9999999, not at 3.
         """
+        is_exact = (
+            isinstance(self.scale, Fraction) or self.scale.as_integer_ratio()[0] < _FEW_DIGITS
+        )
         if mode == "tf_crop_and_resize":
             magnitude: Array | float = max(map(abs, self.region)) * self.length
-        elif isinstance(self.scale, Fraction) or mode == "align_corners":
-            return places
-        elif self.scale.as_integer_ratio()[0] < _FEW_DIGITS:
+        elif is_exact or mode == "align_corners":
             return places
         else:
             magnitude = self.length if mode == "half_pixel_symmetric" else abs(places) + 0.5
