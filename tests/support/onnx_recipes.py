@@ -545,6 +545,8 @@ def causal_conv(d):
 def pool(d):
     lengths, window = windows(d)
     shape = d.sizes(2, 1, 3) + lengths
+    if window["dilations"] and d.attributes.get("count_include_pad"):
+        window["ceil_mode"] = 0  # xlapy refuses a window that would overhang.
     x = d.tied(shape) if d.name == "MaxPool" else d.large(shape)
     d.set(x, outputs=d.randint(1, len(d.schema.outputs)), **window)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
+from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.indexing import flat_positions, scatter
 from xlapy.importers.onnx.operators.reductions import fold_windows
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
@@ -148,6 +149,11 @@ def average_pool(x: Tensor, *, count_include_pad: int, **attributes: Any) -> Ten
     axes, counts = window_axes(x.shape[2:], **attributes), []
     total = _pool(x.widened(), ops.Add(), 0, axes)
     for axis in axes:
+        if count_include_pad and axis.overhang and axis.dilation > 1:
+            raise UnsupportedError(
+                "ONNX and ONNX Runtime disagree on a dilated window that ceil_mode lets overhang"
+                " when count_include_pad is set"
+            )
         low, high = (axis.low, axis.high) if count_include_pad else (0, 0)
         counts.append(((axis.taps() >= -low) & (axis.taps() < axis.length + high)).sum(1))
     count = functools.reduce(np.multiply.outer, counts)

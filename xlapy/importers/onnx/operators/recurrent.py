@@ -95,8 +95,8 @@ def _run(
     activation_beta: Sequence[float] = (),
 ) -> tuple[Tensor, ...]:
     # In a narrow float the sums of a gate can overflow, and the state drifts from step to step.
-    element = inputs[0].element
-    x, weights, recurrence, bias, lengths = (x if x is None else x.widened() for x in inputs)
+    element, inputs = inputs[0].element, [x if x is None else x.widened() for x in inputs]
+    x, weights, recurrence, bias, lengths = inputs
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     backward, width = choose("direction", direction, ways), recurrence.shape[2]
     require(

@@ -23,8 +23,6 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-
-
 #: The greatest relative error of a number that was rounded to f32.
 _F32_ROUNDING = 2.0**-24
 #: An f32 whose numerator is below this, such as 3 or 0.75, is taken to be exact.
@@ -104,7 +102,7 @@ def _stretches(
     if not sizes:
         sizes = [int(np.float32(length) * np.float32(s)) for length, s in zip(lengths, scales)]
     else:
-        ratios = [Fraction(size, length) if length else 1 for size, length in zip(sizes, lengths)]
+        ratios = [Fraction(size, length) if length else 1.0 for size, length in zip(sizes, lengths)]
         policies: dict[str, Any] = {"stretch": None, "not_larger": min, "not_smaller": max}
         if pick := choose("keep_aspect_ratio_policy", policy, policies):
             ratios = [pick(ratios)] * len(axes)
