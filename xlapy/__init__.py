@@ -2,19 +2,23 @@
 
 from xlapy.backend import Backend, Compiler, Executable, StreamExecutor, TransferManager, hookimpl
 from xlapy.backend import list_backends as backends
-from xlapy.errors import XlapyError
+from xlapy.errors import CheckError, StoppedError, XlapyError
 from xlapy.importers import Model, parse
 from xlapy.ir import Builder
 from xlapy.runtime import CompiledModel, DeviceArray, compile, device_put, load
+from xlapy.stopping import StopFlag
 
 __all__ = [
     "Backend",
     "Builder",
+    "CheckError",
     "CompiledModel",
     "Compiler",
     "DeviceArray",
     "Executable",
     "Model",
+    "StopFlag",
+    "StoppedError",
     "StreamExecutor",
     "TransferManager",
     "XlapyError",
