@@ -112,17 +112,3 @@ class Model:
         if not isinstance(type_, TensorType) or value.shape != type_.shape:
             raise XlapyError(f"the value of {which} must be {type_}, not {TensorType.of(value)}")
         return convert(value, type_.element)
-
-
-@frozen(eq=False)
-class ExampleModel(Model):
-    """One whose source parses `tf.Example`s. Its inputs are the features, with a row for each."""
-
-    #: The name of the source's own input, the serialized examples.
-    examples_input: str
-    #: The flat value of each feature that an example may lack.
-    defaults: Mapping[str, Array]
-
-    @staticmethod
-    def of(model: Model, examples_input: str, defaults: Mapping[str, Array]) -> ExampleModel:
-        return ExampleModel(model.name, model.signature, model._build, examples_input, defaults)

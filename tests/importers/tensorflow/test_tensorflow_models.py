@@ -107,7 +107,7 @@ def saved(tmp_path_factory):
 def test_signatures_names_and_open_sizes_are_kept(saved):
     assert set(load_signatures(saved)) == {"serving_default", "read", "double"}
     model = xlapy.load(saved)
-    assert str(model.signature) == "(gain: f32[], x: f32[?,3]) -> (i64[?], f32[?,2], i32[])"
+    assert str(model.signature) == "(x: f32[?,3], gain: f32[]) -> (i64[?], f32[?,2], i32[])"
     assert model.signature.output_names == ("best", "scores", "version")
     best, scores, version = xlapy.compile(model)(x=np.eye(3, dtype="f4"), gain=np.float32(2))
     assert np.asarray(scores).tolist() == [[14, 17], [18, 21], [22, 25]]
@@ -119,7 +119,7 @@ def test_signatures_names_and_open_sizes_are_kept(saved):
 def test_sizes_share_the_weights_and_drop_the_unused(saved):
     model, found = xlapy.load(saved), []
     for batch in (1, 2):
-        types = [xlapy.ir.TensorType(shape, np.float32) for shape in ((), (batch, 3))]
+        types = [xlapy.ir.TensorType(shape, np.float32) for shape in ((batch, 3), ())]
         nodes = model.specialize(types).main.nodes
         arrays = {n.type.shape: n.op.value for n in nodes if isinstance(n.op, ops.Constant)}
         assert (1000,) not in arrays
@@ -128,7 +128,7 @@ def test_sizes_share_the_weights_and_drop_the_unused(saved):
 
 
 def test_a_converted_file_runs_without_tensorflow(saved, tmp_path):
-    types = [xlapy.ir.TensorType(shape, np.float32) for shape in ((), (3, 3))]
+    types = [xlapy.ir.TensorType(shape, np.float32) for shape in ((3, 3), ())]
     (tmp_path / "m.mlir").write_text(print_module(xlapy.load(saved).specialize(types)))
     script = (
         "import sys; sys.modules['tensorflow'] = None\n"

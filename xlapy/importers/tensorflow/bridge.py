@@ -70,11 +70,11 @@ class Computation:
             function = tf.function(partial(self.run, Markers(self.origin)), autograph=False)
             return function.get_concrete_function(*[spec for _, spec in self.inputs])
 
-    def assigned_variables(self) -> list[Any]:
-        """Their handles."""
+    def assigned_variables(self) -> set[Any]:
+        """References to their handles."""
         if not any(is_write(step.op) for step in self.graph.library.needed(self.body)):
-            return []
-        return list(written_variables(self.trace()))
+            return set()
+        return written_variables(self.trace())
 
 
 def model_of(computation: Computation, name: str) -> Model:
@@ -212,7 +212,7 @@ class _Source:
         read = {id(node.op) for node in function.nodes}
         for index in (each["alias"]["parameter_number"] for each in aliases):
             if id(arguments[index].op) in read:
-                name = held.variable_name(captured[index - len(types)])
+                name = held.variable_name(captured[index - len(types)].ref())
                 problem = f"it assigns to a variable that it reads, {name!r}"
                 raise UnsupportedError(f"{origin}: {problem}, and variables become constants")
         return Module(function, self.name)

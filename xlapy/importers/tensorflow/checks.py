@@ -40,9 +40,9 @@ def _within(what: str, index: Any, stop: Any, start: Any = 0) -> Conditions:
     if bound is None:
         limits = "in range"
     elif start is None:
-        limits = f"below {bound.tolist()}"
+        limits = f"below {np.asarray(bound).tolist()}"
     else:
-        limits = f"in [{tf.get_static_value(start)}, {bound.tolist()})"
+        limits = f"in [{tf.get_static_value(start)}, {np.asarray(bound).tolist()})"
     yield Condition(f"{what} must be {limits}", holds, index)
 
 
@@ -201,10 +201,11 @@ def _each(pattern: str, names: str, rule: Callable[..., Conditions]) -> dict[str
 CHECKS: dict[str, Callable[..., Conditions]] = {
     **_each("{}", "Gather GatherV2", _gather),
     **_each("{}", "Div FloorDiv FloorMod Mod TruncateDiv TruncateMod", _divisor),
-    **_each("{}", "GatherNd ResourceGatherNd", _tensor_points),
     **_each("{}", "StridedSlice TensorStridedSliceUpdate", _strided_slice),
     **_each("{}", "CheckNumerics CheckNumericsV2", _finite),
-    **_each("{}", "RandomUniformInt StatelessRandomUniformIntV2 StatelessRandomUniformInt", _bounds),
+    **_each(
+        "{}", "RandomUniformInt StatelessRandomUniformIntV2 StatelessRandomUniformInt", _bounds
+    ),
     **_each("{}", "Bincount DenseBincount", lambda _, x, *__: _not_negative("a value", x)),
     **_each("Matrix{}", "Inverse Solve", _invertible),
     **_each("ResourceScatter{}", "Add Sub Mul Div Min Max Update", _variable_rows),
@@ -215,6 +216,7 @@ CHECKS: dict[str, Callable[..., Conditions]] = {
     **_each("TensorScatter{}", "Add Sub Min Max Update", _tensor_points),
     **_each("UnsortedSegment{}", "Sum Prod Min Max", _unsorted_segments),
     "Assert": _assertion,
+    "GatherNd": _tensor_points,
     "InvertPermutation": _permutation,
     "Pow": lambda _, base, exponent: _not_negative("an integer exponent", exponent),
     "ResourceGather": _variable_rows,

@@ -85,10 +85,7 @@ def branch(
         return [*(each if tf.is_tensor(each) else tf.constant(0) for each in results), selector]
 
     calls = [partial(tensors, each) for each in cases]
-    if is_index:
-        results = tf.switch_case(selector, calls)
-    else:
-        results = tf.cond(selector, calls[1], calls[0])
+    results = tf.switch_case(selector, calls) if is_index else tf.cond(selector, calls[1], calls[0])
     return [lost.get(index, each) for index, each in enumerate(tf.nest.flatten(results)[:-1])]
 
 
@@ -100,7 +97,9 @@ def loop(
     guard: Guard,
 ) -> list[Any]:
     """What `is_fixed` is not carried, so that a constant stays one inside the loop."""
-    outside = [x if fixed or tf.is_tensor(x) else _NOT_A_TENSOR for x, fixed in zip(start, is_fixed)]
+    outside = [
+        x if fixed or tf.is_tensor(x) else _NOT_A_TENSOR for x, fixed in zip(start, is_fixed)
+    ]
     carried = [
         index
         for index, each in enumerate(start)

@@ -139,4 +139,4 @@ def steps_of(nodes: Iterable[Any], port: Any = port_of) -> dict[str, Step]:
 def _attributes(node: Any, definition: Any) -> dict[str, Any]:
     """Only those that the op declares: the others are hints, such as the shapes at export."""
     declared = definition.attr if definition else ()
-    return {x.name: node.attr[x.name] if x.name in node.attr else x.default_value for x in declared}
+    return {x.name: node.attr.get(x.name, x.default_value) for x in declared}

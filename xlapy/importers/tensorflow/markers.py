@@ -32,7 +32,9 @@ class Markers:
         """A seed for a stateless op, which differs each time that it runs."""
         return self._mark(_SEED, node, "", [], tf.TensorSpec([2], tf.int32))
 
-    def _mark(self, target: str, node: str, message: str, operands: Sequence[Any], spec: Any) -> Any:
+    def _mark(
+        self, target: str, node: str, message: str, operands: Sequence[Any], spec: Any
+    ) -> Any:
         self._notes.append((node, message))
         number = str(len(self._notes) - 1)
         return xla_custom_call_v2(operands, target, number, True, [spec.dtype], [spec.shape])[0]

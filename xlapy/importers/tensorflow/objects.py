@@ -15,6 +15,7 @@ from xlapy.importers.tensorflow.bridge import Computation, declared_types, expla
 from xlapy.importers.tensorflow.graphs import Body, Library, port_of, steps_of
 from xlapy.importers.tensorflow.order import in_source_order
 from xlapy.importers.tensorflow.replay import Graph
+from xlapy.importers.tensorflow.variables import read_variables
 
 
 def from_tensorflow(source: Any, *specs: Any) -> Model:
@@ -35,9 +36,10 @@ def from_tensorflow(source: Any, *specs: Any) -> Model:
 def _refuse_writes(computation: Computation) -> None:
     """The program around the model could read the variable. Only Keras reads Keras's seeds."""
     for handle in computation.assigned_variables():
-        name = computation.graph.weights.variable_name(handle) or ""
+        name = computation.graph.weights.variable_name(handle)
         if "seed_generator" not in name:
-            problem = f"it assigns to the variable {name!r}, and variables become constants"
+            which = " that it reads" * (handle in read_variables(computation.trace()))
+            problem = f"it assigns to a variable{which}, {name!r}, and variables become constants"
             raise UnsupportedError(f"{computation.origin}: {problem}")
 
 
@@ -66,7 +68,9 @@ def _computation_of(concrete: Any, origin: str) -> Computation:
     outputs = [(_output_name(path, index), spec) for index, (path, spec) in enumerate(outputs)]
     declared_types(origin, inputs, outputs)
     traced = tf.function(call, autograph=False).get_concrete_function(*[x for _, x in inputs])
-    return in_source_order(Computation(origin, *_read(traced, origin), tuple(inputs), tuple(outputs)))
+    return in_source_order(
+        Computation(origin, *_read(traced, origin), tuple(inputs), tuple(outputs))
+    )
 
 
 def _read(traced: Any, origin: str) -> tuple[Graph, Body]:

@@ -38,9 +38,9 @@ from xlapy.importers.tensorflow.strings import MOVES, Labels, Strings, Table
 from xlapy.importers.tensorflow.variables import is_write
 from xlapy.importers.tensorflow.weights import Weights
 
-_IDENTITIES = frozenset(
-    "CheckNumerics CheckNumericsV2 Enter Exit Identity IdentityN LoopCond NextIteration "
-    "PlaceholderWithDefault RefEnter RefIdentity StopGradient".split()
+_IDENTITIES = (
+    *("Identity", "IdentityN", "RefIdentity", "PlaceholderWithDefault", "StopGradient"),
+    *("Enter", "RefEnter", "Exit", "LoopCond", "NextIteration", "CheckNumerics", "CheckNumericsV2"),
 )
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall", "BatchFunction")
 
@@ -80,7 +80,7 @@ class Replay:
     #: Within `jit_compile=True`, XLA's meaning is TensorFlow's own.
     is_compiled: bool = False
     #: The sides of TensorFlow 1's branches that this lies in.
-    guard: Guard = Guard()
+    guard: Guard = field(factory=frozenset)
     #: The node that made each TensorArray of size 0, by the tensors that hold it.
     _empty_arrays: dict[Any, str] = field(factory=dict)
 
@@ -166,7 +166,9 @@ class Replay:
             # `tf.Assert` puts itself in a branch that runs only if it is going to fail.
             if step.name.endswith("AssertGuard"):
                 return self.call(otherwise, *inputs[1:])
-            return branch(inputs[0], [partial(self.call, x, *inputs[1:]) for x in (otherwise, then)])
+            return branch(
+                inputs[0], [partial(self.call, x, *inputs[1:]) for x in (otherwise, then)]
+            )
         if step.op in ("Case", "StatelessCase"):
             cases = [self.graph.library[name] for name in step.functions()]
             calls = [partial(self.call, each, *inputs[1:]) for each in cases]
@@ -181,7 +183,9 @@ class Replay:
             return inputs
         if step.op == "NoOp":
             return []
-        return self._on_tensors(step, inputs) or self._on_strings(step, inputs)
+        if all(map(tf.is_tensor, inputs)) and not _gives_strings(step):
+            return self._on_tensors(step, inputs)
+        return self._on_strings(step, inputs)
 
     def _constant(self, step: Step) -> Any:
         value = self.graph.state.get(step)
@@ -198,10 +202,7 @@ class Replay:
             return self.graph.labels.encode(value)
         return tf.constant(value, name=step.name)
 
-    def _on_tensors(self, step: Step, inputs: list[Any]) -> list[Any] | None:
-        """None if the op has strings or the like."""
-        if not all(map(tf.is_tensor, inputs)) or _gives_strings(step):
-            return None
+    def _on_tensors(self, step: Step, inputs: list[Any]) -> list[Any]:
         if step.op == "Placeholder":
             raise UnsupportedError(f"it needs the placeholder {step.name!r}, which is no input")
         if any(each.is_ref for each in step.definition.input_arg):
@@ -215,7 +216,7 @@ class Replay:
             return results
         results = self._create(step, inputs)
         self._refuse_growth(step, inputs, results)
-        return results or [None]
+        return results
 
     def _on_strings(self, step: Step, inputs: list[Any]) -> list[Any]:
         first, attributes = inputs[0] if inputs else None, step.attributes
@@ -224,9 +225,9 @@ class Replay:
             return [first]
         if isinstance(first, Table) and step.op == "LookupTableFindV2" and not problems:
             return [first.find(self.graph.labels, *inputs[1:])]
-        if step.op == "AsString" and tf.is_tensor(first) and attributes["width"].i < 0:
-            if first.dtype.is_integer and first.dtype != tf.uint64:
-                return [Strings(tf.cast(first, tf.int64))]
+        is_plain = step.op == "AsString" and tf.is_tensor(first) and attributes["width"].i < 0
+        if is_plain and first.dtype.is_integer and first.dtype != tf.uint64:
+            return [Strings(tf.cast(first, tf.int64))]
         if all(isinstance(each, Strings) or tf.is_tensor(each) for each in inputs):
             codes = [each.codes if isinstance(each, Strings) else each for each in inputs]
             if step.op == "ResourceGather" and not attributes["batch_dims"].i:
@@ -261,10 +262,10 @@ class Replay:
         """Any write makes an empty array grow. For other arrays, a check finds out."""
         if step.op == "TensorListReserve" and tf.get_static_value(inputs[1]) == 0:
             self._empty_arrays[results[0].ref()] = step.name
-        elif step.op == "TensorListSetItem" and step.attributes["resize_if_index_out_of_bounds"].b:
-            if name := self._empty_arrays.get(inputs[0].ref()):
-                problem = f"the TensorArray {name!r} grows, and xlapy needs its size ahead"
-                raise UnsupportedError(f"{problem}: give it a size that holds every element")
+        grows = step.attributes.get("resize_if_index_out_of_bounds")
+        if grows and grows.b and (name := self._empty_arrays.get(inputs[0].ref())):
+            problem = f"the TensorArray {name!r} grows, and xlapy needs its size ahead"
+            raise UnsupportedError(f"{problem}: give it a size that holds every element")
 
     def _loop(
         self,

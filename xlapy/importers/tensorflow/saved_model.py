@@ -139,13 +139,12 @@ def _after_parser(whole: Computation) -> tuple[Computation, Mapping[str, Array]]
 
 def _refuse_lost_writes(writer: Computation, restored: Restored, folder: Path) -> None:
     """A write may be dropped only if no signature that runs could tell."""
-    written = {handle.ref() for handle in writer.assigned_variables()}
+    written = writer.assigned_variables()
     for other in restored.signatures if written else ():
         try:
             reader, _ = _computation(restored, folder, other)
             # One that assigns a variable too is refused, unless the old value does not matter.
-            own = {handle.ref() for handle in reader.assigned_variables()}
-            lost = [x for x in read_variables(reader.trace()) if x.ref() in written - own]
+            lost = (written - reader.assigned_variables()) & read_variables(reader.trace())
         except XlapyError:
             continue
         for handle in lost:

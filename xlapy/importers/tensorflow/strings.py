@@ -12,9 +12,10 @@ from attrs import frozen
 from xlapy.ir import Array
 
 #: The ops that move strings, or measure their tensor, and never look inside one.
-MOVES = frozenset(
-    "BroadcastTo ConcatV2 EnsureShape ExpandDims Fill Gather GatherNd GatherV2 Pack Rank Reshape "
-    "ReverseV2 Select SelectV2 Shape Size Slice Squeeze StridedSlice Tile Transpose Unpack".split()
+MOVES = (
+    *("BroadcastTo", "ConcatV2", "EnsureShape", "ExpandDims", "Fill", "Gather", "GatherNd"),
+    *("GatherV2", "Pack", "Rank", "Reshape", "ReverseV2", "Select", "SelectV2", "Shape", "Size"),
+    *("Slice", "Squeeze", "StridedSlice", "Tile", "Transpose", "Unpack"),
 )
 #: The code of the first label. Any code past the last label's stands for its own digits.
 _FIRST_CODE = np.iinfo(np.int64).min

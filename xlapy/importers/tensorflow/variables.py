@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -27,17 +26,17 @@ def sources(concrete: Any) -> set[Any]:
     return found
 
 
-def read_variables(concrete: Any) -> Iterator[Any]:
-    """The handles of those whose values matter."""
-    found = sources(concrete)
-    return (outer for outer, inner in _handles(concrete) if inner.ref() in found)
+def read_variables(concrete: Any) -> set[Any]:
+    """References to the handles of those whose values matter."""
+    return _variables_among(concrete, sources(concrete))
 
 
-def written_variables(concrete: Any) -> Iterator[Any]:
+def written_variables(concrete: Any) -> set[Any]:
     ops = [op for op in concrete.graph.get_operations() if op.type != "Identity"]
     found = {x.ref() for op in ops for x in get_read_write_resource_inputs(op)[1]}
-    return (outer for outer, inner in _handles(concrete) if inner.ref() in found)
+    return _variables_among(concrete, found)
 
 
-def _handles(concrete: Any) -> list[tuple[Any, Any]]:
-    return [pair for pair in concrete.graph.captures if pair[0].dtype == tf.resource]
+def _variables_among(concrete: Any, tensors: set[Any]) -> set[Any]:
+    captures = concrete.graph.captures
+    return {x.ref() for x, inner in captures if x.dtype == tf.resource and inner.ref() in tensors}

@@ -44,6 +44,5 @@ class Weights:
     def array(self, tensor: Any) -> Array:
         return self._arrays[tensor.ref()]
 
-    def variable_name(self, handle: Any) -> str | None:
-        variable = self._variables.get(handle.ref())
-        return None if variable is None else str(variable.name)
+    def variable_name(self, reference: Any) -> str:
+        return str(self._variables[reference].name)

@@ -135,12 +135,14 @@ def _shaped(name: str, array: Array, spec: TensorSpec) -> Array:
 
 
 def classifications(outputs: Tensors, count: int) -> tuple[list[list[str]], Array]:
-    """A label and a score for each example and class. Labels are empty with no `classes`."""
+    """A label and a score for each example and class. Either output may be missing."""
+    classes = outputs.get("classes")
+    if classes is not None and classes.dtype == STRING and len(outputs) == 1:
+        outputs = {"scores": np.zeros(classes.shape)}
     scores = _numeric(outputs, "scores", "classify")
     if scores.ndim != 2 or len(scores) != count:
         found = describe(scores.dtype, scores.shape)
         raise invalid(f"classify needs scores of shape [{count},classes], and got {found}")
-    classes = outputs.get("classes")
     if classes is None or classes.shape != scores.shape:
         return [[""] * scores.shape[1]] * count, scores
     if classes.dtype == STRING:

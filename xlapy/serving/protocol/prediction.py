@@ -32,7 +32,8 @@ def _reply(type_name: str, call: Call, signature: str) -> Message:
 async def predict(call: Call, request: Message) -> Message:
     name = request.model_spec.signature_name or DEFAULT_SIGNATURE
     signature = call.signature(name, Code.FAILED_PRECONDITION)
-    signature.check_names(given := request.inputs)
+    given = request.inputs
+    signature.check_names({**signature.defaults, **given})
     wanted = request.output_filter[:]
     for index, alias in enumerate(wanted):
         if alias not in signature.outputs:
@@ -40,8 +41,8 @@ async def predict(call: Call, request: Message) -> Message:
             raise invalid(f"output tensor alias not found in signature: {alias} {expected}")
         if alias in wanted[:index]:
             raise invalid(f"duplicate output tensor alias: {alias}")
-    inputs, room = {}, call.options.max_request_bytes
-    for alias in signature.inputs:
+    inputs, room = dict(signature.defaults), call.options.max_request_bytes
+    for alias in filter(given.__contains__, signature.inputs):
         inputs[alias] = from_proto(alias, given[alias], room)
         room -= inputs[alias].nbytes
     outputs = await call.predict(name, inputs)
@@ -111,6 +112,9 @@ def signature_map(call: Call) -> Message:
     found = TYPES["SignatureDefMap"]()
     for name, signature in call.servable.signatures.items():
         entry = found.signature_def[name]
+        if signature.metadata:
+            entry.MergeFromString(signature.metadata)
+            continue
         entry.method_name = _PREDICT
         for infos, specs in ((entry.inputs, signature.inputs), (entry.outputs, signature.outputs)):
             for alias, spec in specs.items():

@@ -61,6 +61,12 @@ class TensorSpec:
 class SignatureDef:
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
+    #: The value of each input that a gRPC request may leave out.
+    defaults: Tensors = field(factory=dict, kw_only=True, eq=False)
+    #: If not, the server checks only the types of the inputs.
+    checks_shapes: bool = field(default=True, kw_only=True)
+    #: A serialized `SignatureDef` of TensorFlow, to give as metadata in place of these specs.
+    metadata: bytes = field(default=b"", kw_only=True, repr=False)
 
     def check_names(self, given: Mapping[str, object]) -> None:
         if set(given) != self.inputs.keys():
@@ -74,7 +80,8 @@ class SignatureDef:
     def check(self, inputs: Tensors) -> None:
         self.check_names(inputs)
         for name, spec in self.inputs.items():
-            if not spec.admits(array := inputs[name]):
+            wanted = spec if self.checks_shapes else TensorSpec(spec.dtype)
+            if not wanted.admits(array := inputs[name]):
                 found = describe(array.dtype, array.shape)
                 raise invalid(f"input {name!r} must be {spec}, not {found}")
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from xlapy.errors import XlapyError
-from xlapy.importers.model import ExampleModel, Model
 from xlapy.runtime import load
 from xlapy.serving.batching import BatchQueue
 from xlapy.serving.lifecycle.loader import Loader
@@ -25,12 +25,16 @@ from xlapy.serving.servables.interface import (
 )
 from xlapy.serving.status import invalid, log
 
+if TYPE_CHECKING:
+    from xlapy.serving.servables.saved_model import SavedModelEndpoint
+
+_Endpoint: TypeAlias = "Endpoint | SavedModelEndpoint"
 _SUFFIXES = (".mlir", ".mlirbc", ".onnx", ".xlapy")
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
 class ModelServable(Servable):
-    def __init__(self, endpoints: Mapping[str, Endpoint]) -> None:
+    def __init__(self, endpoints: Mapping[str, _Endpoint]) -> None:
         self._endpoints = endpoints
         self.signatures = {name: each.signature for name, each in endpoints.items()}
 
@@ -46,7 +50,7 @@ class ModelLoader(Loader[Servable]):
 
     def __init__(self, path: Path, context: LoadContext) -> None:
         self._path, self._context = path, context
-        self._endpoints: dict[str, Endpoint] = {}
+        self._endpoints: dict[str, _Endpoint] = {}
 
     def estimate_memory(self) -> Mapping[str, int]:
         estimates = [each.estimate_memory() for each in self._read().values()]
@@ -69,12 +73,12 @@ class ModelLoader(Loader[Servable]):
         self._context.device.close()
         return_freed_memory()
 
-    def _read(self) -> Mapping[str, Endpoint]:
+    def _read(self) -> Mapping[str, _Endpoint]:
         if not self._endpoints:
-            makers = _signatures(_model_file(self._path))
+            makers = _signatures(_model_file(self._path), self._context)
             for name, make in makers.items():
                 try:
-                    self._endpoints[name] = _endpoint(make(), self._context)
+                    self._endpoints[name] = make()
                 except XlapyError as error:
                     # SavedModels often have a second signature that computes on strings.
                     is_last_hope = not self._endpoints and name == next(reversed(makers))
@@ -84,20 +88,18 @@ class ModelLoader(Loader[Servable]):
         return self._endpoints
 
 
-def _endpoint(model: Model, context: LoadContext) -> Endpoint:
-    if not isinstance(model, ExampleModel):
-        return Endpoint(model, context)
-    from xlapy.serving.servables.parsing import ParsingEndpoint  # It needs an extra.
-
-    return ParsingEndpoint(model, context)
-
-
-def _signatures(path: Path) -> dict[str, Callable[[], Model]]:
+def _signatures(path: Path, context: LoadContext) -> dict[str, Callable[[], _Endpoint]]:
     if not path.is_dir():
-        return {DEFAULT_SIGNATURE: partial(load, path)}
-    from xlapy.importers.tensorflow import load_signatures  # It needs an extra.
+        return {DEFAULT_SIGNATURE: lambda: Endpoint(load(path), context)}
+    from xlapy.importers.tensorflow import load_signatures  # These need an extra.
+    from xlapy.serving.servables.saved_model import SavedModelEndpoint
 
-    return dict(load_signatures(path))
+    readers = load_signatures(path)
+
+    def make(name: str) -> _Endpoint:
+        return SavedModelEndpoint(readers[name](), context)
+
+    return {name: partial(make, name) for name in readers}
 
 
 def _is_saved_model(path: Path) -> bool:
