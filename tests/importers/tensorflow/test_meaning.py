@@ -141,6 +141,40 @@ def test_an_array_that_grows_is_refused_by_name():
         run(np.int32(4))
 
 
+def test_edge_values_are_tensorflows():
+    def body(x):
+        counts, boxes = tf.cast(x[4:7], tf.int32), [[0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6]]
+        return (
+            tf.math.top_k(x[:4], 2).indices,
+            tf.bitwise.left_shift(1, counts),
+            tf.bitwise.right_shift(-8, counts),
+            tf.cast(x[:7], tf.uint8),
+            tf.raw_ops.Bucketize(input=x, boundaries=[0, 1]),
+            *tf.raw_ops.NonMaxSuppressionV4(
+                boxes=boxes,
+                scores=x[4:7],
+                max_output_size=3,
+                iou_threshold=0.5,
+                score_threshold=-9.0,
+                pad_to_max_output_size=True,
+            ),
+        )
+
+    function = traced(body, x := as_array([-0.0, 0, -0.0, 0, 300, 32, -1, np.nan]))
+    assert_same(xlapy.compile(function)(x), function(x))
+
+
+def test_a_list_that_grows_is_refused():
+    def body(x):
+        raw, kind = tf.raw_ops, {"element_shape": [2], "element_dtype": tf.float32}
+        empty = raw.EmptyTensorList(max_num_elements=3, **kind)
+        pushed = raw.TensorListPushBack(input_handle=empty, tensor=x)
+        return raw.TensorListStack(input_handle=pushed, **kind)
+
+    with pytest.raises(xlapy.XlapyError, match="reads a list that grows"):
+        xlapy.compile(traced(body, [1.0, 2.0]))
+
+
 NOISE = {
     "uniform": lambda s: [
         tf.random.stateless_uniform([3, 3], s, dtype=x) for x in ("float32", "float64", "float16")

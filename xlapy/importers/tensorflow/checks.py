@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from xlapy.importers.tensorflow.control_flow import Guard, loop
 from xlapy.importers.tensorflow.graphs import Step
 from xlapy.importers.tensorflow.strings import Strings
 
@@ -114,11 +115,6 @@ def _unsorted_segments(step: Step, data: Any, ids: Any, count: Any) -> Condition
     return _within("a segment id", ids, count, start=None)
 
 
-def _sorted_segments(step: Step, data: Any, ids: Any, count: Any) -> Conditions:
-    yield from _within("a segment id", ids, count)
-    yield Condition("segment ids must not decrease", ids[1:] >= ids[:-1], ids[1:])
-
-
 def _permutation(step: Step, order: Any) -> Conditions:
     yield from _within("an index", order, _size(order, 0))
     ordered = tf.sort(order)
@@ -156,20 +152,19 @@ def _bounds(step: Step, *inputs: Any) -> Conditions:
 def _invertible(step: Step, matrix: Any, *_: Any) -> Conditions:
     """TensorFlow raises where elimination meets a pivot of zero. XLA's method has no pivots."""
 
-    def eliminate(at: Any, rest: Any, holds: Any) -> tuple[Any, Any, Any]:
+    def eliminate(at: Any, rest: Any, holds: Any) -> list[Any]:
         column = tf.gather(rest, at, axis=-1)
         largest = tf.argmax(tf.abs(column), -1, tf.int32)
         is_pivot = tf.equal(tf.range(size), largest[..., None])
         row = tf.reduce_sum(tf.where(is_pivot[..., None], rest, 0), -2)
         pivot = tf.gather(row, at, axis=-1)
         rest -= (column / pivot[..., None])[..., None] * row[..., None, :]
-        return at + 1, rest, holds & (tf.abs(pivot) > 0)
+        return [at + 1, rest, holds & (tf.abs(pivot) > 0)]
 
     size = _size(matrix, -1)
-    if matrix.shape.is_fully_defined() and size:
-        start = (0, matrix, tf.ones(matrix.shape[:-2], tf.bool))
-        holds = tf.while_loop(lambda at, *_: at < size, eliminate, start)[2]
-        yield Condition("the matrix must be invertible", holds)
+    start = [tf.constant(0), matrix, tf.ones(tf.shape(matrix)[:-2], tf.bool)]
+    end = loop(lambda at, *_: [at < size], eliminate, start, [False] * len(start), Guard())
+    yield Condition("the matrix must be invertible", end[2])
 
 
 def _finite(step: Step, numbers: Any) -> Conditions:
@@ -179,10 +174,12 @@ def _finite(step: Step, numbers: Any) -> Conditions:
 
 def _assertion(step: Step, holds: Any, *data: Any) -> Conditions:
     # `tf.debugging` reduces its test, which hides the element that failed.
-    while holds.op.type in ("Identity", "All", "Squeeze"):
+    while tf.is_symbolic_tensor(holds) and holds.op.type in ("Identity", "All", "Squeeze"):
         holds = holds.op.inputs[0]
-    texts = [each.literal for each in data if isinstance(each, Strings)]
-    words = b" ".join(word for each in texts if each is not None for word in each.flat)
+    literals = [each.literal for each in data if isinstance(each, Strings)]
+    texts = [text for each in literals if each is not None for text in each.flat]
+    # A text such as "x = " introduces a tensor, which the message leaves out.
+    words = b" ".join(text for text in texts if not text.endswith(b" = "))
     message = " ".join(["assertion failed:", *words.decode(errors="replace").split()])
     numbers = [
         each
@@ -190,7 +187,7 @@ def _assertion(step: Step, holds: Any, *data: Any) -> Conditions:
         if tf.is_tensor(each) and (each.dtype.is_integer or each.dtype.is_floating)
         if each.shape.is_fully_defined() and each.shape == holds.shape
     ]
-    yield Condition(message.rstrip(" =:"), holds, numbers[0] if numbers else None)
+    yield Condition(message.rstrip(" :"), holds, numbers[0] if numbers else None)
 
 
 def _each(pattern: str, names: str, rule: Callable[..., Conditions]) -> dict[str, Any]:
@@ -210,7 +207,6 @@ CHECKS: dict[str, Callable[..., Conditions]] = {
     **_each("Matrix{}", "Inverse Solve", _invertible),
     **_each("ResourceScatter{}", "Add Sub Mul Div Min Max Update", _variable_rows),
     **_each("ResourceScatterNd{}", "Add Sub Update", _tensor_points),
-    **_each("Segment{}V2", "Sum Prod Min Max", _sorted_segments),
     **_each("TensorArray{}V3", "Read Write Gather Scatter", _array_item),
     **_each("TensorList{}", "GetItem SetItem Gather", _list_item),
     **_each("TensorScatter{}", "Add Sub Min Max Update", _tensor_points),

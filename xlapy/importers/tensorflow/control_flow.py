@@ -120,6 +120,9 @@ def loop(
         advanced = [tf.identity(usable(results[index])) for index in carried]
         # XLA needs each shape to stay, and TensorFlow may not have inferred that it does.
         for new, old in zip(advanced, state):
+            if not new.shape.is_compatible_with(old.shape):
+                problem = f"a loop changes a shape from {old.shape} to {new.shape}"
+                raise UnsupportedError(f"{problem}, and XLA needs it to stay")
             new.set_shape(old.shape)
         return advanced
 

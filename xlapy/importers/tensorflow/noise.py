@@ -37,7 +37,14 @@ def _joined(low: Any, high: Any) -> Any:
 
 def _philox(key: Any, counter: Any, blocks: Any) -> Any:
     """Philox4x32-10: four words, on a new last axis, for each block number."""
-    low = counter[0] + tf.cast(blocks, tf.uint64)
+    blocks = tf.cast(blocks, tf.uint64)
+    return tf.ensure_shape(_rounds(key, counter, blocks), blocks.shape.concatenate([4]))
+
+
+# Tracing its hundreds of ops takes a while, so it is done once for all shapes.
+@tf.function(input_signature=[tf.TensorSpec(None, tf.uint64)] * 3, autograph=False)  # type: ignore[untyped-decorator]
+def _rounds(key: Any, counter: Any, blocks: Any) -> Any:
+    low = counter[0] + blocks
     high = counter[1] + tf.cast(low < counter[0], tf.uint64)
     words, keys = [*_halves(low), *_halves(high)], _halves(key[0])
     for _ in range(10):

@@ -31,6 +31,7 @@ from xlapy.importers.tensorflow.control_flow import (
     switch,
     usable,
 )
+from xlapy.importers.tensorflow.corrections import CORRECTIONS
 from xlapy.importers.tensorflow.graphs import Body, Library, Port, Step, count_of
 from xlapy.importers.tensorflow.markers import Markers
 from xlapy.importers.tensorflow.parsers import PARSERS, Examples
@@ -214,6 +215,8 @@ class Replay:
             return [noise.STATEFUL[step.op](step, self.markers.seed(step.name), *inputs)]
         if not self.is_compiled and (results := noise.stateless(step, inputs)):
             return results
+        if not self.is_compiled and step.op in CORRECTIONS:
+            return CORRECTIONS[step.op](step, partial(self._create, step), *inputs)
         results = self._create(step, inputs)
         self._refuse_growth(step, inputs, results)
         return results
