@@ -16,6 +16,7 @@ from functools import cache
 from typing import IO, Any
 
 import numpy as np
+from blake3 import blake3
 
 from xlapy.ir.alignment import aligned_empty
 from xlapy.ir.types import Array
@@ -43,7 +44,7 @@ class _Mapping:
         address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
         if address == -1:
             raise OSError("the file cannot be mapped")
-        self.span = address, size
+        self.span, self.digest = (address, size), blake3()
         interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
         self.__array_interface__ = interface
         weakref.finalize(self, _libc().munmap, address, size).atexit = False
@@ -86,7 +87,9 @@ def store(size: int, pieces: Iterable[Any]) -> Array:
             pass
         else:
             with file:
-                file.writelines(pieces)
+                for piece in pieces:
+                    file.write(piece)
+                    mapping.digest.update(piece)  # Now, while it is in the processor's cache.
             return np.asarray(mapping)
     data, start = aligned_empty([size]), 0
     for piece in pieces:
@@ -105,6 +108,14 @@ def store_from(stream: IO[bytes], size: int) -> Array:
             yield piece
 
     return store(size, pieces())
+
+
+def stored_digest(array: Array) -> str | None:
+    """The BLAKE3 of a dense array that is the whole of a private file."""
+    mapping = owner_of(array).base
+    if isinstance(mapping, _Mapping) and mapping.span[1] == array.nbytes:
+        return mapping.digest.hexdigest()
+    return None
 
 
 def evict(array: Array) -> None:

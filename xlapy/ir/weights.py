@@ -13,7 +13,6 @@ import numpy as np
 from blake3 import blake3
 
 from xlapy.ir.mapping import (
-    CHUNK_BYTES,
     MIN_MAPPED_BYTES,
     chunks,
     evict,
@@ -21,6 +20,7 @@ from xlapy.ir.mapping import (
     is_frozen,
     owner_of,
     store,
+    stored_digest,
 )
 from xlapy.ir.types import Array
 
@@ -29,7 +29,6 @@ T = TypeVar("T")
 #: Smaller arrays are not worth sharing.
 MIN_SHARED_BYTES = 4096
 _SAMPLED_WORDS = 32
-_HASHING_THREADS = 4
 
 
 class WeakViews:
@@ -110,12 +109,12 @@ def digest(array: Array) -> str:
     """The BLAKE3 of a dense array's bytes. With SHA-256, hashing would outlast compiling."""
 
     def compute() -> str:
-        total = blake3(max_threads=_HASHING_THREADS if array.nbytes >= CHUNK_BYTES else 1)
+        total = blake3()
         for chunk in chunks(array):
             total.update(chunk.data)
         return total.hexdigest()
 
-    return _once(array, "digest", compute)
+    return stored_digest(array) or _once(array, "digest", compute)
 
 
 def share(array: Array) -> Array:
