@@ -9,6 +9,7 @@ import numpy.typing as npt
 from attrs import evolve, field, frozen
 
 from xlapy.errors import XlapyError
+from xlapy.importers.size_record import unmarked
 from xlapy.ir import Array, Module, TensorType, Type, ops
 from xlapy.ir.numerics import convert
 from xlapy.text.limits import check_size
@@ -90,7 +91,7 @@ class Model:
             check_size(type_)
             if expected.is_static:
                 values[index] = self._static_value(index, type_, static_values or {})
-        module, names = self._build(chosen, values), self.signature.output_names
+        module, names = unmarked(self._build(chosen, values)), self.signature.output_names
         return module if module.output_names == names else evolve(module, output_names=names)
 
     def _declared_types(self) -> tuple[Type, ...]:

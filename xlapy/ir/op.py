@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from attrs import evolve, frozen
 
 from xlapy.errors import XlapyError
+from xlapy.ir.axes import AxisLoop
 from xlapy.ir.types import TensorType, Type
 
 if TYPE_CHECKING:
@@ -79,6 +80,10 @@ class Op:
 
     def updated_operands(self, operand_count: int) -> tuple[int, ...]:
         """For an op that changes part of a tensor: the operand that each result starts as."""
+        return ()
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        """Which axes of the operands and results are one loop. With none, it may mix them all."""
         return ()
 
     def require(self, holds: bool, operands: Sequence[Type], constraint: str, problem: str) -> None:

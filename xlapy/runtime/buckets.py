@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from xlapy.backend.errors import suggest
 from xlapy.errors import LimitError, XlapyError
 from xlapy.importers import Model, OpenTensorType, Signature
 from xlapy.ir import Array, TensorType, Type
+from xlapy.passes.rows import NotProvenError
 from xlapy.runtime.arguments import InputError, as_array
+from xlapy.runtime.open_sizes import OpenSize, Place
 
-#: The position of an input or output, and one of its axes.
-Place: TypeAlias = tuple[int, int]
 Trim: TypeAlias = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 MAX_COMBINATIONS = 1024
@@ -31,6 +31,8 @@ class Dimension:
     sizes: tuple[int, ...]
     inputs: tuple[Place, ...]
     outputs: tuple[Place, ...] = ()
+    #: Pad with copies of the first row, which pass any run-time check that the real rows pass.
+    repeats_a_row: bool = field(default=False, kw_only=True)
 
 
 @frozen(eq=False)
@@ -55,7 +57,10 @@ class Buckets:
         padded, cuts = list(arrays), list[tuple[Place, int]]()
         for dimension, size, bucket in self._growth(arrays):
             for index, axis in dimension.inputs:
-                padded[index] = _grown(padded[index], axis, bucket, self.padding[index])
+                array = np.asarray(padded[index])
+                repeats = dimension.repeats_a_row and size
+                fill = array.take([0], axis) if repeats else self.padding[index]
+                padded[index] = _grown(array, axis, bucket, fill)
             cuts += ((place, size) for place in dimension.outputs)
 
         def trim(outputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -124,8 +129,7 @@ class Buckets:
         )
 
 
-def _grown(given: Any, axis: int, size: int, fill: Array) -> Array:
-    array = np.asarray(given)
+def _grown(array: Array, axis: int, size: int, fill: Array) -> Array:
     grown = np.full((*array.shape[:axis], size, *array.shape[axis + 1 :]), fill, array.dtype)
     grown[tuple(map(slice, array.shape))] = array
     return grown
@@ -202,34 +206,21 @@ def _fill(signature: Signature, name: str | int, value: Any) -> tuple[int, Array
 
 
 def _with_outputs(model: Model, buckets: Buckets) -> tuple[Dimension, ...]:
-    """Find the output axes that follow each dimension, by building the model at two sizes."""
-    dimensions = list(buckets.dimensions)
-    base, first = [each.sizes[0] for each in dimensions], None
-
-    def results_at(sizes: Sequence[int]) -> tuple[Type, ...]:
-        return model.specialize(buckets.types(model.signature, sizes)).main.result_types
-
+    """Find the output axes that follow each dimension, and refuse one that cannot be padded."""
+    dimensions, trimmed = list(buckets.dimensions), set[Place]()
     for at, dimension in enumerate(dimensions):
-        if buckets.can_pad(dimension):
-            first = first or results_at(base)
-            sizes = (*dimension.sizes, 2 * base[at])[:2]
-            second = results_at([*base[:at], sizes[1], *base[at + 1 :]])
-            places = _following(first, second, sizes, dimension.name)
-            dimensions[at] = evolve(dimension, outputs=tuple(places))
-    return tuple(dimensions)
-
-
-def _following(
-    first: Sequence[Type], second: Sequence[Type], sizes: tuple[int, ...], name: str
-) -> Iterable[Place]:
-    for index, (one, other) in enumerate(zip(first, second)):
-        if one == other:
+        if not buckets.can_pad(dimension):
             continue
-        tensors = isinstance(one, TensorType) and isinstance(other, TensorType)
-        pairs = list(zip(one.shape, other.shape)) if tensors else []  # type: ignore[union-attr]
-        if {pair for pair in pairs if pair[0] != pair[1]} != {sizes}:
-            raise XlapyError(
-                f"cannot pad {name}: output {index} is {one} at {sizes[0]} and {other} at "
-                f"{sizes[1]}, so it is not known how to trim it"
-            )
-        yield from ((index, axis) for axis, pair in enumerate(pairs) if pair == sizes)
+        types = buckets.types(model.signature, [each.sizes[-1] for each in dimensions])
+        size = OpenSize(model, types, dimension.inputs)
+        try:
+            outputs = size.following_outputs(dimension.sizes)
+            for index, _ in trimmed.intersection(outputs):
+                raise NotProvenError(f"output {index}", "has an axis that follows two dimensions")
+        except NotProvenError as error:
+            advice = "With no padding, each bucket serves its exact size"
+            raise XlapyError(f"cannot pad {dimension.name}: {error}. {advice}") from None
+        trimmed.update(outputs)
+        repeats = size.can_repeat_a_row(dimension.sizes[-1])
+        dimensions[at] = evolve(dimension, outputs=tuple(outputs), repeats_a_row=repeats)
+    return tuple(dimensions)

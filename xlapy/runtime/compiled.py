@@ -49,16 +49,20 @@ class _Specialization:
     """The model for one set of shapes: compiled once and loaded once, whoever asks first."""
 
     def __init__(self, compile: Callable[[], CompiledProgram]) -> None:
-        self._compile = compile
+        self.compile = compile
         self._lock = threading.RLock()
         self._program: CompiledProgram | None = None
         self._runner: Runner | None = None
         self.last_used = 0
 
+    @property
+    def is_compiled(self) -> bool:
+        return self._program is not None
+
     def program(self) -> CompiledProgram:
         with self._lock:
             if self._program is None:
-                self._program = self._compile()
+                self._program = self.compile()
             return self._program
 
     def runner(self, open_environment: Callable[[], Environment]) -> Runner:
@@ -90,6 +94,8 @@ class CompiledModel:
         self._environment: Environment | None = None
         self._lock = threading.Lock()
         self._cache: dict[Key, _Specialization] = {}
+        #: What the cache has let go, with no code. `save` compiles these again.
+        self._dropped: dict[Key, Callable[[], CompiledProgram]] = {}
         #: For calls with plain arrays of shapes seen before, which need no more checking.
         self._shortcuts: dict[object, tuple[_Specialization, _Entry]] = {}
         self._clock = itertools.count(1)
@@ -162,9 +168,9 @@ class CompiledModel:
         if self.buckets or not self._cache:
             self.prepare()
         with self._lock:
-            held = dict(self._cache)
+            held = {key: _Specialization(make) for key, make in self._dropped.items()} | self._cache
         programs = {key: each.program() for key, each in held.items()}
-        return ModelFile(self.model.name, self.signature, self.buckets, programs).write(path)
+        return ModelFile.of(self.model, self.buckets, programs).write(path)
 
     def overflows(self, /, *arrays: Any, **named_arrays: Any) -> list[Overflow]:
         """The nodes whose values on this sample are beyond `precision`, in the order they run."""
@@ -271,7 +277,10 @@ class CompiledModel:
         with self._lock:
             # What may not be compiled again must not be forgotten.
             while len(self._cache) > self._settings.cache_size and self._settings.compile_on_call:
-                self._drop(min(self._cache, key=lambda key: self._cache[key].last_used))
+                oldest = min(self._cache, key=lambda key: self._cache[key].last_used)
+                if self._cache[oldest].is_compiled:
+                    self._dropped[oldest] = self._cache[oldest].compile
+                self._drop(oldest)
         return specialization
 
     def _drop(self, key: Key) -> None:

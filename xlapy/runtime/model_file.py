@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import NoReturn, Self, cast
 
 from attrs import evolve, field, frozen
 
@@ -19,11 +19,16 @@ from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.files import write_atomically
 from xlapy.importers import Input, Model, Signature
-from xlapy.ir import Array, Type, ops
+from xlapy.ir import Array, TensorType, Type, ops
+from xlapy.passes.rows import NotProvenError
 from xlapy.runtime.arguments import InputError
 from xlapy.runtime.buckets import Buckets, Dimension
+from xlapy.runtime.open_sizes import common_rows, has_open_rows, prove_batchable
 
 SUFFIX = ".xlapy"
+#: A server may split a request of more rows than any saved shape has. This is its default limit.
+_MANY_ROWS = 10_000
+_NO_VERDICT = "its file was saved before xlapy proved rows independent: compile it again"
 #: The input types, and then the position and bytes of each input that decides a shape.
 Key = tuple[object, ...]
 
@@ -46,11 +51,42 @@ class ModelFile:
     signature: Signature
     buckets: Buckets | None
     programs: Mapping[Key, CompiledProgram]
+    #: Rows are proven independent in requests of up to this many. If it is 0, the next says why.
+    batchable_rows: int = field(default=0, kw_only=True)
+    why_not_batchable: str = field(default=_NO_VERDICT, kw_only=True)
+
+    @classmethod
+    def of(
+        cls, model: Model, buckets: Buckets | None, programs: Mapping[Key, CompiledProgram]
+    ) -> Self:
+        """A file has no graph, so whether it may be batched is settled now."""
+        rows, problem = _batchable_rows(model, [cast("tuple[Type, ...]", x[0]) for x in programs])
+        parts = model.name, model.signature, buckets, programs
+        return cls(*parts, batchable_rows=rows, why_not_batchable=problem)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         programs = {key: each.serialized() for key, each in self.programs.items()}
         tree = (encoder := Encoder()).encode(evolve(self, programs=programs))
         write_atomically(path, container.pieces(tree, encoder.blobs))
+
+
+def _batchable_rows(model: Model, shapes: Iterable[tuple[Type, ...]]) -> tuple[int, str]:
+    if not has_open_rows(model.signature):
+        return 0, "its inputs and outputs do not all have an open first axis"
+    # One proof serves the shapes that differ only in their rows.
+    families, most = {}, 1
+    for types in cast("Iterable[Sequence[TensorType]]", shapes):
+        if rows := common_rows(types):
+            families[tuple(each.shape[1:] for each in types)], most = types, max(most, rows)
+    for rows in dict.fromkeys((max(most, _MANY_ROWS), most)):
+        try:
+            for types in families.values():
+                prove_batchable(model, types, rows)
+        except NotProvenError as error:
+            problem = str(error)
+        else:
+            return rows, ""
+    return 0, problem
 
 
 _CLASSES = (ModelFile, Signature, Input, Buckets, Dimension, *PROGRAM_CLASSES)

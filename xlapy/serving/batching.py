@@ -23,6 +23,10 @@ R = TypeVar("R")
 _LONGEST_WAIT = 3600.0
 
 
+class NotBatchableError(ServingError):
+    """From what a request waits for: its rows may not share a batch after all."""
+
+
 class BatchRunner(Protocol):
     """Requests share a batch only if they name the same runner."""
 
@@ -41,6 +45,8 @@ class _Request:
     #: The outcome of each part, once it has run.
     parts: list[Sequence[Array] | ServingError | None]
     started: bool = False
+    #: Gives the answer instead, if the request turns out not to be batchable.
+    alone: Callable[[], Any] | None = None
 
 
 @frozen(eq=False)
@@ -154,13 +160,18 @@ class BatchQueue:
         arrays: Sequence[Array],
         finish: Callable[[Sequence[Array]], R],
         after: Future[Any] | None = None,
+        *,
+        alone: Callable[[], R] | None = None,
     ) -> Future[R]:
-        """Run arrays with the same number of rows in batches, and `finish` their results."""
+        """Run arrays with the same number of rows in batches, and `finish` their results.
+
+        If `after` fails with a `NotBatchableError`, `alone` is called instead.
+        """
         assert self.parameters is not None
         rows, step = len(arrays[0]), self.parameters.largest_batch
         self.parameters.check_request(rows)
         starts = range(0, rows, step)
-        request = _Request(Future(), finish, [None] * len(starts))
+        request = _Request(Future(), finish, [None] * len(starts), alone=alone)
         tasks = [
             _Task(request, part, [x[start : start + step] for x in arrays], min(step, rows - start))
             for part, start in enumerate(starts)
@@ -186,6 +197,8 @@ class BatchQueue:
         try:
             if (error := after.exception()) is None:
                 return self._enqueue(runner, tasks)
+            if isinstance(error, NotBatchableError) and (request := tasks[0].request).alone:
+                return self._enqueue(None, [_Task(_Request(request.future, request.alone, []))])
         except Exception as refusal:
             error = refusal
         if (future := tasks[0].request.future).set_running_or_notify_cancel():

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 from xlapy.errors import LimitError
@@ -26,6 +29,19 @@ def host_memory() -> int:
         return 1 << 40
 
 
+_sizes_allowed: ContextVar[int] = ContextVar("sizes_allowed", default=1)
+
+
+@contextmanager
+def allowing_larger(factor: int) -> Iterator[None]:
+    """For a graph that is only studied: its tensors may be this many times the machine's memory."""
+    token = _sizes_allowed.set(factor)
+    try:
+        yield
+    finally:
+        _sizes_allowed.reset(token)
+
+
 def check_size(type_: Type) -> None:
     """Refuse a type that could never be held, before anything tries to allocate it."""
     if isinstance(type_, TupleType):
@@ -36,7 +52,7 @@ def check_size(type_: Type) -> None:
             raise LimitError(f"a tensor has {type_.rank} axes; the limit is {MAX_RANK}")
         # An empty tensor's other axes count too: strides and index ranges are built from them.
         extent = math.prod(filter(None, type_.shape)) * type_.element.itemsize
-        if extent > host_memory():
+        if extent > host_memory() * _sizes_allowed.get():
             raise LimitError(
                 f"{type_} spans {extent:,} bytes, more than this machine's"
                 f" {host_memory():,} bytes of memory"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from xlapy.importers.size_record import note_read
 from xlapy.importers.stablehlo import chlo
 from xlapy.importers.stablehlo.frozen_attributes import freeze
 from xlapy.importers.stablehlo.nested_attributes import read_nested, read_quantized_op
@@ -40,6 +41,7 @@ def _branch(site: Site, index: Value, blocks: Sequence[Block]) -> Converted:
     scope = site.scope
     chosen = site.known(index) if scope.translator.folds_branches else None
     if chosen is not None:
+        note_read(site.build, index, chosen)
         return scope.inline(blocks[int(chosen) if 0 <= chosen < len(blocks) else -1], ())
     calls = [call for call in map(_only_call, blocks) if call is not None]
     if len(calls) == len(blocks) and len({call.operands for call in calls}) == 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xlapy.errors import LimitError
+from xlapy.importers.size_record import size_constant
 from xlapy.importers.stablehlo import core
 from xlapy.importers.stablehlo.site import Converted, Converter, Site
 from xlapy.ir import I32, TensorType, Value, ops
@@ -20,18 +21,18 @@ def _get_dimension_size(site: Site, operand: Value) -> Value:
     size = operand.shape[_axis(site, operand)]
     if size > I32.integer_range[1]:
         raise LimitError(f"{site.op.name}: the size {size} does not fit its i32 result")
-    return site.build.constant(size, I32)
+    return size_constant(site.build, size, I32)
 
 
 def _set_dimension_size(site: Site, operand: Value, size: Value) -> Value:
     return site.build.slice_axis(
-        operand, _axis(site, operand), 0, known_int(site, size, "the size")
+        operand, _axis(site, operand), 0, known_int(site, size, "the size", shaping=True)
     )
 
 
-def known_int(site: Site, value: Value, what: str) -> int:
+def known_int(site: Site, value: Value, what: str, shaping: bool = False) -> int:
     site.require(value.type.size == 1, f"{what} must be one number")
-    return site.known_ints(value, what)[0]
+    return site.known_ints(value, what, shaping)[0]
 
 
 def _broadcast_in_dim(site: Site, operand: Value, shape: Value) -> Value:
@@ -53,7 +54,7 @@ def _pad(site: Site, operand: Value, fill: Value, low: Value, high: Value, gaps:
 
 
 def _gather(site: Site, operand: Value, indices: Value, sizes: Value) -> Value:
-    op = site.make(ops.Gather, slice_sizes=site.known_ints(sizes, "slice_sizes"))
+    op = site.make(ops.Gather, slice_sizes=site.known_ints(sizes, "slice_sizes", shaping=True))
     return site.build.apply(op, operand, indices)
 
 
@@ -71,7 +72,7 @@ def _real_dynamic_slice(
     is_known = site.known(start) is not None and site.known(limit) is not None
     spans = None if is_known else _spans(site, start, limit, steps)
     if spans is None:
-        bounds = site.known_ints(start, "the start"), site.known_ints(limit, "the limit")
+        bounds = site.known_ints(start, "the start"), site.known_ints(limit, "the limit", True)
         return build.slice(operand, *bounds, steps)
     starts = [build.reshape(build.slice_axis(start, 0, i, i + 1), ()) for i in range(rank)]
     window = build.apply(ops.DynamicSlice(spans), operand, *starts)
@@ -83,7 +84,8 @@ def _spans(site: Site, start: Value, limit: Value, steps: Sequence[int]) -> Sequ
     if isinstance(site.declared, TensorType):
         return [max((size - 1) * step + 1, 0) for size, step in zip(site.declared.shape, steps)]
     if isinstance(limit.op, ops.Add) and start in limit.operands:
-        return site.known_ints(limit.operands[limit.operands[0] is start], "the slice's size")
+        sizes = limit.operands[limit.operands[0] is start]
+        return site.known_ints(sizes, "the slice's size", shaping=True)
     return None
 
 

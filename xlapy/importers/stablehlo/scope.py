@@ -10,6 +10,7 @@ import numpy as np
 from attrs import define, evolve, field
 
 from xlapy.errors import UnsupportedError, XlapyError
+from xlapy.importers.size_record import current_record, note_read
 from xlapy.importers.stablehlo import quantized
 from xlapy.importers.stablehlo.folding import Frame
 from xlapy.importers.stablehlo.site import Converter, Site
@@ -98,7 +99,8 @@ class Scope:
         """`callee` for these arguments, built once for all calls that it is right for."""
         types = tuple([argument.any_type for argument in arguments])
         instances = self.translator.instances.setdefault((callee.name, types), [])
-        for instance in instances:
+        # Which calls share one differs from size to size, and their records must line up.
+        for instance in () if current_record() else instances:
             assumed = instance.assumptions.items()
             if all(_same(self.frame.known(arguments[index]), value) for index, value in assumed):
                 return instance.function
@@ -120,6 +122,7 @@ class Scope:
             array = self.frame.known(self.values[variable])
             if array is None:
                 raise UnsupportedError("its region uses an outside value that is not a constant")
+            note_read(self.build, self.values[variable], array)
             inner.values[variable] = inner.build.constant(array)
         return inner.build.finish(*inner.inline(block, inner.build.parameters))
 

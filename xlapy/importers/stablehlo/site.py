@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from xlapy.errors import UnsupportedError, XlapyError
+from xlapy.importers.size_record import Shaping, note_read
 from xlapy.ir import Array, Builder, ElementType, Function, Op, TensorType, Type, Value
 from xlapy.ir.numerics import widen
 from xlapy.text.limits import check_size
@@ -150,19 +151,20 @@ class Site:
     def known(self, value: Value) -> Array | None:
         return self.scope.frame.known(value)
 
-    def known_ints(self, value: Value, what: str) -> tuple[int, ...]:
+    def known_ints(self, value: Value, what: str, shaping: Shaping = False) -> tuple[int, ...]:
         self.require(value.element.is_integer, f"{what} must be integers, not {value.type}")
         array = self.known(value)
         if array is None:
             problem = f"{what} must follow from constants, input shapes and integer inputs"
             raise UnsupportedError(f"{self.op.name}: {problem}, but it is known only at run time")
+        note_read(self.build, value, array, shaping)
         return tuple(widen(np.asarray(array)).ravel().tolist())
 
     def type_with_shape(self, shape: Value) -> TensorType:
         """The result type of an op that is given its shape as an operand."""
         if isinstance(self.declared, TensorType) and self.known(shape) is None:
             return self.declared
-        sizes = self.known_ints(shape, "the result's shape")
+        sizes = self.known_ints(shape, "the result's shape", shaping=True)
         self.require(min(sizes, default=0) >= 0, f"the shape {list(sizes)} has a negative size")
         type_ = TensorType(sizes, self.result_element)
         check_size(type_)

@@ -10,6 +10,7 @@ import numpy as np
 from attrs import frozen
 
 from xlapy.errors import XlapyError
+from xlapy.importers.size_record import Shaping, note_size_as_value, size_constant
 from xlapy.importers.tracing.tracer import NotKnownError, Tracer
 from xlapy.ir import BOOL, F32, I32, I64, Array, Builder, ElementType, Op, Value, extremes, ops
 from xlapy.passes import eliminate_dead_code
@@ -64,6 +65,15 @@ class Tensor(Operators):
     def known(self) -> Array:
         """The value, which the program is then specialised on."""
         return self.build.known(self.value)
+
+    def sizes(self, numbers: int | Sequence[int]) -> Tensor:
+        """Sizes of tensors, as an i64 tensor that is known to hold sizes."""
+        return self.wrap(size_constant(self.build, numbers, I64))
+
+    def relies_on(self, size: int) -> int:
+        """Mark a size as deciding values, and not only shapes."""
+        note_size_as_value(self.build, size)
+        return size
 
     def check(self, message: str, value: Tensor | None = None) -> None:
         """Fail the call unless these booleans all hold. `value` has the numbers to blame."""
@@ -175,7 +185,7 @@ class Tensor(Operators):
 
     def mean(self, axes: Sequence[int], keep: bool = True) -> Tensor:
         """A mean of integers is exact, and then rounded toward zero."""
-        count = math.prod(self.shape[axis] for axis in {*map(self.axis, axes)})
+        count = self.relies_on(math.prod(self.shape[axis] for axis in {*map(self.axis, axes)}))
         if self.element.is_float:
             return (self.widened().sum(axes, keep) / count).to(self.element)
         floor, rest = integer_mean(lambda x: x.sum(axes, keep), [self], max(count, 1))
@@ -237,10 +247,10 @@ def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return concatenate([tensor.unsqueeze(axis) for tensor in tensors], axis)
 
 
-def ints(values: Ints) -> list[int]:
-    return [
-        int(each) for each in (values.known().ravel() if isinstance(values, Tensor) else values)
-    ]
+def ints(values: Ints, shaping: Shaping = False) -> list[int]:
+    if not isinstance(values, Tensor):
+        return list(map(int, values))
+    return list(map(int, values.build.known(values.value, shaping).ravel()))
 
 
 def integer(value: Tensor | int) -> int:

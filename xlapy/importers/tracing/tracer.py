@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from xlapy.errors import LimitError, UnsupportedError
+from xlapy.importers.size_record import Shaping, note_read
 from xlapy.ir import I32, Array, Builder, Function, Node, Op, TensorType, Value, ops
 from xlapy.passes import eliminate_dead_code
 from xlapy.text.limits import check_size
@@ -36,7 +37,7 @@ class Tracer(Builder):
             check_size(result.type)
         return results
 
-    def known(self, value: Value) -> Array:
+    def known(self, value: Value, shaping: Shaping = False) -> Array:
         """Work out a value now. Only shape arithmetic is asked for, so only that is folded."""
         order, sources, seen = [], [], set()
         pending = [(value, False)]
@@ -58,6 +59,7 @@ class Tracer(Builder):
             with np.errstate(all="ignore"):
                 results = node.op.compute([self._known[operand] for operand in node.operands])
             self._known.update(zip(node.results, map(np.asarray, results)))
+        note_read(self, value, self._known[value], shaping)
         return self._known[value]
 
     def region(self, types: Sequence[TensorType], body: Callable[..., Sequence[Value]]) -> Function:

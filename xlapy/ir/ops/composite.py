@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from attrs import field, frozen
 
 from xlapy.ir import ops
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.graph import Function, Value
 from xlapy.ir.op import MultiResultOp, Op
 from xlapy.ir.ops.control import region_result_types, run_region
@@ -67,6 +68,9 @@ class Softmax(_FloatFormula):
         self.require(0 <= self.axis < operand.rank, (operand,), "axis", "the axis is out of range")
         return super().result_type(operand)
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops((x for x in range(operands[0].rank) if x != self.axis), len(operands))
+
     def formula(self, build: Builder, logits: Value) -> Value:
         others = [axis for axis in range(logits.type.rank) if axis != self.axis]
         # Shifting by the maximum keeps exp() from overflowing and cancels in the quotient.
@@ -91,6 +95,9 @@ class LayerNorm(_FloatFormula):
         self.require(operand.rank > 0, (operand,), "rank", "the operand needs at least one axis")
         return super().result_type(operand)
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(operands[0].rank - 1))
+
     def formula(self, build: Builder, operand: Value) -> Value:
         shape, rows = operand.shape, range(operand.type.rank - 1)
 
@@ -113,6 +120,9 @@ class Gelu(_FloatFormula):
     """`x` times the normal distribution function at `x`, or that function's tanh approximation."""
 
     approximate: bool
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(operands[0].rank), len(operands))
 
     def formula(self, build: Builder, x: Value) -> Value:
         if self.approximate:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from attrs import field, frozen
 
+from xlapy.ir.axes import AxisLoop
 from xlapy.ir.numerics import convert
 from xlapy.ir.op import Op
+from xlapy.ir.ops.elementwise import Add
 from xlapy.ir.types import C128, F64, I64, Array, ElementType, TensorType, int_tuple
 
 
@@ -67,6 +70,16 @@ class DotGeneral(Op):
             self.require(sizes[0] == sizes[1], given, size_rule, problem)
         shape = pick(lhs.shape, self.lhs_batch + self.lhs_free(lhs.rank))
         return TensorType(shape + pick(rhs.shape, self.rhs_free(rhs.rank)), self.element)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        places = [{0: left, 1: right} for left, right in zip(self.lhs_batch, self.rhs_batch)]
+        places += ({0: axis} for axis in self.lhs_free(operands[0].rank))
+        places += ({1: axis} for axis in self.rhs_free(operands[1].rank))
+        sums = zip(self.lhs_contracting, self.rhs_contracting)
+        return [
+            *(AxisLoop(each, axis) for axis, each in enumerate(places)),
+            *(AxisLoop({0: left, 1: right}, None, Add()) for left, right in sums),
+        ]
 
     def evaluate(self, lhs: Array, rhs: Array) -> Array:
         shape = self.result_type(TensorType.of(lhs), TensorType.of(rhs)).shape

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from attrs import field, frozen
 
+from xlapy.ir.axes import AxisLoop
 from xlapy.ir.numerics import convert
 from xlapy.ir.op import Op
 from xlapy.ir.ops.contraction import as_factor, pick
+from xlapy.ir.ops.elementwise import Add
 from xlapy.ir.ops.window import WindowAxis, check_window, window_counts, window_padding, window_taps
 from xlapy.ir.types import Array, ElementType, TensorType, int_tuple
 
@@ -86,6 +89,18 @@ class Convolution(Op):
         self.require(depth == features // by_feature, given, "C14", problem)
         shape = (batch // by_batch, outputs, *window_counts(self.window(rhs.shape), lengths))
         return TensorType(pick(shape, inverse_permutation(self.output_axes)), self.element)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        if self.batch_group_count > 1:
+            return ()
+        loops = [AxisLoop({0: self.input_axes[0]}, self.output_axes[0])]
+        if self.feature_group_count == 1:
+            loops.append(AxisLoop({1: self.kernel_axes[0]}, self.output_axes[1]))
+            loops.append(AxisLoop({0: self.input_axes[1], 1: self.kernel_axes[1]}, None, Add()))
+        spatial = zip(self.input_axes[2:], self.output_axes[2:], self.window(operands[1].shape))
+        return loops + [
+            AxisLoop({0: source}, x) for source, x, each in spatial if each.is_pointwise
+        ]
 
     def evaluate(self, lhs: Array, rhs: Array) -> Array:
         result = self.result_type(TensorType.of(lhs), TensorType.of(rhs))

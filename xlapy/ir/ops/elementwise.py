@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 from attrs import frozen
 
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.numerics import convert, to_bits, widen, widest
 from xlapy.ir.op import Op, OpTypeError
 from xlapy.ir.types import BOOL, C64, C128, F32, F64, Array, ElementType, Kind, TensorType
@@ -38,6 +39,9 @@ class Elementwise(Op):
             raise OpTypeError(self, operands, "I1", f"elements must be {kinds}")
         element = self.result_element(first.element)
         return first if element is first.element else first.with_element(element)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(operands[0].rank), len(operands))
 
     def evaluate(self, *operands: Array) -> Array:
         result = self.formula(*map(widen, operands))

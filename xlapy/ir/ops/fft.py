@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from attrs import field, frozen
 
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.numerics import convert, widest
 from xlapy.ir.op import Op
 from xlapy.ir.types import C64, C128, F32, F64, Array, TensorType, int_tuple
@@ -48,6 +49,9 @@ class Fft(Op):
         if self.fft_type == "RFFT":
             return TensorType((*batch, *halved), C64 if element == F32 else C128)
         return TensorType((*batch, *lengths), element.real) if self.fft_type == "IRFFT" else operand
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(operands[0].rank - len(self.fft_length)))
 
     def evaluate(self, operand: Array) -> Array:
         result = self.result_type(TensorType.of(operand))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from attrs import frozen
 
 from xlapy.errors import XlapyError
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.graph import Value
 from xlapy.ir.numerics import convert
 from xlapy.ir.ops.composite import Composite
@@ -30,6 +32,9 @@ class CompareAs(Composite):
         self.require(lhs == rhs, (lhs, rhs), "C1", "operands must have the same type")
         return lhs.with_element(self.element)
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(operands[0].rank), len(operands))
+
     def decompose(self, build: Builder, lhs: Value, rhs: Value) -> Value:
         return build.convert(build.compare(self.direction, lhs, rhs), self.element)
 
@@ -46,6 +51,9 @@ class SelectNonzero(Composite):
         alike = mask.shape == on_true.shape and on_true == on_false
         self.require(alike, (mask, on_true, on_false), "C1", "the operands must be alike")
         return on_true
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(operands[0].rank), len(operands))
 
     def decompose(self, build: Builder, mask: Value, on_true: Value, on_false: Value) -> Value:
         return build.select(build.compare("NE", mask, 0), on_true, on_false)

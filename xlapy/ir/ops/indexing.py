@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from attrs import field, frozen
 
+from xlapy.ir.axes import AxisLoop
 from xlapy.ir.graph import Function, Node, Value
 from xlapy.ir.numerics import convert, widen
 from xlapy.ir.op import MultiResultOp, Op
@@ -56,6 +57,16 @@ class Addressing:
     def batch_first(self, rank: int) -> tuple[int, ...]:
         """The permutation that puts the window axes last."""
         return other_axes(rank, self.window_axes) + self.window_axes
+
+    def index_axes(self, indices_rank: int) -> list[tuple[int, int, int | None]]:
+        """Each axis of the indices that runs over windows.
+
+        With it come its place among the windows' axes, and any batching axis of the operand.
+        """
+        axes = other_axes(indices_rank, (self.vector_axis,))
+        places = other_axes(len(axes) + len(self.window_axes), self.window_axes)
+        paired = dict(zip(self.indices_batch, self.operand_batch))
+        return [(axis, place, paired.get(axis)) for axis, place in zip(axes, places)]
 
     def check(self, op: Op, given: Sequence[TensorType], indices: TensorType, rules: str) -> None:
         """`rules` holds the op's own constraint numbers for the checks below, in their order."""
@@ -157,6 +168,16 @@ class Gather(Op):
         for position, axis in zip(self.offset_dims, addressing.kept_axes(operand.rank)):
             shape.insert(position, sizes[axis])
         return operand.with_shape(shape)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        (operand, indices), addressing = operands, self.addressing
+        loops = [
+            AxisLoop({1: axis} if paired is None else {0: paired, 1: axis}, place)
+            for axis, place, paired in addressing.index_axes(indices.rank)
+        ]
+        windows = zip(addressing.kept_axes(operand.rank), self.offset_dims)
+        whole = [(x, place) for x, place in windows if self.slice_sizes[x] == operand.shape[x]]
+        return loops + [AxisLoop({0: axis}, place) for axis, place in whole]
 
     def evaluate(self, operand: Array, indices: Array) -> Array:
         result = self.result_type(TensorType.of(operand), TensorType.of(indices))
@@ -261,6 +282,20 @@ class Scatter(MultiResultOp):
         check_body(self, operands, "C23", self.body, scalars + scalars, scalars)
         return inputs
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        count, addressing, loops = len(operands) // 2, self.addressing, []
+        inputs, updates = range(count), range(count + 1, len(operands))
+        for axis, place, paired in addressing.index_axes(operands[count].rank):
+            written = {} if paired is None else dict.fromkeys(inputs, paired)
+            axes = written | {count: axis} | dict.fromkeys(updates, place)
+            loops.append(AxisLoop(axes, paired, self.combiner if paired is None else None))
+        for axis, place in zip(addressing.kept_axes(operands[0].rank), self.update_window_dims):
+            is_whole = operands[-1].shape[place] == operands[0].shape[axis]
+            if is_whole and axis not in addressing.index_map:
+                axes = dict.fromkeys(inputs, axis) | dict.fromkeys(updates, place)
+                loops.append(AxisLoop(axes, axis))
+        return loops
+
     def evaluate(self, *operands: Array) -> tuple[Array, ...]:
         count = len(operands) // 2
         inputs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
@@ -295,6 +330,9 @@ class Take(Op):
         _check_rows(self, (table, indices))
         self.require(table.shape[0] > 0, (table, indices), "table", "the table has no rows")
         return table.with_shape((indices.size, table.shape[1]))
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return AxisLoop({1: 0}, 0), AxisLoop({0: 1}, 1)
 
     def evaluate(self, table: Array, indices: Array) -> Array:
         return np.asarray(table[np.clip(indices, 0, len(table) - 1)])
@@ -336,6 +374,12 @@ class Put(Op):
 
     def updated_operands(self, operand_count: int) -> tuple[int, ...]:
         return (0,)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return [
+            AxisLoop({0: 1, 2: 1}, 1),
+            AxisLoop({1: 0, 2: 0}, None, PUT_COMBINERS[self.combine]),
+        ]
 
     def evaluate(self, table: Array, indices: Array, rows: Array) -> Array:
         return self._as_scatter(TensorType.of(table)).evaluate(table, indices, rows)[0]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from attrs import frozen
 
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.numerics import convert, widest
 from xlapy.ir.op import Op
 from xlapy.ir.types import Array, Kind, TensorType, element_type
@@ -26,6 +29,9 @@ class Cholesky(Op):
         self.require(a.rank >= 2, (a,), "C2", "the operand needs at least two axes")
         self.require(a.shape[-1] == a.shape[-2], (a,), "C3", "the matrices must be square")
         return a
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(operands[0].rank - 2))
 
     def evaluate(self, a: Array) -> Array:
         # Plain transposes suffice: the transpose of a Hermitian matrix is Hermitian.
@@ -71,6 +77,14 @@ class TriangularSolve(Op):
     def transposes_a(self) -> bool:
         """Whether `a` is transposed once the system is written with the matrix on the left."""
         return (self.transpose_a != "NO_TRANSPOSE") == self.left_side
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        rank = operands[0].rank
+        right_hand_sides = rank - 1 if self.left_side else rank - 2
+        return [
+            *shared_loops(range(rank - 2), 2),
+            AxisLoop({1: right_hand_sides}, right_hand_sides),
+        ]
 
     def evaluate(self, a: Array, b: Array) -> Array:
         matrix = widest(a.mT if self.transposes_a else a)

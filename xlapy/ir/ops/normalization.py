@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from attrs import field, frozen
 
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.numerics import convert, widest
 from xlapy.ir.op import MultiResultOp, Op
 from xlapy.ir.types import Array, TensorType, element_type
@@ -57,6 +58,10 @@ class BatchNormInference(_BatchNorm):
     def result_type(self, *operands: TensorType) -> TensorType:
         self._feature_type(operands, 4)
         return operands[0]
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        features = AxisLoop({0: self.feature_index, 1: 0, 2: 0, 3: 0, 4: 0}, self.feature_index)
+        return [*shared_loops(self.other_axes(operands[0].rank)), features]
 
     def evaluate(self, operand: Array, *vectors: Array) -> Array:
         scale, offset, mean, variance = self._spread(operand, *vectors)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import ml_dtypes
 import numpy as np
 from attrs import field, frozen
 
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.numerics import convert, from_bits, to_bits, widest
 from xlapy.ir.op import Op
 from xlapy.ir.ops.elementwise import Unary
@@ -76,6 +79,9 @@ class BitcastResize(Op):
         fits = operand.shape[-1:] == (pieces,)
         self.require(fits, operands, "C1", f"the last axis must have size {pieces}")
         return TensorType(operand.shape[:-1], target)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(min(operands[0].rank, self.result_type(*operands).rank)))
 
     def evaluate(self, operand: Array) -> Array:
         source, target = element_type(operand.dtype), self.element

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from attrs import field, frozen
 
 from xlapy.ir import ops
+from xlapy.ir.axes import AxisLoop
 from xlapy.ir.graph import Value
 from xlapy.ir.ops.composite import Composite
 from xlapy.ir.ops.control import run_region
@@ -50,6 +51,10 @@ class _Conversion(Composite):
         self.require(operand.element == element, (operand,), "C2", f"elements must be {element}")
         problem = "it needs one scale for each index of the quantized axis"
         self.require(self.quantized.fits(operand.shape), (operand,), "C1", problem)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        axes = range(operands[0].rank)
+        return [AxisLoop({0: x}, x, reads_index=x == self.quantized.axis) for x in axes]
 
 
 @frozen
@@ -160,6 +165,10 @@ class Rescale(Composite):
         self.require(inside, given, "limits", f"they and the zero point must fit {self.element}")
         self.require(self.rounding in ROUNDINGS, given, "rounding", f"it is one of {ROUNDINGS}")
         return operand.with_element(self.element)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        channels = self.axis if len(self.multipliers) > 1 else None
+        return [AxisLoop({0: x}, x, reads_index=x == channels) for x in range(operands[0].rank)]
 
     def evaluate(self, *operands: Array) -> Any:
         from xlapy.ir.builder import Builder  # The builder imports the ops.

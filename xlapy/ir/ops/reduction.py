@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from attrs import field, frozen
 
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.graph import Function
 from xlapy.ir.interpreter import evaluate_at_each
 from xlapy.ir.numerics import convert, widest
@@ -115,6 +116,11 @@ class Reduce(MultiResultOp):
         shape = pick(inputs[0].shape, other_axes(rank, self.axes))
         return tuple(each.with_shape(shape) for each in inputs)
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        inputs, kept = range(len(operands) // 2), other_axes(operands[0].rank, self.axes)
+        loops = [AxisLoop(dict.fromkeys(inputs, source), axis) for axis, source in enumerate(kept)]
+        return loops + [AxisLoop(dict.fromkeys(inputs, x), None, self.combiner) for x in self.axes]
+
     def evaluate(self, *operands: Array) -> tuple[Array, ...]:
         fold, count = Accumulator(self.body), len(operands) // 2
         shape, axes = operands[0].shape, tuple(sorted(self.axes))
@@ -149,6 +155,9 @@ class Map(Op):
         self.require(len(results) == 1, operands, "C4", "the body must give one tensor")
         check_body(self, operands, "C4", self.body, scalars_of(operands), scalars_of(results))
         return results[0].with_shape(operands[0].shape)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(operands[0].rank), len(operands))
 
     def evaluate(self, *operands: Array) -> Array:
         return evaluate_at_each(self.body, operands)[0]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from attrs import field, frozen
 
 from xlapy.ir import ops
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.numerics import convert, widen
 from xlapy.ir.op import Op
 from xlapy.ir.types import U8, Array, ElementType, TensorType, int_tuple, integer_type
@@ -20,6 +22,10 @@ if TYPE_CHECKING:
 
 def are_distinct_axes(axes: tuple[int, ...], rank: int) -> bool:
     return len(set(axes)) == len(axes) and all(0 <= axis < rank for axis in axes)
+
+
+def _whole_axes(window: tuple[int, ...], operand: TensorType) -> list[int]:
+    return [axis for axis, size in enumerate(window) if size == operand.shape[axis]]
 
 
 @frozen
@@ -35,6 +41,9 @@ class Iota(Op):
         self.require(0 <= self.axis < self.type.rank, (), "C1", "the axis is out of range")
         self.require(not self.type.element.is_bool, (), "output", "elements must be numbers")
         return self.type
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return [AxisLoop({}, x, reads_index=x == self.axis) for x in range(self.type.rank)]
 
     def evaluate(self) -> Array:
         line = convert(np.arange(self.type.shape[self.axis]), self.type.element)
@@ -60,6 +69,12 @@ class BroadcastInDim(Op):
         self.require(fits, given, "C5", "each operand size must be 1 or the result's")
         return operand.with_shape(self.shape)
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        sources = {axis: at for at, axis in enumerate(self.axes) if operands[0].shape[at] != 1}
+        return [
+            AxisLoop({0: sources[x]} if x in sources else {}, x) for x in range(len(self.shape))
+        ]
+
     def evaluate(self, operand: Array) -> Array:
         sizes = dict(zip(self.axes, operand.shape))
         ordered = operand.transpose(sorted(range(operand.ndim), key=self.axes.__getitem__))
@@ -78,6 +93,16 @@ class Reshape(Op):
         self.require(fits, (operand,), "C2", "the number of elements must not change")
         return operand.with_shape(self.shape)
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        """The axes that it neither splits nor merges."""
+
+        def places(shape: tuple[int, ...]) -> list[tuple[int, int]]:
+            return [(math.prod(shape[:axis]), size) for axis, size in enumerate(shape)]
+
+        sources = {place: axis for axis, place in enumerate(places(operands[0].shape))}
+        kept = {sources[x]: axis for axis, x in enumerate(places(self.shape)) if x in sources}
+        return [AxisLoop({0: source}, axis) for source, axis in kept.items() if operands[0].size]
+
     def evaluate(self, operand: Array) -> Array:
         return operand.reshape(self.shape)
 
@@ -95,6 +120,9 @@ class Transpose(Op):
         self.require(valid, (operand,), "C2", "give each operand axis exactly once")
         return operand.with_shape(operand.shape[axis] for axis in self.permutation)
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return [AxisLoop({0: source}, axis) for axis, source in enumerate(self.permutation)]
+
     def evaluate(self, operand: Array) -> Array:
         return operand.transpose(self.permutation)
 
@@ -109,6 +137,9 @@ class Reverse(Op):
         distinct = are_distinct_axes(self.axes, operand.rank)
         self.require(distinct, (operand,), "C2, C3", "axes must be distinct and in range")
         return operand
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(x for x in range(operands[0].rank) if x not in self.axes)
 
     def evaluate(self, operand: Array) -> Array:
         return np.asarray(np.flip(operand, self.axes))
@@ -134,6 +165,9 @@ class Slice(Op):
         self.require(min(self.strides, default=1) > 0, given, "C4", "strides must be positive")
         return operand.with_shape(map(len, map(range, self.start, self.limit, self.strides)))
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(_whole_axes(self.result_type(*operands).shape, operands[0]))
+
     def evaluate(self, operand: Array) -> Array:
         return np.asarray(operand[tuple(map(slice, self.start, self.limit, self.strides))])
 
@@ -152,6 +186,9 @@ class Concatenate(Op):
         self.require(len(rest) == 1, operands, "C2", "shapes must match on the other axes")
         total = sum(operand.shape[axis] for operand in operands)
         return first.with_shape((*first.shape[:axis], total, *first.shape[axis + 1 :]))
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops((x for x in range(operands[0].rank) if x != self.axis), len(operands))
 
     def evaluate(self, *operands: Array) -> Array:
         return np.concatenate(operands, self.axis)
@@ -183,6 +220,10 @@ class Pad(Op):
         shape = self._padded_shape(operand.shape)
         self.require(min(shape, default=0) >= 0, given, "C4", f"the result would be {shape}")
         return operand.with_shape(shape)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        amounts = zip(self.low, self.high, self.interior)
+        return shared_loops(axis for axis, each in enumerate(amounts) if not any(each))
 
     def evaluate(self, operand: Array, fill: Array) -> Array:
         result = np.full(self._padded_shape(operand.shape), fill, operand.dtype)
@@ -228,6 +269,9 @@ class DynamicSlice(Op):
         self.require(fits, operands, "C4", "the slice must fit in the operand")
         return operands[0].with_shape(self.sizes)
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(_whole_axes(self.sizes, operands[0]))
+
     def evaluate(self, operand: Array, *starts: Array) -> Array:
         return np.asarray(operand[_clamped_window(operand.shape, self.sizes, starts)])
 
@@ -247,6 +291,9 @@ class DynamicUpdateSlice(Op):
 
     def updated_operands(self, operand_count: int) -> tuple[int, ...]:
         return (0,)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(_whole_axes(operands[1].shape, operands[0]), 2)
 
     def evaluate(self, operand: Array, update: Array, *starts: Array) -> Array:
         result = np.array(operand)
@@ -278,6 +325,9 @@ class Reinterpret(Op):
         same_size = real and source.itemsize == target.itemsize
         self.require(same_size, (operand,), "storage", "the two types must share their storage")
         return operand.with_element(target)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(min(operands[0].rank, self.result_type(*operands).rank)))
 
     def evaluate(self, operand: Array) -> Array:
         source = TensorType.of(operand)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from attrs import frozen
 
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.graph import Function
 from xlapy.ir.interpreter import evaluate_at_each
 from xlapy.ir.op import MultiResultOp
@@ -62,6 +63,9 @@ class Sort(MultiResultOp):
         check_body(self, operands, "C5", self.comparator, pairs, (TensorType((), BOOL),))
         return operands
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops((x for x in range(operands[0].rank) if x != self.axis), len(operands))
+
     def evaluate(self, *operands: Array) -> tuple[Array, ...]:
         rows = [np.moveaxis(operand, self.axis, -1) for operand in operands]
         flat = [each.reshape(-1) for each in rows]
@@ -94,6 +98,9 @@ class TopK(MultiResultOp):
         self.require(fits, given, "k", "k must be from 0 to the size of the last axis")
         values = operand.with_shape((*operand.shape[:-1], self.k))
         return values, values.with_element(I32)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(operands[0].rank - 1))
 
     def evaluate(self, operand: Array) -> tuple[Array, Array]:
         greater = Compare("GT", total_order=element_type(operand.dtype).is_float)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 from attrs import field, frozen
 
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.graph import Function
 from xlapy.ir.interpreter import evaluate_at_each
 from xlapy.ir.op import MultiResultOp, Op
@@ -35,6 +36,11 @@ class WindowAxis:
     def span(self) -> int:
         """The distance that one window covers."""
         return max((self.size - 1) * self.dilation + 1, 0)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether window `i` is just element `i`."""
+        return self.size == self.stride == self.base_dilation == 1 and self.low == self.high == 0
 
     def padded(self, length: int) -> int:
         return self.low + max((length - 1) * self.base_dilation + 1, 0) + self.high
@@ -142,6 +148,10 @@ class ReduceWindow(MultiResultOp):
         )
         return tuple(each.with_shape(window_counts(self.window, each.shape)) for each in inputs)
 
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        axes = (axis for axis, each in enumerate(self.window) if each.is_pointwise)
+        return shared_loops(axes, len(operands) // 2)
+
     def evaluate(self, *operands: Array) -> tuple[Array, ...]:
         fold, count = Accumulator(self.body), len(operands) // 2
         shape = window_counts(self.window, operands[0].shape)
@@ -201,6 +211,9 @@ class SelectAndScatter(Op):
         check_body(self, given, "C9", self.select, (scalar, scalar), (TensorType((), BOOL),))
         check_body(self, given, "C10", self.scatter, (scalar, scalar), (scalar,))
         return operand
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops((x for x, each in enumerate(self.window) if each.is_pointwise), 2)
 
     def evaluate(self, operand: Array, source: Array, init: Array) -> Array:
         start = np.full(operand.shape, init, operand.dtype)

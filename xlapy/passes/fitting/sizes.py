@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 
-from attrs import evolve, frozen
+from attrs import evolve
 
-from xlapy.ir import I32, Builder, Node, Op, Value, ops
+from xlapy.ir import I32, Builder, Node, Value, ops
+from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.passes.fitting.host_ops import is_pointwise, viewed
 from xlapy.passes.rewrite import Replacement
 
 #: An op that would need more pieces than this along one axis is left whole.
 MAX_PIECES = 256
-
-
-@frozen
-class _Loop:
-    """An index that the op can be cut along: its axis in each operand that has it, by position."""
-
-    operands: dict[int, int]
-    #: None if the result is folded along it, in which case `combine` joins the partial results.
-    result: int | None
-    combine: Op | None = None
+#: With the pointwise ops, those that `_piece` can make a part of.
+_SPLITTABLE = (
+    ops.BroadcastInDim,
+    ops.Concatenate,
+    ops.Convolution,
+    ops.DotGeneral,
+    ops.Iota,
+    ops.LayerNorm,
+    ops.Reduce,
+    ops.Rescale,
+    ops.Softmax,
+    ops.Take,
+    ops.Transpose,
+)
 
 
 def split_long_axis(node: Node, build: Builder, limit: int) -> Replacement:
@@ -68,7 +73,7 @@ def _take_from_pieces(build: Builder, table: Value, indices: Value, limit: int) 
     return rows
 
 
-def _piece(node: Node, build: Builder, loop: _Loop, start: int, limit: int) -> Value:
+def _piece(node: Node, build: Builder, loop: AxisLoop, start: int, limit: int) -> Value:
     op, operands = node.op, list(node.operands)
     for at, axis in loop.operands.items():
         operands[at] = build.apply(ops.HostSlice(axis, start, limit), operands[at])
@@ -86,42 +91,11 @@ def _piece(node: Node, build: Builder, loop: _Loop, start: int, limit: int) -> V
     return build.apply(op, *operands)
 
 
-def _loops(node: Node) -> Iterator[_Loop]:
-    op, axes = node.op, range(node.type.rank)
-    if is_pointwise(node) or isinstance(op, ops.Softmax | ops.LayerNorm | ops.Concatenate):
-        whole = axes[-1] if isinstance(op, ops.LayerNorm) else getattr(op, "axis", None)
-        everywhere = range(len(node.operands))
-        yield from (_Loop(dict.fromkeys(everywhere, x), x) for x in axes if x != whole)
-    elif isinstance(op, ops.Iota):
-        yield from (_Loop({}, axis) for axis in axes)
-    elif isinstance(op, ops.Rescale):
-        yield from (_Loop({0: axis}, axis) for axis in axes)
-    elif isinstance(op, ops.Transpose):
-        yield from (_Loop({0: source}, axis) for axis, source in enumerate(op.permutation))
-    elif isinstance(op, ops.BroadcastInDim):
-        sources = {axis: at for at, axis in enumerate(op.axes) if node.operands[0].shape[at] != 1}
-        yield from (_Loop({0: sources[x]} if x in sources else {}, x) for x in axes)
-    elif isinstance(op, ops.Reduce):
-        kept = (axis for axis in range(node.operands[0].type.rank) if axis not in op.axes)
-        yield from (_Loop({0: source}, axis) for axis, source in enumerate(kept))
-        if isinstance(op.combiner, ops.Add | ops.Maximum | ops.Minimum):
-            yield from (_Loop({0: axis}, None, op.combiner) for axis in op.axes)
-    elif isinstance(op, ops.DotGeneral):
-        yield from _product_loops(node, op)
-    elif isinstance(op, ops.Take):
-        yield from (_Loop({1: 0}, 0), _Loop({0: 1}, 1))
-    elif isinstance(op, ops.Convolution) and op.batch_group_count == 1:
-        yield _Loop({0: op.input_axes[0]}, op.output_axes[0])
-        if op.feature_group_count == 1:
-            yield _Loop({1: op.kernel_axes[0]}, op.output_axes[1])
-            yield _Loop({0: op.input_axes[1], 1: op.kernel_axes[1]}, None, ops.Add())
-
-
-def _product_loops(node: Node, op: ops.DotGeneral) -> Iterator[_Loop]:
-    places = [{0: left, 1: right} for left, right in zip(op.lhs_batch, op.rhs_batch)]
-    bound = (op.lhs_batch + op.lhs_contracting, op.rhs_batch + op.rhs_contracting)
-    for at, operand in enumerate(node.operands):
-        places += ({at: axis} for axis in range(operand.type.rank) if axis not in bound[at])
-    yield from (_Loop(each, axis) for axis, each in enumerate(places))
-    for left, right in zip(op.lhs_contracting, op.rhs_contracting):
-        yield _Loop({0: left, 1: right}, None, ops.Add())
+def _loops(node: Node) -> Sequence[AxisLoop]:
+    if is_pointwise(node):
+        return shared_loops(range(node.type.rank), len(node.operands))
+    if not isinstance(node.op, _SPLITTABLE):
+        return ()
+    loops = node.op.axis_loops(*[operand.type for operand in node.operands])
+    joins = ops.Add | ops.Maximum | ops.Minimum
+    return [x for x in loops if x.result is not None or isinstance(x.combine, joins)]

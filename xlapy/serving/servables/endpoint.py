@@ -6,25 +6,27 @@ import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import cast
 
 import numpy as np
 from attrs import define, evolve
 
 from xlapy import runtime
-from xlapy.errors import LimitError, UnsupportedError, XlapyError
+from xlapy.errors import CheckError, LimitError, UnsupportedError, XlapyError
 from xlapy.importers import Model
 from xlapy.ir import Array, TensorType
+from xlapy.passes.rows import NotProvenError
 from xlapy.runtime import CompiledModel
 from xlapy.runtime.buckets import Trim
 from xlapy.runtime.model_file import Precompiled, refuse_shape
-from xlapy.serving.batching import BatchQueue, call_now
+from xlapy.runtime.open_sizes import common_rows, has_open_rows, prove_batchable
+from xlapy.serving.batching import BatchQueue, NotBatchableError, call_now
 from xlapy.serving.servables.interface import LoadContext, SignatureDef, Tensors, TensorSpec
-from xlapy.serving.servables.probing import mixes_rows, sample_inputs
-from xlapy.serving.servables.shapes import Family, ShapeCache
+from xlapy.serving.servables.shapes import Family, Program, ShapeCache
 from xlapy.serving.servables.signatures import signature_def
-from xlapy.serving.status import log
+from xlapy.serving.status import Code, log
 
 #: To check a model at load, its open sizes are set to the first of these that it accepts.
 _TRIAL_SIZES = (1, 16, 224)
@@ -61,7 +63,9 @@ class _Program:
 
     def warm_up(self) -> None:
         if self.takes_samples:
-            self(sample_inputs(self.types))
+            # Ones suit an index or a mask, but need not pass the model's checks.
+            with suppress(CheckError):
+                self([np.ones(each.shape, each.element.dtype) for each in self.types])
 
     def working_bytes(self) -> int:
         parts = self.compiled.report.placements
@@ -75,12 +79,12 @@ class Endpoint:
         self._tensors = signature_def(model.signature)
         self._model, self._context = model, context
         self._static = [i for i, each in enumerate(model.signature.inputs) if each.is_static]
-        specs = [*self._tensors.inputs.values(), *self._tensors.outputs.values()]
-        can_batch = self._tensors.inputs and not self._static and all(map(_has_rows, specs))
-        self._batching = context.batching if can_batch else None
+        self._batching = context.batching if has_open_rows(model.signature) else None
         self._cache = ShapeCache(context.options.max_compiled_shapes)
         self._file = model.file if isinstance(model, Precompiled) and not self._static else None
         self._buckets = model.buckets if isinstance(model, Precompiled) else None
+        if self._batching and self._file and not self._file.batchable_rows:
+            self._stop_batching(self._file.why_not_batchable)
         self._ahead = self._compile_ahead()
 
     @property
@@ -98,22 +102,21 @@ class Endpoint:
     def warm_up(self) -> None:
         for program in self._ahead:
             program.warm_up()
-        several = [x for x in self._ahead if self._batching and _common_rows(x.types) > 1]
-        if several and several[0].takes_samples and mixes_rows(several[0], several[0].types):
-            log.warning("%s is not batched, since its rows depend on each other", self._name)
-            self._batching = None
         for program in self._ahead:
             self._keep(program)
         self._ahead = []
 
     def submit(self, queue: BatchQueue, inputs: Tensors) -> Future[Tensors]:
         arrays = [inputs[name] for name in self._tensors.inputs]
-        if self._batching and (rows := _common_rows(arrays)):
+        if self._batching and (rows := common_rows(arrays)):
             self._batching.check_request(rows)
-            arrays, finish = self._pad(arrays, keep_rows=True)
-            size = self._batching.padded_size(rows)
-            family, after = self._find(arrays, min(rows, size) if self._file else size)
-            return queue.submit(family, arrays, finish, after)
+            if not self._file or rows <= self._file.batchable_rows:
+                padded, finish = self._pad(arrays, keep_rows=True)
+                size = self._batching.padded_size(rows)
+                family, after = self._find(padded, min(rows, size) if self._file else size)
+                if not _is_refused(after):
+                    alone = partial(self.predict, inputs)
+                    return queue.submit(family, padded, finish, after, alone=alone)
         run, family, after = self._alone(arrays)
         if isinstance(program := family.programs.get(0), _Program) and program.is_quick:
             return call_now(run)
@@ -132,6 +135,15 @@ class Endpoint:
     @property
     def _name(self) -> str:
         return f"the model {self._model.name}".strip()
+
+    def _stop_batching(self, problem: object) -> None:
+        log.warning("%s is not batched: %s", self._name, problem)
+        self._batching = None
+
+    def _prove(self, types: Sequence[TensorType]) -> None:
+        """Raise `NotProvenError` unless requests with these other sizes may share a batch."""
+        assert self._batching is not None
+        prove_batchable(self._model, types, self._batching.largest_request)
 
     def _alone(
         self, arrays: list[Array]
@@ -162,9 +174,26 @@ class Endpoint:
                 types = map(TensorType.of, arrays)
                 refuse_shape("the request", types, self._file.programs, self._buckets)
             return family, None
-        return self._cache.find(
-            key, size, lambda: self._family(list(map(TensorType.of, arrays)), statics, bool(size))
-        )
+        return self._cache.find(key, size, partial(self._new_family, arrays, statics, bool(size)))
+
+    def _new_family(
+        self, arrays: Sequence[Array], statics: dict[int, Array], batched: bool
+    ) -> Family:
+        """A graph may differ with the other sizes, so each set of them has its own proof."""
+        types = list(map(TensorType.of, arrays))
+        family = self._family(types, statics, batched)
+        compile, prove = family.compile, cache(partial(self._prove, types))
+
+        def prove_and_compile(size: int) -> Program:
+            try:
+                prove()
+            except NotProvenError as error:
+                log.warning("%s is not batched for %s: %s", self._name, types, error)
+                raise NotBatchableError(Code.FAILED_PRECONDITION, str(error)) from None
+            return compile(size)
+
+        family.compile = prove_and_compile if batched else compile
+        return family
 
     def _family(
         self, types: Sequence[TensorType], statics: dict[int, Array], batched: bool
@@ -174,7 +203,7 @@ class Endpoint:
 
     def _keep(self, program: _Program) -> None:
         """For requests of exactly its shapes, and as one size of a batch."""
-        rows = _common_rows(program.types) if self._batching else 0
+        rows = common_rows(program.types) if self._batching else 0
         for size in {0, rows}:
             family = self._family(program.types, {}, bool(size))
             self._cache.pin((_key(program.types, bool(size)),), family).programs[size] = program
@@ -195,7 +224,14 @@ class Endpoint:
         for trial in _TRIAL_SIZES:
             types = [_filled(spec, trial) for spec in specs]
             try:
+                if self._batching:
+                    # Sizes that the model cannot take say nothing about its rows.
+                    self._model.specialize(types)
+                    self._prove(types)
                 return [self._compile(types, {}, size) for size in sizes]
+            except NotProvenError as error:
+                self._stop_batching(error)
+                return self._compile_ahead()
             except (UnsupportedError, LimitError):
                 raise
             except XlapyError as error:
@@ -239,14 +275,9 @@ class Endpoint:
         return program
 
 
-def _has_rows(spec: TensorSpec) -> bool:
-    return spec.shape is None or spec.shape[:1] == (None,)
-
-
-def _common_rows(tensors: Sequence[Array] | Sequence[TensorType]) -> int:
-    """0 if they do not agree on a number of rows."""
-    rows = {each.shape[0] if each.shape else 0 for each in tensors}
-    return rows.pop() if len(rows) == 1 else 0
+def _is_refused(attempt: Future[None] | None) -> bool:
+    is_over = attempt is not None and attempt.done() and not attempt.cancelled()
+    return is_over and attempt is not None and isinstance(attempt.exception(), NotBatchableError)
 
 
 def _key(tensors: Sequence[Array] | Sequence[TensorType], batched: bool) -> Hashable:

@@ -200,7 +200,7 @@ def max_pool(
 def max_unpool(x: Tensor, places: Tensor, shape: Tensor | None = None, **attributes: Any) -> Tensor:
     axes = window_axes(x.shape[2:], **attributes)
     inferred = [*x.shape[:2], *((a.length - 1) * a.stride + a.span - a.low - a.high for a in axes)]
-    sizes = inferred if shape is None else ints(shape)
+    sizes = inferred if shape is None else ints(shape, shaping=True)
     blank = x.like(0).broadcast_to([math.prod(sizes)])
     return scatter(blank, places.unsqueeze(-1), x, "none").reshape(sizes)
 

@@ -26,22 +26,23 @@ def constant(*, node: Context, **attributes: Any) -> Tensor:
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Array | None = None, node: Context) -> Tensor:
     fill = np.float32(0) if value is None else value.reshape(())
-    return node.constant(fill).broadcast_to(ints(shape))
+    return node.constant(fill).broadcast_to(ints(shape, shaping=True))
 
 
 @operator("Shape")
 def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return x.like(np.array(x.shape[start:end], np.int64), I64)
+    return x.sizes(x.shape[start:end])
 
 
 @operator("Size")
 def size_of(x: Tensor) -> Tensor:
-    return x.like(x.size, I64)
+    return x.sizes(x.size)
 
 
 @operator("Range", ignored=("stash_type",))
 def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    low, high, step = (each.widened().known().item() for each in (start, limit, delta))
+    low, step = (each.widened().known().item() for each in (start, delta))
+    high = limit.build.known(limit.widened().value, shaping=True).item()
     require(step != 0, "delta is zero")
     if start.element.is_integer:
         count = len(range(low, high, step))

@@ -31,7 +31,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     if not indices.rank and isinstance(indices.value.op, ops.Constant):
         index = indices.known().item()
         require(-length <= index < length, f"the index {index} is outside an axis of size {length}")
-        return x.at(axis, index % length)
+        return x.at(axis, index + x.relies_on(length) if index < 0 else index)
     return x.take(axis, _wrapped(indices, length))
 
 

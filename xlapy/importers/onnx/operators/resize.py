@@ -176,7 +176,7 @@ def _resize(
     a = choose("mode", mode, {"nearest": None, "linear": None, "cubic": cubic_coeff_a})
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     chosen = [x.axis(axis) for axis in axes or range(x.rank)]
-    wanted = ints(sizes) if sizes is not None and sizes.size else []
+    wanted = ints(sizes, shaping=True) if sizes is not None and sizes.size else []
     region, factors = _floats(roi if crops else None), _floats(None if wanted else scales)
     y = x if mode == "nearest" else x.widened()
     if mode != "nearest" and not x.element.is_float:

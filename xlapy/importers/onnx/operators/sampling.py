@@ -95,7 +95,7 @@ def grid_sample(
 @operator("AffineGrid")
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
     """The standard's body counts the points by a `Range` of floats, which can give one too many."""
-    lengths = ints(size)[2:]
+    lengths = ints(size, shaping=lambda sizes: np.arange(sizes.size) < 2)[2:]
     lines = [
         np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in lengths
     ]

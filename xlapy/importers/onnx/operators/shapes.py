@@ -29,7 +29,7 @@ def identity(x: Any) -> Any:
 
 @operator("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    asked = ints(shape)
+    asked = ints(shape, shaping=True)
     problem = f"cannot reshape {list(x.shape)} to {asked}"
     require(allowzero or 0 not in asked[x.rank :], problem)
     sizes = [x.shape[axis] if not (size or allowzero) else size for axis, size in enumerate(asked)]
@@ -48,7 +48,7 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 @operator("Squeeze")
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
     if axes is None:
-        return x.reshape(size for size in x.shape if size != 1)
+        return x.reshape(size for size in x.shape if x.relies_on(size) != 1)
     dropped = {x.axis(axis) for axis in ints(axes)}
     return x.reshape(size for axis, size in enumerate(x.shape) if axis not in dropped)
 
@@ -68,12 +68,12 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 @operator("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    return x.broadcast_to(broadcast_shapes(x.shape, ints(shape)))
+    return x.broadcast_to(broadcast_shapes(x.shape, ints(shape, shaping=True)))
 
 
 @operator("Tile")
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    pairs = list(zip(ints(repeats), x.shape, strict=True))
+    pairs = list(zip(ints(repeats, shaping=True), x.shape, strict=True))
     spread = ops.BroadcastInDim(itertools.chain(*pairs), range(1, 2 * x.rank, 2))
     return x.op(spread).reshape(map(math.prod, pairs))
 
@@ -107,8 +107,13 @@ def strided_slice(
     count = len(ints(starts))
     chosen = range(count) if axes is None else ints(axes)
     strides = [1] * count if steps is None else ints(steps)
-    for axis, start, end, step in zip(chosen, ints(starts), ints(ends), strides, strict=True):
+    lengths = [x.shape[x.axis(axis)] for axis in chosen]
+    # An end beyond the axis is clamped, and so does not show in the result's shape.
+    limits = ints(ends, shaping=lambda ends: ends.ravel() <= lengths)
+    for axis, start, end, step in zip(chosen, ints(starts), limits, strides, strict=True):
         length = x.shape[x.axis(axis)]
+        if start < 0 or step < 0:
+            x.relies_on(length)
         # Unlike Python, a backward slice that starts before the axis begins at its first element.
         kept = range(length)[max(start, -length) : end : step]
         if not kept:
