@@ -6,7 +6,7 @@ import enum
 import logging
 
 from xlapy.backend.errors import BackendError, DeviceError, OutOfMemoryError, describe_exception
-from xlapy.errors import LimitError, UnsupportedError, XlapyError
+from xlapy.errors import LimitError, StoppedError, UnsupportedError, XlapyError
 
 log = logging.getLogger("xlapy.serving")
 
@@ -65,6 +65,7 @@ _CODES: tuple[tuple[type[BaseException], Code], ...] = (
     (MemoryError, Code.RESOURCE_EXHAUSTED),
     (LimitError, Code.RESOURCE_EXHAUSTED),
     (UnsupportedError, Code.UNIMPLEMENTED),
+    (StoppedError, Code.DEADLINE_EXCEEDED),
     (DeviceError, Code.INTERNAL),
     (BackendError, Code.INTERNAL),
     (XlapyError, Code.INVALID_ARGUMENT),
@@ -76,7 +77,7 @@ _CODES: tuple[tuple[type[BaseException], Code], ...] = (
 def as_serving_error(error: BaseException) -> ServingError:
     """A new error with no traceback, whose frames would keep a servable's memory alive."""
     if isinstance(error, ServingError):
-        return ServingError(error.code, error.message)
+        return type(error)(error.code, error.message)
     for kind, code in _CODES:
         if isinstance(error, kind):
             lines = [str(error) or type(error).__name__, *getattr(error, "__notes__", ())]

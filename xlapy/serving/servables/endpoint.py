@@ -276,8 +276,9 @@ class Endpoint:
 
 
 def _is_refused(attempt: Future[None] | None) -> bool:
-    is_over = attempt is not None and attempt.done() and not attempt.cancelled()
-    return is_over and attempt is not None and isinstance(attempt.exception(), NotBatchableError)
+    if attempt is None or not attempt.done() or attempt.cancelled():
+        return False
+    return isinstance(attempt.exception(), NotBatchableError)
 
 
 def _key(tensors: Sequence[Array] | Sequence[TensorType], batched: bool) -> Hashable:
