@@ -8,7 +8,7 @@ axis as one of its op's loops, and be the same in both graphs in every other way
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -16,7 +16,7 @@ import numpy as np
 from attrs import evolve, frozen
 
 from xlapy.errors import XlapyError
-from xlapy.ir import Array, Function, Node, TensorType, Value, ops
+from xlapy.ir import Array, Function, Node, Op, TensorType, Value, ops
 from xlapy.ir.axes import AxisLoop
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.hidden import drop_checks
@@ -57,12 +57,15 @@ def for_proof(function: Function) -> Function:
     return eliminate_dead_code(flatten_tuples(drop_checks(whole)))
 
 
-def prove_rows(function: Function, twin: Function, rows: int) -> list[int | None]:
+def prove_rows(
+    function: Function, twin: Function, rows: int, sizes: Iterable[Op] = ()
+) -> list[int | None]:
     """Takes the graphs for `rows` and for `rows - 1`, which is at least 2.
 
+    `sizes` are constants of `function` that may differ, in elements known to reach no result.
     Gives the axis of each result that has one position for each row, or raises `NotProvenError`.
     """
-    prover, (function, twin) = _Prover(rows), map(for_proof, (function, twin))
+    prover, (function, twin) = _Prover(rows, sizes), map(for_proof, (function, twin))
     axes = map(prover.axis_of, function.parameters, twin.parameters)
     states = prover.visit(function, twin, [x if x is None else _Rows(x, 1) for x in axes])
     for result, state in zip(function.results, states):
@@ -72,8 +75,8 @@ def prove_rows(function: Function, twin: Function, rows: int) -> list[int | None
 
 
 class _Prover:
-    def __init__(self, rows: int) -> None:
-        self._rows = rows
+    def __init__(self, rows: int, sizes: Iterable[Op]) -> None:
+        self._rows, self._sizes = rows, set(map(id, sizes))
 
     def axis_of(self, value: Value, twin: Value) -> int | None:
         if value.any_type == twin.any_type:
@@ -122,7 +125,7 @@ class _Prover:
             raise NotProvenError(node, "does what the graph does not show")
         axes = list(map(self.axis_of, node.results, twin.results))
         if not any(operands) and all(axis is None for axis in axes):
-            if op != twin.op:
+            if id(op) not in self._sizes and op != twin.op:
                 raise NotProvenError(node, "uses an open size as a value")
             return [None] * len(axes)
         loops = op.axis_loops(*[value.type for value in node.operands])

@@ -45,10 +45,11 @@ class OpenSize:
                 raise NotProvenError("it", f"cannot take {size} row(s): {error}") from None
         if irregular := self._follow(sizes):
             raise NotProvenError(irregular, "has a shape that is no multiple of the rows")
-        for place in self._built[largest][1].slice_ends:
+        record = self._built[largest][1]
+        for place in record.slice_ends:
             raise NotProvenError(place, BECOMES_A_VALUE)
         single, twin, function = map(self._graph, sizes)
-        axes = prove_rows(function, twin, largest)
+        axes = prove_rows(function, twin, largest, record.sizes)
         for result, alone, axis in zip(function.results, single.result_types, axes):
             if alone != (result.any_type if axis is None else _resized(result.type, axis, 1)):
                 raise NotProvenError(result.node, "has another shape for a single row")
@@ -115,12 +116,8 @@ class OpenSize:
         walks = [list(for_proof(self._graph(size)).walk()) for size in sizes]
         if len({tuple(type(node.op) for node in nodes) for nodes in walks}) > 1:
             return False
-        types = [(type_ for node in nodes for type_ in node.result_types) for nodes in walks]
-        lengths = [
-            [n for x in each if isinstance(x, TensorType) for n in x.shape] for each in types
-        ]
-        is_alike = len(set(map(len, lengths))) == 1
-        return is_alike and bool(is_linear(sizes, list(map(np.array, lengths))).all())
+        lengths = list(map(_all_lengths, walks))
+        return len(set(map(len, lengths))) == 1 and bool(is_linear(sizes, lengths).all())
 
     def _refuse_changing_numbers(self, sizes: Sequence[int]) -> None:
         """Find a divisor that no importer recorded, as in a model that Python code builds."""
@@ -151,6 +148,11 @@ def prove_batchable(model: Model, types: Sequence[Type], largest: int) -> None:
     for index, axis in enumerate(OpenSize(model, types, places).prove_rows(largest)):
         if axis != 0:
             raise NotProvenError(f"output {index}", "does not have the rows on its first axis")
+
+
+def _all_lengths(nodes: Sequence[Node]) -> Array:
+    tensors = (x for node in nodes for x in node.result_types if isinstance(x, TensorType))
+    return np.array([length for tensor in tensors for length in tensor.shape])
 
 
 def _is_float_scalar(node: Node) -> bool:

@@ -77,7 +77,7 @@ _CODES: tuple[tuple[type[BaseException], Code], ...] = (
 def as_serving_error(error: BaseException) -> ServingError:
     """A new error with no traceback, whose frames would keep a servable's memory alive."""
     if isinstance(error, ServingError):
-        return type(error)(error.code, error.message)
+        return ServingError(error.code, error.message)
     for kind, code in _CODES:
         if isinstance(error, kind):
             lines = [str(error) or type(error).__name__, *getattr(error, "__notes__", ())]

@@ -1,3 +1,4 @@
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,6 +10,7 @@ import xlapy
 from tests.support.onnx_models import parse_model
 from tests.support.serving import adder, batching, eventually, monitoring, publish, serve
 from xlapy.runtime import Device
+from xlapy.runtime.model_file import ModelFile
 from xlapy.serving import BatchQueue, LoadContext, ModelLoader, Scheduler
 
 #: A batch runs only when it is full.
@@ -108,6 +110,64 @@ def test_a_model_whose_rows_interact_is_not_batched(tmp_path, body, caplog):
     with serve(model_base_path=tmp_path, **batching(tmp_path, FOUR_ROWS)) as client:
         assert together(client, [1], [1]) == [[1], [1]]
     assert "is not batched" in caplog.text
+
+
+TIME_FIRST_RNN = """g (float[time, 1, 1] x) => (float[time, 1, 1, 1] y)
+    <float[1, 1, 1] w = {1}> { [recur] y = RNN<hidden_size = 1>(x, w, w) }"""
+OVER_LENGTH = "g (float[n] x) => (float[n] y) { n = Size(x) f = Cast<to = 1>(n) [over] y = Div(x, f) }"
+AT_ONCE = "max_batch_size { value: 4 } allowed_batch_sizes: 4"
+
+
+def test_one_clients_steps_never_reach_anothers(tmp_path, caplog):
+    onnx_file(tmp_path, TIME_FIRST_RNN)
+    with serve(model_base_path=tmp_path, **batching(tmp_path, FOUR_ROWS)) as client:
+        replies = together(client, [[[5]]], [[[5]]], [[[5]]], [[[0]]])
+    assert replies[-1] == [[[[0]]]]
+    assert re.search(r"is not batched: the node at .*m\.onnx \(recur\)", caplog.text)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_request_is_not_padded_if_its_length_is_a_value(tmp_path, caplog, is_compiled):
+    path = onnx_file(tmp_path, OVER_LENGTH) / "m.onnx"
+    if is_compiled:
+        run = xlapy.compile(xlapy.load(path), buckets={"n": [3, 4]})
+        run.save(path := tmp_path / "m.xlapy")
+    with serve(path, **batching(tmp_path, AT_ONCE)) as client:
+        assert together(client, [3, 3, 3]) == [[1, 1, 1]]
+    assert re.search(r"is not batched: .* \(over\) uses an open size as a value", caplog.text)
+
+
+def test_a_model_that_mixes_rows_only_at_one_width_runs_that_width_alone(tmp_path, caplog):
+    text = """g (float[n, m] x) => (float[n, m] y) <int64[1] wide = {2}> {
+        m = Shape<start = 1>(x) c = Equal(m, wide) y = If(c) <
+        then_branch = t () => (float[n, m] a) { a = Softmax<axis = 0>(x) },
+        else_branch = e () => (float[n, m] b) { b = Neg(x) }> }"""
+    onnx_file(tmp_path, text)
+    with serve(model_base_path=tmp_path, **batching(tmp_path, FOUR_ROWS)) as client:
+        for _ in range(2):
+            assert together(client, [[1, 2]], [[3, 4]]) == [[[1, 1]]] * 2
+        assert together(client, [[1]] * 2, [[2]] * 2) == [[[-1]] * 2, [[-2]] * 2]
+    assert caplog.text.count("is not batched for [f32[1,2]]") == 1
+
+
+def test_a_request_that_fails_a_check_fails_alone(tmp_path):
+    text = """g (int64[n] i) => (float[n] y) <float[3] table = {10, 20, 30}>
+        { y = Gather(table, i) }"""
+    onnx_file(tmp_path, text)
+    flags = batching(tmp_path, FOUR_ROWS + " allowed_batch_sizes: 4")
+    with serve(model_base_path=tmp_path, **flags) as client:
+        bad, *good = together(client, [7], [0], [1, 2])
+    assert good == [[10], [20, 30]] and "7" in bad["error"]
+
+
+def test_a_released_file_has_no_verdict_and_is_not_batched(tmp_path, caplog):
+    source = onnx_file(tmp_path, "g (float[n] x) => (float[n] y) { y = Neg(x) }") / "m.onnx"
+    xlapy.compile(xlapy.load(source), buckets={"n": [4]}, padding=0).save(tmp_path / "m.xlapy")
+    new = xlapy.load(tmp_path / "m.xlapy").file
+    ModelFile(new.name, new.signature, new.buckets, new.programs).write(tmp_path / "m.xlapy")
+    with serve(tmp_path / "m.xlapy", **batching(tmp_path, FOUR_ROWS)) as client:
+        assert together(client, [1]) == [[-1]]
+    assert "compile it again" in caplog.text
 
 
 def test_a_versions_own_batching_parameters(tmp_path):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from attrs import frozen
@@ -13,6 +13,8 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Input, Model, Signature
+from xlapy.importers.size_record import SizeRecord, current_record
+from xlapy.importers.tensorflow.open_sizes import SizeReplay, SizeUses
 from xlapy.importers.stablehlo import model_from_source
 from xlapy.importers.tensorflow.control_flow import Unusable, usable
 from xlapy.importers.tensorflow.graphs import Body
@@ -31,6 +33,8 @@ _MAX_SHAPE_ELEMENTS = 32
 _NEEDS_CONSTANT = "must be a compile-time constant"
 _COMPUTED_SHAPE = "a shape depends on computed data"
 
+_Replayer: TypeAlias = Callable[[Graph, Markers], Replay]
+
 
 @frozen
 class Computation:
@@ -46,17 +50,17 @@ class Computation:
     #: If so, `body` takes serialized examples instead, and `inputs` are their features.
     takes_examples: bool = False
 
-    def run(self, markers: Markers, *tensors: Any) -> list[Any]:
+    def run(self, markers: Markers, *tensors: Any, how: _Replayer = Replay) -> list[Any]:
         if not self.takes_examples:
-            return self.replay(markers, *tensors)
+            return self.replay(markers, *tensors, how=how)
         given = {key: tensor for (key, _), tensor in zip(self.inputs, tensors)}
         unread = Unusable(("it reads a feature that is no input",))
-        return self.replay(markers, Examples(lambda key, _: given.get(key, unread)))
+        return self.replay(markers, Examples(lambda key, _: given.get(key, unread)), how=how)
 
-    def replay(self, markers: Markers, *arguments: Any) -> list[Any]:
+    def replay(self, markers: Markers, *arguments: Any, how: _Replayer = Replay) -> list[Any]:
         """The results of `body`, with codes for strings."""
         try:
-            results = list(map(usable, Replay(self.graph, markers).call(self.body, *arguments)))
+            results = list(map(usable, how(self.graph, markers).call(self.body, *arguments)))
         except UnsupportedError as error:
             raise UnsupportedError(f"{self.origin}: {error}") from None
         for (name, _), result in zip(self.outputs, results):
@@ -69,6 +73,21 @@ class Computation:
         with explained(self.origin):
             function = tf.function(partial(self.run, Markers(self.origin)), autograph=False)
             return function.get_concrete_function(*[spec for _, spec in self.inputs])
+
+    def record_sizes(self, record: SizeRecord, specs: Sequence[Any]) -> None:
+        """Say what becomes of the record's open size, in inputs that are otherwise like these."""
+        shapes, uses = [spec.shape.as_list() for spec in specs], SizeUses()
+        for index, axis in record.places:
+            shapes[index][axis] = None
+
+        def study(*tensors: Any) -> None:
+            results = self.run(Markers(self.origin), *tensors, how=partial(SizeReplay, uses=uses))
+            causes = map(uses.origin, results, [name for name, _ in self.outputs])
+            record.value_uses += (f"the node at {self.origin} ({x})" for x in causes if x)
+
+        opened = [tf.TensorSpec(shape, spec.dtype) for shape, spec in zip(shapes, specs)]
+        tf.function(study, autograph=False).get_concrete_function(*opened)
+        record.slice_ends += (f"the node at {self.origin} ({x})" for x in uses.slice_ends)
 
     def assigned_variables(self) -> list[Any]:
         """Their handles."""
@@ -191,6 +210,8 @@ class _Source:
         with explained(origin):
             specs = [tf.TensorSpec(each.shape, tf.as_dtype(each.dtype)) for each in tensors]
             text, captured = self._translate(specs, known, markers)
+            if record := current_record():
+                computation.record_sizes(record, specs)
         weights = list(map(held.array, captured))
         build = Builder()
         arguments = [build.parameter(t, label) for t, (label, _) in zip(types, computation.inputs)]

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias
 
 from xlapy.ir import Array
+from xlapy.serving.batching import NotBatchableError
 from xlapy.serving.status import Code, ServingError, as_serving_error
 
 #: Once the first shapes have used up the limit, a new one is compiled at most this often.
@@ -133,6 +134,8 @@ class ShapeCache:
     def _compile(self, family: Family, size: int) -> None:
         try:
             program = family.compile(size)
+        except NotBatchableError as refusal:
+            error: ServingError = NotBatchableError(refusal.code, refusal.message)
         except BaseException as failure:
             error = as_serving_error(failure)
         else:
