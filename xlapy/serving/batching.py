@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from attrs import define, field, frozen
+from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Array
 from xlapy.serving.batch_sizes import BatchingParameters
@@ -23,6 +23,10 @@ from xlapy.stopping import StopFlag, current_flag
 R = TypeVar("R")
 
 _LONGEST_WAIT = 3600.0
+
+
+class NotBatchableError(ServingError):
+    """From what a request waits for: its rows may not share a batch after all."""
 
 
 class BatchRunner(Protocol):
@@ -43,6 +47,8 @@ class _Request:
     #: The outcome of each part, once it has run.
     parts: list[Sequence[Array] | ServingError | None]
     started: bool = False
+    #: Gives the answer instead, if the request turns out not to be batchable.
+    alone: Callable[[], Any] | None = None
     #: That of the caller who submitted it.
     stop: StopFlag = field(factory=lambda: current_flag.get() or StopFlag())
 
@@ -158,13 +164,18 @@ class BatchQueue:
         arrays: Sequence[Array],
         finish: Callable[[Sequence[Array]], R],
         after: Future[Any] | None = None,
+        *,
+        alone: Callable[[], R] | None = None,
     ) -> Future[R]:
-        """Run arrays with the same number of rows in batches, and `finish` their results."""
+        """Run arrays with the same number of rows in batches, and `finish` their results.
+
+        If `after` fails with a `NotBatchableError`, `alone` is called instead.
+        """
         assert self.parameters is not None
         rows, step = len(arrays[0]), self.parameters.largest_batch
         self.parameters.check_request(rows)
         starts = range(0, rows, step)
-        request = _Request(Future(), finish, [None] * len(starts))
+        request = _Request(Future(), finish, [None] * len(starts), alone=alone)
         tasks = [
             _Task(request, part, [x[start : start + step] for x in arrays], min(step, rows - start))
             for part, start in enumerate(starts)
@@ -190,6 +201,8 @@ class BatchQueue:
         try:
             if (error := after.exception()) is None:
                 return self._enqueue(runner, tasks)
+            if isinstance(error, NotBatchableError) and (request := tasks[0].request).alone:
+                return self._enqueue(None, [_Task(evolve(request, finish=request.alone))])
         except Exception as refusal:
             error = refusal
         if (future := tasks[0].request.future).set_running_or_notify_cancel():
