@@ -17,7 +17,6 @@ from xlapy.passes.rows import NotProvenError
 from xlapy.runtime.open_sizes import prove_batchable
 
 
-
 SEEDS = 2000 if FULL else 60
 
 

@@ -96,7 +96,12 @@ def test_keras_models_are_batched(tmp_path):
     x = layers.LSTM(4, return_sequences=True)(layers.Embedding(9, 4, mask_zero=True)(words))
     x = layers.LayerNormalization()(layers.MultiHeadAttention(2, 2)(x, x))
     text = keras.Model(words, layers.Dense(3, "softmax")(layers.GlobalAveragePooling1D()(x)))
-    stack = [layers.Conv2D(2, 3), layers.BatchNormalization(), layers.MaxPool2D(), layers.Dropout(0.5)]
+    stack = [
+        layers.Conv2D(2, 3),
+        layers.BatchNormalization(),
+        layers.MaxPool2D(),
+        layers.Dropout(0.5),
+    ]
     images = keras.Sequential([keras.Input((8, 8, 3)), *stack, layers.Flatten(), layers.Dense(2)])
     images.export(tmp_path, verbose=False)
     assert objection(xlapy.load(text)) is None

@@ -153,7 +153,9 @@ def loop(b, x, axis, seed, inner):
     state = b.constant(0, I32), _scalar(b, x, axis, seed), b.full(x.type, 1), x
     types = [each.type for each in state]
     more = Builder.trace(types, lambda b, i, stop, *_: b.compare("LE", i, stop))
-    step = Builder.trace(types, lambda b, i, stop, h, x: (b.add(i, 1), stop, inner(b, b.add(h, x)), x))
+    step = Builder.trace(
+        types, lambda b, i, stop, h, x: (b.add(i, 1), stop, inner(b, b.add(h, x)), x)
+    )
     return b.apply_all(ops.While(more, step), *state)[2]
 
 

@@ -181,6 +181,12 @@ def test_an_input_that_decides_a_shape_is_specialised_on():
         assert np.asarray(run(np.ones(6, "f4"), np.array(shape, "i4"))[0]).shape == shape
 
 
+def test_a_captured_constant_may_be_a_shape():
+    shape = tf.constant([2, 3])
+    function = tf.function(lambda x: tf.reshape(x, shape), input_signature=[tf.TensorSpec([6])])
+    assert np.asarray(xlapy.compile(function)(np.ones(6, "f4"))[0]).shape == (2, 3)
+
+
 def test_linear_algebra_runs_on_the_backend():
     @tf.function(input_signature=[tf.TensorSpec([None, 5, 5])])
     def algebra(a):

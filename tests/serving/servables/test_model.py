@@ -114,7 +114,9 @@ def test_a_model_whose_rows_interact_is_not_batched(tmp_path, body, caplog):
 
 TIME_FIRST_RNN = """g (float[time, 1, 1] x) => (float[time, 1, 1, 1] y)
     <float[1, 1, 1] w = {1}> { [recur] y = RNN<hidden_size = 1>(x, w, w) }"""
-OVER_LENGTH = "g (float[n] x) => (float[n] y) { n = Size(x) f = Cast<to = 1>(n) [over] y = Div(x, f) }"
+OVER_LENGTH = (
+    "g (float[n] x) => (float[n] y) { n = Size(x) f = Cast<to = 1>(n) [over] y = Div(x, f) }"
+)
 AT_ONCE = "max_batch_size { value: 4 } allowed_batch_sizes: 4"
 
 

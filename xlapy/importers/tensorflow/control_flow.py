@@ -60,8 +60,8 @@ def merge(values: Sequence[Any], guards: Sequence[Guard]) -> tuple[list[Any], Gu
     shared = Guard.intersection(*[guards[index] for index in live])
     results = [values[live[0]], tf.constant(live[0])]
     for index in live[1:]:
-        sides = [partial(list, results), partial(list, [values[index], tf.constant(index)])]
-        results = branch(is_active(guards[index] - shared), sides)
+        other = [values[index], tf.constant(index)]
+        results = branch(is_active(guards[index] - shared), [results.copy, other.copy])
     return results, shared
 
 
@@ -146,7 +146,7 @@ class Frame:
 
 def frames_of(body: Body) -> dict[str, Frame]:
     """The loop that each `Switch` belongs to, if it is a loop's."""
-    steps, frames = body.steps, {}
+    steps, frames = body.steps, dict[str, Frame]()
     for test in (each.name for each in steps.values() if each.op == "LoopCond"):
         switches = [
             each

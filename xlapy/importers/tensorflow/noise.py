@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -23,6 +23,7 @@ _RESERVED_WORDS = 256
 #: Fewer than 4 of 20 normal numbers lie within 2 deviations once in 10**20 times.
 _CANDIDATES = 20
 _MANTISSA_BITS = {tf.float16: 10, tf.bfloat16: 7, tf.float32: 23}
+_Draw: TypeAlias = Callable[..., Any]
 _xor = tf.bitwise.bitwise_xor
 
 
@@ -125,7 +126,8 @@ def _integers(key: Any, counter: Any, count: Any, dtype: Any, *bounds: Any) -> A
 def _multinomial(step: Step, logits: Any, samples: Any, seed: Any) -> Any:
     """The CPU kernel's numbers on one thread. On several, its own depend on how many there are."""
     count = tf.shape(logits)[0] * samples
-    drawn = _uniform(*_key_and_counter(seed), count, tf.float64)[:count]
+    key, counter = _key_and_counter(seed)
+    drawn = _uniform(key, counter, count, tf.float64)[:count]
     logits = tf.cast(logits, tf.float64)
     logits = tf.where(tf.math.is_finite(logits), logits, tf.constant(-math.inf, tf.float64))
     totals = tf.cumsum(tf.exp(logits - tf.reduce_max(logits, 1, keepdims=True)), 1)
@@ -134,7 +136,7 @@ def _multinomial(step: Step, logits: Any, samples: Any, seed: Any) -> Any:
     return tf.reduce_sum(tf.cast(is_passed, step.attributes["output_dtype"].type), -1)
 
 
-_DISTRIBUTIONS: dict[str, Callable[..., Any]] = {
+_DISTRIBUTIONS: dict[str, _Draw] = {
     "StatelessRandomUniform": _uniform,
     "StatelessRandomNormal": _normal,
     "StatelessTruncatedNormal": _truncated_normal,
@@ -178,7 +180,7 @@ def _shuffled(step: Step, seed: Any, rows: Any) -> Any:
     return tf.gather(rows, tf.raw_ops.TopKV2(input=keys, k=tf.shape(rows)[0]).indices)
 
 
-def _seeded(op: str, *names: str) -> Callable[..., Any]:
+def _seeded(op: str, *names: str) -> _Draw:
     """The stateless `op`, which has these names for the stateful one's inputs."""
 
     def draw(step: Step, seed: Any, *inputs: Any) -> Any:
@@ -198,7 +200,7 @@ def _parameterized(step: Step, seed: Any, shape: Any, *parameters: Any) -> Any:
 
 
 #: By op: takes the step, a fresh seed and the inputs. Any generator will do for these.
-STATEFUL: dict[str, Callable[..., Any]] = {
+STATEFUL: dict[str, _Draw] = {
     "Multinomial": _seeded("StatelessMultinomial", "logits", "num_samples"),
     "ParameterizedTruncatedNormal": _parameterized,
     "RandomShuffle": _shuffled,

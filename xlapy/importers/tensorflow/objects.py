@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from attrs import evolve
 
@@ -16,6 +17,7 @@ from xlapy.importers.tensorflow.graphs import Body, Library, port_of, steps_of
 from xlapy.importers.tensorflow.order import in_source_order
 from xlapy.importers.tensorflow.replay import Graph
 from xlapy.importers.tensorflow.variables import read_variables
+from xlapy.importers.tensorflow.weights import LARGEST_LITERAL
 
 
 def from_tensorflow(source: Any, *specs: Any) -> Model:
@@ -85,7 +87,10 @@ def _read(traced: Any, origin: str) -> tuple[Graph, Body]:
             what = "a lookup table or the like" if holder.dtype == tf.resource else "such a tensor"
             problem = f"it holds a {holder.dtype.name} ({what}), which XLA cannot compile"
             raise UnsupportedError(f"{origin}: {problem}")
-        graph.state[steps[inner.op.name]] = graph.weights.add(holder)
+        # A small constant may be a shape, which XLA must see.
+        is_literal = holder is captured and captured.shape.num_elements() <= LARGEST_LITERAL
+        value = np.array(holder.numpy()) if is_literal else graph.weights.add(holder)
+        graph.state[steps[inner.op.name]] = value
     parameters = tuple(port_of(each.name) for each in traced.inputs[:count])
     results = tuple(port_of(each.name) for each in traced.outputs)
     effects = tuple(op.name for op in traced.graph.control_outputs)

@@ -99,7 +99,7 @@ class Replay:
             yield from (name for name in names if name not in scope.ran)
 
         # A graph is too deep for recursion. Each entry is a node, and what it still waits for.
-        pending, open_names = [("", missing(results, effects))], set()
+        pending, open_names = [("", missing(results, effects))], set[str]()
         while pending:
             name, waiting = pending[-1]
             if (source := next(waiting, None)) is None:
@@ -192,7 +192,7 @@ class Replay:
         value = self.graph.state.get(step)
         if value is None:
             proto = step.attributes["value"].tensor
-            if proto.dtype in (tf.variant, tf.resource):
+            if proto.dtype == tf.variant or tf.as_dtype(proto.dtype).is_quantized:
                 return self._create(step, [])[0]
             value = self.graph.weights.constant(step, partial(tf.make_ndarray, proto))
         elif isinstance(value, np.ndarray):
@@ -222,7 +222,8 @@ class Replay:
         return results
 
     def _on_strings(self, step: Step, inputs: list[Any]) -> list[Any]:
-        first, attributes = inputs[0] if inputs else None, step.attributes
+        first: Any = inputs[0] if inputs else None
+        attributes = step.attributes
         problems = [x for each in inputs if isinstance(each, Unusable) for x in each.problems]
         if isinstance(first, Strings) and step.op == "ReadVariableOp":
             return [first]

@@ -44,8 +44,7 @@ def restore(folder: Path) -> Restored:
         specs = {name: tf.TensorSpec(x.shape, x.dtype.base_dtype) for name, x in tensors.items()}
         steps = steps_of(stored.graph_def.node)
         needed = Body(steps, (), tuple(map(port_of, names))).needed()
-        readers = {step: _reader(loaded.get_operation_by_name(step.name)) for step in needed}
-        readers = {step: reader for step, reader in readers.items() if reader}
+        readers = {x: r for x in needed if (r := _reader(loaded.get_operation_by_name(x.name)))}
         is_set = session.run([is_set for is_set, _ in readers.values()])
         ready = [step for step, flag in zip(readers, is_set) if flag]
         values = session.run([readers[step][1] for step in ready])

@@ -7,8 +7,11 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 
-_WRITES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceStridedSliceAssign", "Rng")
-_WRITES += ("StatefulStandardNormal", "StatefulTruncatedNormal", "StatefulUniform")
+#: How the names start of the ops that assign to a variable. A generator's state is one.
+_WRITES = (
+    *("Assign", "ResourceApply", "ResourceScatter", "ResourceStridedSliceAssign"),
+    *("Rng", "StatefulStandardNormal", "StatefulTruncatedNormal", "StatefulUniform"),
+)
 
 
 def is_write(op: str) -> bool:

@@ -12,7 +12,7 @@ from xlapy.importers.tensorflow.graphs import Step
 from xlapy.ir import Array
 
 #: A float constant with more elements is a weight.
-_LARGEST_LITERAL = 1024
+LARGEST_LITERAL = 1024
 
 
 class Weights:
@@ -36,7 +36,7 @@ class Weights:
         """A node's value: an eager tensor for a weight, and otherwise the array."""
         if step not in self._constants:
             array = read()
-            is_weight = array.size > _LARGEST_LITERAL and tf.as_dtype(array.dtype).is_floating
+            is_weight = array.size > LARGEST_LITERAL and tf.as_dtype(array.dtype).is_floating
             with tf.init_scope():
                 self._constants[step] = self.add(tf.constant(array), array) if is_weight else array
         return self._constants[step]
