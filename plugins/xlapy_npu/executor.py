@@ -14,7 +14,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from xlapy import StreamExecutor
-from xlapy.backend import DeviceBuffer, DeviceDescription, DeviceError, MemoryStatistics
+from xlapy.backend import (
+    DeviceBuffer,
+    DeviceDescription,
+    DeviceError,
+    MemoryStatistics,
+    raise_if_stopped,
+)
 from xlapy.ir import Array
 from xlapy_npu.allocator import ALIGNMENT, Allocator
 from xlapy_npu.machine import Config, Run, simulate
@@ -75,7 +81,7 @@ class NpuExecutor(StreamExecutor):
         """Run to the end, with a window onto each buffer. Raises `FaultError`."""
         windows = [(buffer.handle, buffer.size) for buffer in buffers]
         with self._chip:
-            run = simulate(self.config, binary, self._dram, windows, trace)
+            run = simulate(self.config, binary, self._dram, windows, trace, raise_if_stopped)
             # Whatever the schedule, all that a program takes or gives crosses the bus once.
             least_bytes = min(sum(size for _, size in windows[:-1]), sum(run.bytes_moved.values()))
             bound = max(run.matrix_peak_cycles, least_bytes / self.config.bandwidth)

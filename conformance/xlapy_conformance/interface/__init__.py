@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from xlapy_conformance.interface import devices, execution, memory, streams
+from xlapy_conformance.interface import devices, execution, hidden, memory, streams
 from xlapy_conformance.interface.properties import Subject
 
 __all__ = ["PROPERTIES", "Subject"]
@@ -27,6 +27,9 @@ PROPERTIES: dict[str, Callable[[Subject], None]] = {
         execution.serialisation,
         execution.infeed_and_outfeed,
         execution.donation,
+        hidden.run_time_checks,
+        hidden.checks_end_loops,
+        hidden.stopping,
         devices.collectives,
         devices.separate_devices,
     )

@@ -55,13 +55,18 @@ def simulate(
     dram: Array,
     windows: Sequence[tuple[int, int]],
     trace: bool = False,
+    poll: Callable[[], None] = lambda: None,
 ) -> Run:
-    """Run `binary` on the bytes `dram`, of which it sees each (address, size) in `windows`."""
+    """Run `binary` on the bytes `dram`, of which it sees each (address, size) in `windows`.
+
+    `poll` is called whenever the control core reads data, as it does to decide on a loop. The host
+    aborts the run by raising there.
+    """
     code = _decode(binary)
     chip = _Chip(config, code, dram, windows, trace)
     try:
         with np.errstate(all="ignore"):
-            return chip.run()
+            return chip.run(poll)
     except FaultError as error:
         fault = error
     except (ArithmeticError, TypeError, ValueError) as error:
@@ -140,12 +145,13 @@ class _Chip:
         #: The position of the instruction that an engine is carrying out, if any.
         self.current: int | None = None
 
-    def run(self) -> Run:
+    def run(self, poll: Callable[[], None]) -> Run:
         core, control = self.core, self.control
         for opcode, operands in core.issue():
             if opcode == "halt":
                 break
             if opcode == "read":
+                poll()
                 control.tick()
                 self.memory.enter(control.number, control.clock, core.position)
                 core.registers[operands[0]] = int(self.memory.view(operands[1], ()))

@@ -21,6 +21,7 @@ from xlapy.importers.tracing.tensor import Tensor, require
 from xlapy.importers.tracing.tracer import Tracer
 from xlapy.ir import Array, Module, TensorType, Type
 from xlapy.passes import eliminate_dead_code
+from xlapy.passes.proving import drop_proven_checks
 from xlapy.text.syntax import DeclaredType, Foreign, OpenTensorType
 
 #: The most elements of an input that a model is specialised on. Anything larger is data.
@@ -74,7 +75,8 @@ class _Source:
             results = translator.run(self.graph, [Tensor(build, value) for value in values])
             for name, result in zip(self.graph.outputs, results):
                 require(isinstance(result, Tensor), f"the output {name!r} is not a tensor")
-        return Module(eliminate_dead_code(build.finish(*[result.value for result in results])))
+        function = build.finish(*[result.value for result in results])
+        return Module(eliminate_dead_code(drop_proven_checks(function)))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import numpy as np
 from attrs import evolve, frozen
 
 from xlapy.errors import UnsupportedError
-from xlapy.importers.onnx.operators.indexing import flat_positions, scatter
+from xlapy.importers.onnx.operators.indexing import check_range, flat_positions, scatter
 from xlapy.importers.onnx.operators.reductions import fold_windows
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
 from xlapy.importers.tracing.tensor import Tensor, ints, require, widened
@@ -201,6 +201,7 @@ def max_unpool(x: Tensor, places: Tensor, shape: Tensor | None = None, **attribu
     axes = window_axes(x.shape[2:], **attributes)
     inferred = [*x.shape[:2], *((a.length - 1) * a.stride + a.span - a.low - a.high for a in axes)]
     sizes = inferred if shape is None else ints(shape)
+    check_range(places, "an index", 0, math.prod(sizes) - 1)
     blank = x.like(0).broadcast_to([math.prod(sizes)])
     return scatter(blank, places.unsqueeze(-1), x, "none").reshape(sizes)
 

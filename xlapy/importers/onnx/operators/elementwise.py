@@ -40,7 +40,6 @@ _SAME_AS: dict[str, Op] = {
     "BitwiseAnd": ops.And(),
     "BitwiseOr": ops.Or(),
     "BitwiseXor": ops.Xor(),
-    "Div": ops.Divide(),
     "Equal": ops.Compare("EQ"),
     "Greater": ops.Compare("GT"),
     "GreaterOrEqual": ops.Compare("GE"),
@@ -111,9 +110,20 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     return wide.apply(ops.Power(), exponent.to(wide.element)).to(base.element)
 
 
+def _divisor(b: Tensor) -> Tensor:
+    if b.element.is_integer:
+        b.differs(0).check("an integer divisor must not be zero", b)
+    return b
+
+
+@operator("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return a.apply(ops.Divide(), _divisor(b))
+
+
 @operator("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
-    rest = a.apply(ops.Remainder(), b)
+    rest = a.apply(ops.Remainder(), _divisor(b))
     if fmod or _is_unsigned(a):
         return rest
     floored = where((rest < 0).differs(b < 0), rest + b, rest)

@@ -64,6 +64,7 @@ def eye_like(x: Tensor, *, k: int, dtype: int = 0) -> Tensor:
 @operator("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
     count, chosen = integer(depth), indices.to(I64).unsqueeze(axis)
+    require(count > 0, f"the depth must be at least 1, not {count}")
     classes = chosen.wrap(chosen.build.iota((count,), I64)).along(chosen.axis(axis), chosen.rank)
     hot = classes.equals(where(chosen < 0, chosen + count, chosen))
     return where(hot, values.at(0, 1), values.at(0, 0))

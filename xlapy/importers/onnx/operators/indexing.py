@@ -1,4 +1,4 @@
-"""Gathers and scatters. An index out of range is clamped when read and skipped when written."""
+"""Gathers and scatters. An index that a model gives is checked against its axis."""
 
 from __future__ import annotations
 
@@ -25,6 +25,22 @@ def _wrapped(indices: Tensor, sizes: int | Array) -> Tensor:
     return where(indices < 0, indices + sizes, indices)
 
 
+def check_range(values: Tensor, what: str, least: int, greatest: int) -> None:
+    holds = (values >= least) & (values <= greatest)
+    holds.check(f"{what} must be from {least} to {greatest}", values)
+
+
+def _checked(indices: Tensor, size: int) -> Tensor:
+    check_range(indices, "an index", -size, size - 1)
+    return indices
+
+
+def _checked_coordinates(indices: Tensor, sizes: Sequence[int]) -> Tensor:
+    for column, size in zip(range(indices.shape[-1]), sizes):
+        _checked(indices.at(-1, column), size)
+    return indices
+
+
 @operator("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     length = x.shape[x.axis(axis)]
@@ -32,10 +48,14 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
         index = indices.known().item()
         require(-length <= index < length, f"the index {index} is outside an axis of size {length}")
         return x.at(axis, index % length)
-    return x.take(axis, _wrapped(indices, length))
+    return x.take(axis, _wrapped(_checked(indices, length), length))
 
 
 @operator("GatherElements")
+def checked_gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return gather_elements(x, _checked(indices, x.shape[x.axis(axis)]), axis=axis)
+
+
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = x.axis(axis)
     others = [each for each in range(x.rank) if each != axis]
@@ -47,6 +67,10 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 @operator("GatherND")
+def checked_gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    return gather_nd(x, _checked_coordinates(indices, x.shape[batch_dims:]), batch_dims=batch_dims)
+
+
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     last, end = indices.rank - 1, batch_dims + indices.shape[-1]
     batch, indexed = range(batch_dims), range(batch_dims, end)
@@ -86,7 +110,7 @@ def _scatter_mean(x: Tensor, places: Tensor, updates: Tensor) -> Tensor:
 @operator("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     sizes = np.array(x.shape[: indices.shape[-1]], np.int64)
-    return scatter(x, _wrapped(indices, sizes), updates, reduction)
+    return scatter(x, _wrapped(_checked_coordinates(indices, x.shape), sizes), updates, reduction)
 
 
 @operator("ScatterElements", "Scatter")
@@ -94,7 +118,7 @@ def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
 ) -> Tensor:
     places = [indices.positions(each, indices.element) for each in range(x.rank)]
-    places[x.axis(axis)] = _wrapped(indices, x.shape[axis])
+    places[x.axis(axis)] = _wrapped(_checked(indices, x.shape[axis]), x.shape[axis])
     return scatter(x, stack(places, -1), updates, reduction)
 
 
@@ -105,9 +129,14 @@ def write_cache(
     axis = cache.axis(axis)
     grid = update.like(0, I64).broadcast_to(update.shape[: axis + 1])
     places = [grid.positions(each) for each in range(axis + 1)]
+    wraps = choose("mode", mode, {"linear": False, "circular": True})
     if starts is not None:
+        if wraps:
+            (starts >= 0).check("a write index must not be negative", starts)
+        else:
+            check_range(starts, "a write index", 0, cache.shape[axis] - update.shape[axis])
         places[-1] = places[-1] + starts.along(0, axis + 1)
-    if choose("mode", mode, {"linear": False, "circular": True}):
+    if wraps:
         places[-1] = places[-1].apply(ops.Remainder(), cache.shape[axis])
     return scatter(cache, stack(places, -1), update, "none")
 
@@ -119,6 +148,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 
 @operator("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
+    check_range(lengths, "a length", 0, x.shape[x.axis(time_axis)])
     time, end = x.positions(time_axis), lengths.to(I64).along(x.axis(batch_axis), x.rank)
     return gather_elements(x, where(time < end, end - 1 - time, time), axis=time_axis)
 

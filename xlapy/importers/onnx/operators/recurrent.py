@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from attrs import frozen
 
 from xlapy.importers.onnx.operators import activations as functions
+from xlapy.importers.onnx.operators.indexing import check_range
 from xlapy.importers.onnx.operators.registry import choose, operator
 from xlapy.importers.onnx.operators.shapes import split_by_sizes
 from xlapy.importers.tracing.loops import row, scan
@@ -105,6 +106,8 @@ def _run(
     parameters = iter(activation_alpha), iter(activation_beta)
     chosen = [_activation(name, parameters) for name in activations or [*usual] * 2]
     x = x.move_axis(0, layout)
+    if lengths is not None:
+        check_range(lengths, "a length", 0, x.shape[0])
     zeros = x.like(0).broadcast_to((len(backward), x.shape[1], width))
     first = [zeros if start is None else start.widened().move_axis(0, layout) for start in starts]
     bias = x.like(0).broadcast_to((len(backward), 2 * weights.shape[1])) if bias is None else bias

@@ -12,7 +12,7 @@ import numpy as np
 
 from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.convolution import window_axes
-from xlapy.importers.onnx.operators.indexing import gather_nd
+from xlapy.importers.onnx.operators.indexing import check_range, gather_nd
 from xlapy.importers.onnx.operators.products import matmul
 from xlapy.importers.onnx.operators.registry import choose, operator
 from xlapy.importers.onnx.operators.resize import cubic_far, cubic_near
@@ -122,6 +122,7 @@ def roi_align(
 ) -> Tensor:
     if sampling_ratio <= 0:
         raise UnsupportedError("sampling_ratio must be set, or the work depends on computed data")
+    check_range(image, "a batch index", 0, x.shape[0] - 1)
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
     shift = choose("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
     corners, taps = boxes.widened() * spatial_scale - shift, []
