@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.cli import refusal, xlapy
+from tests.support.onnx_models import parse_model
 from xlapy.ir import ELEMENT_TYPES
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -157,3 +158,12 @@ def test_bad_arguments_are_refused_and_write_nothing(arguments, message):
     before = set(Path().iterdir())
     assert message in refusal("run", *arguments.split())
     assert set(Path().iterdir()) == before
+
+
+@pytest.mark.parametrize("command", ["run --random", "bench --seconds 0.01", "diff"])
+def test_random_inputs_give_way_to_a_models_checks(command):
+    text = "g (int64[40] i) => (float[40] y) <float[2] table = {1, 2}> { y = Gather(table, i) }"
+    Path("lookup.onnx").write_bytes(parse_model(text).SerializeToString())
+    assert xlapy(*command.split(), "lookup.onnx", "-b", "reference").out
+    np.save("i.npy", np.full(40, 7))
+    assert "but got 7" in refusal(*command.split(), "lookup.onnx", "i.npy", "-b", "reference")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,10 @@ def aot(
     if not existing.is_dir():
         raise XlapyError(f"cannot write {folder}: {existing} is not a folder")
     model, inputs = options.open_model(model_path, sources, shapes)
-    with progress(f"compiling for {chosen.triple or backend}"):
+    with (
+        progress(f"compiling for {chosen.triple or backend}"),
+        warnings.catch_warnings(record=True) as caught,
+    ):
         files = compile_ahead_of_time(
             model,
             chosen,
@@ -88,6 +92,8 @@ def aot(
             static_values=inputs.static_values(),
             donate=[int(each) if each.isdecimal() else each for each in donate],
         )
+    for each in caught:
+        click.echo(f"warning: {each.message}", err=True)
     written = _write(folder, files)
     manifest = json.loads(files.get(f"{chosen.entry_point}.manifest.json", b"{}"))
     if as_json:

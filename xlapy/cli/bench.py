@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +66,17 @@ def bench(
         get_backend(backend)  # A misspelt one should not wait for the others to be timed.
     model, inputs = options.open_model(model_path, sources, shapes)
     inputs.fill_at_random(seed)
+
+    def measure(compiled: CompiledModel, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        return _measure(
+            compiled, _uploaded(arguments, compiled) if resident else arguments, seconds
+        )
+
     entries = []
     for backend in backends:
         compiled = options.compile_to_run(model, inputs, backend, fallback, disabled)
         with progress(f"timing {backend}"):
-            arguments = _uploaded(inputs.arguments(), compiled) if resident else inputs.arguments()
-            entries.append(_measure(compiled, arguments, seconds))
+            entries.append(inputs.pass_to(partial(measure, compiled)))
 
     if as_json:
         print_json({"model": str(model_path), "results": entries})

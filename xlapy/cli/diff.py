@@ -54,7 +54,7 @@ def diff(
     model, inputs = options.open_model(model_path, sources, shapes)
     inputs.fill_at_random(seed)
     with progress(f"comparing {backend} with the reference"):
-        difference = find_difference(model, backend, inputs.arguments())
+        difference = inputs.pass_to(lambda given: find_difference(model, backend, given))
 
     if not as_json:
         click.echo(str(difference))

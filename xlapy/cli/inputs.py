@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from attrs import define
 
 from xlapy.backend.errors import suggest
 from xlapy.cli.array_files import read_arrays, with_meaning
-from xlapy.errors import UnsupportedError
+from xlapy.errors import CheckError, UnsupportedError
 from xlapy.importers import OpenTensorType, Signature
 from xlapy.ir import Array, TensorType, TokenType, TupleType, Type
 from xlapy.runtime import InputError
@@ -22,6 +23,14 @@ from xlapy.text.syntax import DeclaredType, OpenTupleType, admits
 
 #: Random integers lie below this, so that most are valid as indices.
 _RANDOM_INTEGER_LIMIT = 8
+#: What is tried in turn: 0 or 1 suits an index into a table of two rows, and 1 suits a divisor.
+_TAMER: tuple[Callable[[Array], Any], ...] = (
+    lambda x: x % 2 if x.dtype.kind in "iu" else abs(x),
+    np.ones_like,
+    np.zeros_like,
+)
+
+R = TypeVar("R")
 
 
 @define
@@ -61,6 +70,7 @@ class ModelInputs:
 
     def __init__(self, signature: Signature, sources: Sequence[str], shapes: Sequence[str]) -> None:
         self._slots: list[_Slot] = []
+        self._made_up: list[_Slot] = []
         self._trees = [
             self._add_slots(each.name or f"arg{index}", each.type, each.is_static)
             for index, each in enumerate(signature.inputs)
@@ -81,6 +91,17 @@ class ModelInputs:
         for slot in self._slots:
             if slot.array is None and not slot.is_static:
                 slot.array = _random_array(slot.fixed_type(), random)
+                self._made_up.append(slot)
+
+    def pass_to(self, action: Callable[[tuple[Any, ...]], R]) -> R:
+        """Call it with the arguments. Random ones that fail a check give way to tamer ones."""
+        for tame in _TAMER if self._made_up else ():
+            with contextlib.suppress(CheckError):
+                return action(self.arguments())
+            for slot in self._made_up:
+                assert slot.array is not None
+                slot.array = np.asarray(tame(slot.array), slot.array.dtype)
+        return action(self.arguments())
 
     def default_to(self, types: Sequence[TensorType]) -> None:
         """Give these types to the inputs whose sizes are still open."""

@@ -72,10 +72,14 @@ def run(
             raise XlapyError(f"the trace is JSON, so it cannot go in {trace_path}")
     if random:
         inputs.fill_at_random(seed)
-    arguments = inputs.arguments()
+    inputs.arguments()  # A missing input should not wait for the compile.
     compiled = options.compile_to_run(model, inputs, backend, fallback, disabled)
     with progress(f"running on {backend}"):
-        given, events = compiled.trace(*arguments) if trace_path else (compiled(*arguments), [])
+        given, events = inputs.pass_to(
+            lambda arguments: (
+                compiled.trace(*arguments) if trace_path else (compiled(*arguments), [])
+            )
+        )
         outputs = results.outputs_by_name(given, model.signature.output_names)
     if trace_path is not None:
         write_atomically(trace_path, encode_trace(events, f"{model_path.name} on {backend}"))
