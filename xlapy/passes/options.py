@@ -15,7 +15,6 @@ from xlapy.passes.order import PASS_NAMES, PIPELINE
 Pass: TypeAlias = Callable[[Function], Function]
 #: These often have nothing to do, so they are dumped only when they change the graph.
 _RARE = (
-    "prove_checks",
     "hidden",
     "collectives",
     "tensors_only",
