@@ -143,7 +143,8 @@ def test_a_model_that_mixes_rows_only_at_one_width_runs_that_width_alone(tmp_pat
         then_branch = t () => (float[n, m] a) { a = Softmax<axis = 0>(x) },
         else_branch = e () => (float[n, m] b) { b = Neg(x) }> }"""
     onnx_file(tmp_path, text)
-    with serve(model_base_path=tmp_path, **batching(tmp_path, FOUR_ROWS)) as client:
+    flags = batching(tmp_path, FOUR_ROWS + " allowed_batch_sizes: 4")
+    with serve(model_base_path=tmp_path, **flags) as client:
         for _ in range(2):
             assert together(client, [[1, 2]], [[3, 4]]) == [[[1, 1]]] * 2
         assert together(client, [[1]] * 2, [[2]] * 2) == [[[-1]] * 2, [[-2]] * 2]
