@@ -93,7 +93,7 @@ def test_keras_models_are_batched(tmp_path):
     from keras import layers
 
     words = keras.Input((None,), dtype="int32")
-    x = layers.LSTM(4, return_sequences=True)(layers.Embedding(9, 4, mask_zero=True)(words))
+    x = layers.LSTM(4, return_sequences=True)(layers.Embedding(9, 4)(words))
     x = layers.LayerNormalization()(layers.MultiHeadAttention(2, 2)(x, x))
     text = keras.Model(words, layers.Dense(3, "softmax")(layers.GlobalAveragePooling1D()(x)))
     stack = [layers.Conv2D(2, 3), layers.BatchNormalization(), layers.MaxPool2D(), layers.Dropout(0.5)]

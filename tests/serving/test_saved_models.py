@@ -48,7 +48,7 @@ def test_the_examples_of_the_rest_guide():
 
 
 @pytest.mark.parametrize(("kind", "batched"), [("cpu", False), ("cpu", True), ("tf2_cpu", False)])
-def test_the_quick_start(kind, batched):
+def test_the_quick_start(kind, batched, caplog):
     base = upstream(f"saved_model_half_plus_two_{kind}")
     with serve(model_base_path=base, enable_batching=batched) as client:
         assert client.predict("default", [1.0, 2.0, 5.0]) == [2.5, 3.0, 4.5]
@@ -61,6 +61,7 @@ def test_the_quick_start(kind, batched):
         ]:
             body = {"signature_name": signature, "examples": EXAMPLES}
             assert client.rest(f"default:{method}", body) == (200, {"results": results})
+        assert "is not batched" not in caplog.text
         if kind == "cpu":
             expected = json.loads(upstream("half_plus_two_model_metadata.json").read_text())
             assert client.rest("default/metadata") == (200, expected)

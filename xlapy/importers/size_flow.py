@@ -15,17 +15,14 @@ from attrs import frozen
 
 from xlapy.importers.size_record import Read, SizeRecord
 from xlapy.ir import BOOL, Array, Function, Node, ops
-from xlapy.passes.rows import NotProvenError, for_proof
+from xlapy.passes.rows import BECOMES_A_VALUE, NotProvenError, for_proof, is_shape_arithmetic
 
-#: A tensor with more elements is data.
-_MAX_ELEMENTS = 256
 _MOVES = (ops.BroadcastInDim, ops.Concatenate, ops.Reshape, ops.Reverse, ops.Slice, ops.Transpose)
 _ARITHMETIC = (
     *(ops.Add, ops.Subtract, ops.Multiply, ops.Divide, ops.Remainder, ops.Negate),
     *(ops.Maximum, ops.Minimum, ops.Clamp, ops.Abs, ops.Sign, ops.Floor, ops.Ceil),
     *(ops.Compare, ops.Select, ops.Convert, ops.Reduce),
 )
-BECOMES_A_VALUE = "uses an open size as a value"
 
 
 @frozen
@@ -103,9 +100,7 @@ class _Flow:
                 self.visit(branch, operands[1:])
             return ()
         known = [each for each in operands if each is not None]
-        is_opaque = op.has_effects or isinstance(op, ops.CustomCall | ops.Resharding)
-        can_fold = not is_opaque and len(known) == len(operands) and len(node.results) == 1
-        if can_fold and node.type.size <= _MAX_ELEMENTS:
+        if len(known) == len(operands) and is_shape_arithmetic(node):
             return [self._fold(node, known)]
         _refuse_open(node, operands)
         return ()

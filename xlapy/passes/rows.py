@@ -8,7 +8,7 @@ axis as one of its op's loops, and be the same in both graphs in every other way
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -16,13 +16,16 @@ import numpy as np
 from attrs import evolve, frozen
 
 from xlapy.errors import XlapyError
-from xlapy.ir import Array, Function, Node, Op, TensorType, Value, ops
+from xlapy.ir import Array, Function, Node, TensorType, Value, ops
 from xlapy.ir.axes import AxisLoop
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.hidden import drop_checks
 from xlapy.passes.inlining import inline_calls
 from xlapy.passes.tuples import flatten_tuples
 
+BECOMES_A_VALUE = "uses an open size as a value"
+#: A tensor with more elements is data, and never a shape.
+MAX_SHAPE_ELEMENTS = 256
 _MIXES = "mixes rows"
 _DIFFERS = "changes with the number of rows"
 _COUNTS = "uses the position of a row"
@@ -49,6 +52,8 @@ class _Rows:
 
 
 _State: TypeAlias = Sequence[_Rows | None]
+#: A small tensor's value in each of the two graphs.
+_Pair: TypeAlias = tuple[Array, Array]
 
 
 def for_proof(function: Function) -> Function:
@@ -57,15 +62,12 @@ def for_proof(function: Function) -> Function:
     return eliminate_dead_code(flatten_tuples(drop_checks(whole)))
 
 
-def prove_rows(
-    function: Function, twin: Function, rows: int, sizes: Iterable[Op] = ()
-) -> list[int | None]:
+def prove_rows(function: Function, twin: Function, rows: int) -> list[int | None]:
     """Takes the graphs for `rows` and for `rows - 1`, which is at least 2.
 
-    `sizes` are constants of `function` that may differ, in elements known to reach no result.
     Gives the axis of each result that has one position for each row, or raises `NotProvenError`.
     """
-    prover, (function, twin) = _Prover(rows, sizes), map(for_proof, (function, twin))
+    prover, (function, twin) = _Prover(rows), map(for_proof, (function, twin))
     axes = map(prover.axis_of, function.parameters, twin.parameters)
     states = prover.visit(function, twin, [x if x is None else _Rows(x, 1) for x in axes])
     for result, state in zip(function.results, states):
@@ -75,8 +77,8 @@ def prove_rows(
 
 
 class _Prover:
-    def __init__(self, rows: int, sizes: Iterable[Op]) -> None:
-        self._rows, self._sizes = rows, set(map(id, sizes))
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
 
     def axis_of(self, value: Value, twin: Value) -> int | None:
         if value.any_type == twin.any_type:
@@ -93,11 +95,16 @@ class _Prover:
     def visit(self, function: Function, twin: Function, given: _State) -> _State:
         states = dict(zip(function.parameters, given))
         twins = dict(zip(function.parameters, twin.parameters))
+        known: dict[Value, _Pair] = {}
         for node, other in zip(function.nodes, twin.nodes):
             is_alike = type(node.op) is type(other.op) and len(node.results) == len(other.results)
             if not is_alike or tuple(map(twins.get, node.operands)) != other.operands:
                 raise NotProvenError(node, _DIFFERS)
             twins.update(zip(node.results, other.results))
+            if numbers := _folded(node, other, known):
+                known[node.result], states[node.result] = numbers, None
+                continue
+            _refuse_sizes(node, map(known.get, node.operands))
             operands = [states[value] for value in node.operands]
             states.update(zip(node.results, self._step(node, other, operands), strict=True))
         is_alike = tuple(map(twins.get, function.results)) == twin.results
@@ -105,6 +112,7 @@ class _Prover:
             raise NotProvenError((*function.nodes, *twin.nodes, "the result")[0], _DIFFERS)
         for result in function.results:
             _refuse_numbers(result.node, [states[result]])
+            _refuse_sizes(result.node, [known.get(result)])
         return [states[result] for result in function.results]
 
     def _step(self, node: Node, twin: Node, operands: _State) -> _State:
@@ -125,8 +133,8 @@ class _Prover:
             raise NotProvenError(node, "does what the graph does not show")
         axes = list(map(self.axis_of, node.results, twin.results))
         if not any(operands) and all(axis is None for axis in axes):
-            if id(op) not in self._sizes and op != twin.op:
-                raise NotProvenError(node, "uses an open size as a value")
+            if op != twin.op:
+                raise NotProvenError(node, _DIFFERS)
             return [None] * len(axes)
         loops = op.axis_loops(*[value.type for value in node.operands])
         if isinstance(op, ops.Composite) and not loops:
@@ -220,6 +228,31 @@ class _Prover:
             if x.operands.get(at) == indices.axis and 0 not in x.operands
         ]
         return paired, [*operands[:at], evolve(indices, numbered=None), *operands[at + 1 :]]
+
+
+def is_shape_arithmetic(node: Node) -> bool:
+    """Whether it is small and plain enough to work out, given its operands."""
+    op, types = node.op, node.result_types
+    if op.has_effects or op.takes_any_type or isinstance(op, ops.Resharding) or len(types) != 1:
+        return False
+    return node.type.size <= MAX_SHAPE_ELEMENTS
+
+
+def _folded(node: Node, twin: Node, known: Mapping[Value, _Pair]) -> _Pair | None:
+    """A shape may hold the number of rows, so long as only its other elements are used."""
+    if not is_shape_arithmetic(node) or node.result_types != twin.result_types:
+        return None
+    if not all(value in known for value in node.operands):
+        return None
+    with np.errstate(all="ignore"):
+        (mine,) = node.op.compute([known[value][0] for value in node.operands])
+        (other,) = twin.op.compute([known[value][1] for value in node.operands])
+    return np.asarray(mine), np.asarray(other)
+
+
+def _refuse_sizes(node: Node, operands: Iterable[_Pair | None]) -> None:
+    if any(each and each[0].tobytes() != each[1].tobytes() for each in operands):
+        raise NotProvenError(node, BECOMES_A_VALUE)
 
 
 def _common_run(node: Node, states: _State) -> int | None:

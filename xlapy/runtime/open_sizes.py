@@ -10,10 +10,10 @@ import numpy as np
 
 from xlapy.errors import XlapyError
 from xlapy.importers import Model, Signature
-from xlapy.importers.size_flow import BECOMES_A_VALUE, follow_sizes, is_linear
+from xlapy.importers.size_flow import follow_sizes, is_linear
 from xlapy.importers.size_record import SizeRecord, recording
 from xlapy.ir import Array, Function, Node, TensorType, Type, ops
-from xlapy.passes.rows import NotProvenError, for_proof, prove_rows
+from xlapy.passes.rows import BECOMES_A_VALUE, NotProvenError, for_proof, prove_rows
 from xlapy.text.limits import allowing_larger
 
 #: The position of an input or output, and one of its axes.
@@ -45,11 +45,10 @@ class OpenSize:
                 raise NotProvenError("it", f"cannot take {size} row(s): {error}") from None
         if irregular := self._follow(sizes):
             raise NotProvenError(irregular, "has a shape that is no multiple of the rows")
-        record = self._built[largest][1]
-        for place in record.slice_ends:
+        for place in self._built[largest][1].slice_ends:
             raise NotProvenError(place, BECOMES_A_VALUE)
         single, twin, function = map(self._graph, sizes)
-        axes = prove_rows(function, twin, largest, record.sizes)
+        axes = prove_rows(function, twin, largest)
         for result, alone, axis in zip(function.results, single.result_types, axes):
             if alone != (result.any_type if axis is None else _resized(result.type, axis, 1)):
                 raise NotProvenError(result.node, "has another shape for a single row")

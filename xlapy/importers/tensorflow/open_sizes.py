@@ -74,7 +74,7 @@ class SizeUses:
                 self._hold(result, _mask_of(step, inputs, masks, index, result))
         elif step.op == "StridedSlice" and held == {2}:
             self.slice_ends.append(step.name)
-        elif held - set(_SHAPE_INPUTS.get(step.op, ())) or _drops_open_axes(step, inputs):
+        elif held - set(_SHAPE_INPUTS.get(step.op, ())) or _counts_open_axes(step, inputs):
             causes.append(step.name)
         elif step.op == "StridedSlice" and _cuts_open_rows(step, inputs[0]):
             limits.append(step.name)
@@ -153,11 +153,16 @@ def _is_set(step: Step, *names: str) -> bool:
     return any(step.attributes[name].i for name in names)
 
 
-def _drops_open_axes(step: Step, inputs: Sequence[Any]) -> bool:
-    """A squeeze with no axes drops the open one too, when its size is 1."""
-    if step.op != "Squeeze" or step.attributes["squeeze_dims"].list.i:
+def _counts_open_axes(step: Step, inputs: Sequence[Any]) -> bool:
+    """A mean divides by their size, and a squeeze with no axes tests it for 1."""
+    if step.op not in ("Mean", "Squeeze") or not tf.is_tensor(inputs[0]):
         return False
-    return tf.is_tensor(inputs[0]) and not inputs[0].shape.is_fully_defined()
+    if (shape := inputs[0].shape).is_fully_defined():
+        return False
+    if step.op == "Squeeze":
+        return not step.attributes["squeeze_dims"].list.i
+    axes = tf.get_static_value(inputs[1])
+    return axes is None or shape.rank is None or any(shape[x] is None for x in np.ravel(axes))
 
 
 def _cuts_open_rows(step: Step, tensor: Any) -> bool:
