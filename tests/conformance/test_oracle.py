@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from xlapy.backend import Deviation
-from xlapy.diagnose.rounding.budgets import budget_of, budget_table
+from xlapy.diagnose.rounding.budgets import _ROWS, budget_of
 from xlapy.errors import LimitError
 from xlapy.ir import BF16, BOOL, F32, F64, I32, Builder, TensorType, evaluate, ops
 from xlapy.ir.accuracy import ULP_BOUNDS
@@ -155,6 +155,17 @@ def test_an_endless_loop_is_refused():
     loop = ops.While(always, Builder.trace(scalar, lambda b, x: x))
     with pytest.raises(LimitError, match="at most 1,000 times"):
         assert_conforms(case_of(lambda b, x: b.apply(loop, x), i32(0)), [i32(0)])
+
+
+def budget_table():
+    """The table in Markdown, as the manual shows it."""
+    lines = ["| Ops | 16 bits or fewer | f32, f64 | complex |", "|---|---|---|---|"]
+    for names, row in _ROWS.items():
+        ops = ", ".join(f"`{name}`" for name in names)
+        ops += f" (in ULPs of {row.floor:g} for smaller results)" if row.floor else ""
+        ops += " (plus one ULP per unit of the operand)" if row.grows else ""
+        lines.append(f"| {ops} | {row.narrow:g} | {row.wide:g} | {row.complex or '-'} |")
+    return "\n".join(lines)
 
 
 def test_the_manual_shows_the_budgets_in_force():

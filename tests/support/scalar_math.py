@@ -2,11 +2,12 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 import xlapy
 from xlapy.ir import Builder, TensorType, ops
-from xlapy.ir.accuracy import ULP_BOUNDS, ulp_errors
+from xlapy.ir.accuracy import ULP_BOUNDS
 from xlapy.ir.interpreter import evaluate
 from xlapy.ir.numerics import convert, from_bits, to_bits, widen
 from xlapy.ir.types import F32, F64, element_type
@@ -160,3 +161,19 @@ def accuracy_row(kind, count):
 if __name__ == "__main__":
     for each in ULP_BOUNDS:
         print(accuracy_row(each, 600_000), flush=True)
+
+
+def ulp_errors(actual, expected, floor=0.0):
+    """The error of each real float element, in ULP of the expected value.
+
+    Infinity counts as the number after the largest. A wrong NaN has an infinite error.
+    """
+    info = ml_dtypes.finfo(expected.dtype)
+    largest = float(info.max)
+    with np.errstate(all="ignore"):
+        got, want = actual.astype(np.float64), expected.astype(np.float64)
+        size = np.clip(np.abs(want), max(floor, float(info.smallest_normal)), largest)
+        unit = np.ldexp(1.0, np.frexp(size)[1] - 1 - info.nmant)
+        gap = np.abs(np.clip(got, -largest, largest) - np.clip(want, -largest, largest))
+        errors = gap / unit + (np.isinf(got) != np.isinf(want))
+    return np.where(np.isnan(got) & np.isnan(want), 0.0, np.where(np.isnan(errors), np.inf, errors))

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
-import ml_dtypes
-import numpy as np
 from attrs import frozen
 
 from xlapy.ir import ops
 from xlapy.ir.op import Op
-from xlapy.ir.types import Array, ElementType, element_type
+from xlapy.ir.types import ElementType
 
 
 @frozen
@@ -65,21 +61,3 @@ ULP_BOUNDS: dict[type[Op], Bound] = {
     ops.Zeta: Bound(1, 16, f32_only=16),
     ops.BesselI1e: Bound(1, 24, f32_only=8),
 }
-
-
-def ulp_errors(actual: Array, expected: Array, floor: float = 0.0) -> Array:
-    """The error of each real float element, in ULP of the expected value.
-
-    Infinity counts as the number after the largest. A wrong NaN has an infinite error.
-    """
-    info = ml_dtypes.finfo(element_type(expected.dtype).dtype)
-    largest = float(info.max)
-    with np.errstate(all="ignore"):
-        got, want = actual.astype(np.float64), expected.astype(np.float64)
-        size = np.clip(np.abs(want), max(floor, float(info.smallest_normal)), largest)
-        unit = np.ldexp(1.0, np.frexp(size)[1] - 1 - info.nmant)
-        gap = np.abs(np.clip(got, -largest, largest) - np.clip(want, -largest, largest))
-        errors = gap / unit + (np.isinf(got) != np.isinf(want))
-    return np.where(
-        np.isnan(got) & np.isnan(want), 0.0, np.where(np.isnan(errors), math.inf, errors)
-    )

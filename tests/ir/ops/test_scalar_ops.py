@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from mpmath import mp
 
-from tests.support.scalar_math import assert_identical, reference, run_lowered
+from tests.support.scalar_math import assert_identical, reference, run_lowered, ulp_errors
 from xlapy.ir import TensorType, ops
-from xlapy.ir.accuracy import ulp_errors
 from xlapy.ir.op import OpTypeError
 from xlapy.ir.types import BF16, BOOL, C64, C128, ELEMENT_TYPES, F16, F32, F64, I4, I8, I32, U8, U32
 

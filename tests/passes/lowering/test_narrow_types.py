@@ -14,9 +14,10 @@ from tests.support.scalar_math import (
     run_in_32_bits,
     run_lowered,
     run_on_cpu,
+    ulp_errors,
 )
 from xlapy.ir import Builder, TensorType, ops
-from xlapy.ir.accuracy import ULP_BOUNDS, ulp_errors
+from xlapy.ir.accuracy import ULP_BOUNDS
 from xlapy.ir.interpreter import evaluate
 from xlapy.ir.numerics import convert, from_bits, to_bits
 from xlapy.ir.types import BF16, ELEMENT_TYPES, F16, F32, F64, I4, I32, I64, U16, U32, U64

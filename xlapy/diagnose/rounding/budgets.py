@@ -65,17 +65,6 @@ def budget_of(op: Op) -> Budget:
     return BUDGETS.get(op.name, _EXACT)
 
 
-def budget_table() -> str:
-    """The table in Markdown, as the manual shows it."""
-    lines = ["| Ops | 16 bits or fewer | f32, f64 | complex |", "|---|---|---|---|"]
-    for names, row in _ROWS.items():
-        ops = ", ".join(f"`{name}`" for name in names)
-        ops += f" (in ULPs of {row.floor:g} for smaller results)" if row.floor else ""
-        ops += " (plus one ULP per unit of the operand)" if row.grows else ""
-        lines.append(f"| {ops} | {row.narrow:g} | {row.wide:g} | {row.complex or '-'} |")
-    return "\n".join(lines)
-
-
 @frozen
 class Rules:
     #: Whether results that the spec leaves open must be what XLA gives.

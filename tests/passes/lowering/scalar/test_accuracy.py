@@ -19,10 +19,11 @@ from tests.support.scalar_math import (
     run_lowered,
     run_on_cpu,
     special_values,
+    ulp_errors,
     worst_error,
 )
 from xlapy.ir import ops
-from xlapy.ir.accuracy import ULP_BOUNDS, ulp_errors
+from xlapy.ir.accuracy import ULP_BOUNDS
 from xlapy.ir.types import F32, F64
 from xlapy.passes.lowering.scalar.double_word import PI
 
