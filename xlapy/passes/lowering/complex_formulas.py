@@ -10,7 +10,7 @@ import math
 from typing import TypeAlias
 
 from xlapy.ir import ops
-from xlapy.passes.lowering.scalar.term import Term, flip_sign, sign_bit, where
+from xlapy.passes.lowering.scalar.term import Term, where, with_sign_of
 
 Pair: TypeAlias = tuple[Term, Term]
 
@@ -19,10 +19,6 @@ _LN2 = math.log(2)
 
 def _by_width(x: Term, single: float, double: float) -> float:
     return single if x.width == 32 else double
-
-
-def _with_sign(magnitude: Term, source: Term) -> Term:
-    return flip_sign(magnitude, sign_bit(source))
 
 
 def _larger(x: Term, y: Term) -> Term:
@@ -105,22 +101,21 @@ def sqrt(x: Term, y: Term) -> Pair:
     minor = where(major.equals(0), 0, abs(y) / (2 * major))
     real, imag = where(x < 0, minor, major), where(x < 0, major, minor)
     endless = abs(y).equals(math.inf)
-    return where(endless, math.inf, real), where(endless, y, _with_sign(imag, y))
+    return where(endless, math.inf, real), where(endless, y, with_sign_of(y, imag))
 
 
 def rsqrt(x: Term, y: Term) -> Pair:
     real, imag = sqrt(x, y)
     size, scale, endless = _scaled_hypot(x, y), _rescaling(x, y), _is_infinite(x, y)
     real, imag = (where(endless, 0, part * scale / size) for part in (real, abs(imag)))
-    return where(size.equals(0), math.inf, real), _with_sign(imag, -y)
+    return where(size.equals(0), math.inf, real), with_sign_of(-y, imag)
 
 
 def cbrt(x: Term, y: Term) -> Pair:
     size = _scaled_hypot(x, y).apply(ops.Cbrt()) * _rescaling(x, y, -1 / 3)
     angle = y.apply(ops.Atan2(), x) / 3
-    return size * angle.apply(ops.Cosine()), where(
-        angle.equals(0), y, size * angle.apply(ops.Sine())
-    )
+    real = size * angle.apply(ops.Cosine())
+    return real, where(angle.equals(0), y, size * angle.apply(ops.Sine()))
 
 
 def _overflows(x: Term) -> Term:
@@ -184,21 +179,21 @@ def atan2(a: Term, b: Term, c: Term, d: Term) -> Pair:
 def _real_hyperbolic(x: Term) -> Pair:
     """(sinh, cosh). CHLO's own round their argument once more, which loses digits for large x."""
     grown, excess = abs(x).exp(), abs(x).apply(ops.Expm1())
-    return _with_sign((excess + excess / grown) * 0.5, x), (grown + 1 / grown) * 0.5
+    return with_sign_of(x, (excess + excess / grown) * 0.5), (grown + 1 / grown) * 0.5
 
 
 def _hyperbolic(x: Term, y: Term, odd: bool) -> Pair:
     far = _overflows(abs(x))
     half = (abs(x) * 0.5).exp()
     sinh, cosh = _real_hyperbolic(x)
-    sinh, cosh = where(far, _with_sign(half * 0.5, x), sinh), where(far, half * 0.5, cosh)
+    sinh, cosh = where(far, with_sign_of(x, half * 0.5), sinh), where(far, half * 0.5, cosh)
     rest = where(far, half, 1)
     cos, sin = y.apply(ops.Cosine()), y.apply(ops.Sine())
     # A zero factor wins over an infinite or undefined one.
     lost = x.equals(0) & cos.differs(cos)
     if odd:
         return where(lost, x, sinh * cos * rest), where(y.equals(0), y, cosh * sin * rest)
-    imag = where(y.equals(0), _with_sign(y, x), sinh * sin * rest)
+    imag = where(y.equals(0), with_sign_of(x, y), sinh * sin * rest)
     return cosh * cos * rest, where(lost, x, imag)
 
 
@@ -216,7 +211,7 @@ def tanh(x: Term, y: Term) -> Pair:
     denominator = sinh * sinh + cos * cos
     far = abs(x) > _by_width(x, 10, 22)
     tail = where(abs(x).equals(math.inf) & cos.differs(cos), 0, 4 * sin * cos)
-    real = where(far, _with_sign(x.like(1), x), sinh * cosh / denominator)
+    real = where(far, with_sign_of(x, x.like(1)), sinh * cosh / denominator)
     imag = where(far, tail * (-2 * abs(x)).exp(), sin * cos / denominator)
     return where(x.equals(0), x, real), where(y.equals(0), y, imag)
 
@@ -234,7 +229,7 @@ def _arc_parts(x: Term, y: Term) -> tuple[Term, Term]:
     height = where(far, _log_hypot(x, y) + _LN2, (a * d + b * c).apply(ops.Asinh()))
     # That is a * c + b * d, but one root rounds less than a product of two.
     base, _ = sqrt((1 - abs(x)) * (1 + abs(x)) + y * y, 2 * abs(x) * abs(y))
-    return where(far, abs(y), base), _with_sign(height, y)
+    return where(far, abs(y), base), with_sign_of(y, height)
 
 
 def asin(x: Term, y: Term) -> Pair:
@@ -249,7 +244,7 @@ def acos(x: Term, y: Term) -> Pair:
 
 def acosh(x: Term, y: Term) -> Pair:
     real, imag = acos(x, y)
-    return abs(imag), _with_sign(real, y)
+    return abs(imag), with_sign_of(y, real)
 
 
 def atanh(x: Term, y: Term) -> Pair:
@@ -260,4 +255,6 @@ def atanh(x: Term, y: Term) -> Pair:
     real = where(far, where(_is_infinite(x, y), 0, u / hypot(x, y) / hypot(x, y)), real)
     imag = (2 * abs(y)).apply(ops.Atan2(), (1 - u) * (1 + u) - y * y) * 0.5
     huge = (_larger(x, y) > 2.0**60) | (_is_infinite(x, y) & y.equals(y))
-    return where(x.equals(0), x, _with_sign(real, x)), _with_sign(where(huge, math.pi / 2, imag), y)
+    return where(x.equals(0), x, with_sign_of(x, real)), with_sign_of(
+        y, where(huge, math.pi / 2, imag)
+    )

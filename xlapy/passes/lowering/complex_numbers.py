@@ -86,11 +86,6 @@ def _extremum(node: Node, build: Builder) -> Value:
     return build.select(build.or_(build.compare(direction, a, c), tied), *node.operands)
 
 
-def _clamp(node: Node, build: Builder) -> Value:
-    low, operand, high = node.operands
-    return build.minimum(build.maximum(operand, low), high)
-
-
 def _resize(node: Node, build: Builder) -> Value:
     (operand,), target = node.operands, node.type.element
     parts = build.apply(ops.Reinterpret(operand.element.real), operand)
@@ -110,14 +105,11 @@ _RULES: dict[type[Op], Rule] = {
     ops.Multiply: _product,
     ops.DotGeneral: _product,
     ops.Convolution: _product,
-    ops.Square: lambda node, build: build.multiply(node.operands[0], node.operands[0]),
     ops.Compare: _compare,
     ops.Maximum: _extremum,
     ops.Minimum: _extremum,
-    ops.Clamp: _clamp,
     ops.Bitcast: lambda node, build: node.operands[0],
     ops.BitcastResize: _resize,
-    ops.Conj: _conjugate,
 }
 
 

@@ -89,14 +89,6 @@ def square(x: Term) -> Term:
     return x * x
 
 
-def identity(x: Term) -> Term:
-    return x
-
-
-def zero(x: Term) -> Term:
-    return x.like(0)
-
-
 def next_after(start: Term, goal: Term) -> Term:
     bits = start.as_unsigned()
     stepped = where((start < goal) ^ has_sign(start), bits + 1, bits - 1)
@@ -155,9 +147,6 @@ LOWERINGS: dict[type[Op], tuple[Rule, ...]] = {
     ops.IsPosInf: (formula(is_pos_inf),),
     ops.IsNegInf: (formula(is_neg_inf),),
     ops.Square: (formula(square, lambda _: True),),
-    ops.Conj: (formula(identity, _is_real),),
-    ops.Real: (formula(identity, _is_real),),
-    ops.Imag: (formula(zero, _is_real),),
     ops.NextAfter: (formula(next_after),),
     ops.Compare: (compare_in_total_order,),
     ops.ReducePrecision: (reduce_precision,),
