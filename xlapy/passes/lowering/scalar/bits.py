@@ -20,14 +20,6 @@ def not_(x: Term) -> Term:
     return x ^ -1
 
 
-def either(lhs: Term, rhs: Term) -> Term:
-    return lhs | rhs
-
-
-def both(lhs: Term, rhs: Term) -> Term:
-    return lhs & rhs
-
-
 def shift_right_arithmetic(x: Term, amount: Term) -> Term:
     fill = 0 - (x >> (x.width - 1))
     return ((x ^ fill) >> amount) ^ fill
@@ -119,10 +111,10 @@ def bitcast_resize(node: Node, build: Builder) -> Replacement:
 
 LOWERINGS: dict[type[Op], tuple[Rule, ...]] = {
     ops.Not: (formula(not_, is_wide_integer), formula(not_, _is_bool)),
-    ops.Add: (formula(either, _is_bool),),
-    ops.Maximum: (formula(either, _is_bool),),
-    ops.Multiply: (formula(both, _is_bool),),
-    ops.Minimum: (formula(both, _is_bool),),
+    ops.Add: (formula(operator.or_, _is_bool),),
+    ops.Maximum: (formula(operator.or_, _is_bool),),
+    ops.Multiply: (formula(operator.and_, _is_bool),),
+    ops.Minimum: (formula(operator.and_, _is_bool),),
     ops.ShiftRightArithmetic: (formula(shift_right_arithmetic, is_wide_integer),),
     ops.Popcnt: (formula(popcnt, is_wide_integer),),
     ops.CountLeadingZeros: (formula(count_leading_zeros, is_wide_integer),),

@@ -6,7 +6,6 @@ import math
 
 from xlapy.ir import Builder, Node, ops
 from xlapy.ir.op import Op
-from xlapy.ir.types import ElementType
 from xlapy.passes.lowering.scalar.term import (
     Term,
     formula,
@@ -22,20 +21,8 @@ from xlapy.passes.lowering.scalar.term import (
 from xlapy.passes.rewrite import Replacement, Rule
 
 
-def _is_real(element: ElementType) -> bool:
-    return not element.is_complex
-
-
 def negate_float(x: Term) -> Term:
     return (x.as_unsigned() ^ (1 << (x.width - 1))).as_float()
-
-
-def negate_by_multiplying(x: Term) -> Term:
-    return x * -1
-
-
-def negate_integer(x: Term) -> Term:
-    return 0 - x
 
 
 def abs_float(x: Term) -> Term:
@@ -48,10 +35,6 @@ def abs_by_maximum(x: Term) -> Term:
 
 def sign(x: Term) -> Term:
     return where(x > 0, 1, where(x < 0, -1, x))
-
-
-def ceil(x: Term) -> Term:
-    return -(-x).floor()
 
 
 def round_nearest_even(x: Term) -> Term:
@@ -67,26 +50,6 @@ def round_nearest_afz(x: Term) -> Term:
 
 def clamp(low: Term, x: Term, high: Term) -> Term:
     return x.apply(ops.Maximum(), low).apply(ops.Minimum(), high)
-
-
-def is_finite(x: Term) -> Term:
-    return abs(x) < math.inf
-
-
-def is_inf(x: Term) -> Term:
-    return abs(x).equals(math.inf)
-
-
-def is_pos_inf(x: Term) -> Term:
-    return x.equals(math.inf)
-
-
-def is_neg_inf(x: Term) -> Term:
-    return x.equals(-math.inf)
-
-
-def square(x: Term) -> Term:
-    return x * x
 
 
 def next_after(start: Term, goal: Term) -> Term:
@@ -133,20 +96,20 @@ def reduce_precision(node: Node, build: Builder) -> Replacement:
 LOWERINGS: dict[type[Op], tuple[Rule, ...]] = {
     ops.Negate: (
         formula(negate_float),
-        formula(negate_by_multiplying),
-        formula(negate_integer, is_wide_integer),
+        formula(lambda x: x * -1),
+        formula(lambda x: 0 - x, is_wide_integer),
     ),
-    ops.Abs: (formula(abs_float), formula(abs_by_maximum, _is_real)),
+    ops.Abs: (formula(abs_float), formula(abs_by_maximum, lambda each: not each.is_complex)),
     ops.Sign: (formula(sign), formula(sign, is_wide_integer)),
-    ops.Ceil: (formula(ceil),),
+    ops.Ceil: (formula(lambda x: -(-x).floor()),),
     ops.RoundNearestEven: (formula(round_nearest_even),),
     ops.RoundNearestAfz: (formula(round_nearest_afz),),
     ops.Clamp: (formula(clamp, lambda _: True),),
-    ops.IsFinite: (formula(is_finite),),
-    ops.IsInf: (formula(is_inf),),
-    ops.IsPosInf: (formula(is_pos_inf),),
-    ops.IsNegInf: (formula(is_neg_inf),),
-    ops.Square: (formula(square, lambda _: True),),
+    ops.IsFinite: (formula(lambda x: abs(x) < math.inf),),
+    ops.IsInf: (formula(lambda x: abs(x).equals(math.inf)),),
+    ops.IsPosInf: (formula(lambda x: x.equals(math.inf)),),
+    ops.IsNegInf: (formula(lambda x: x.equals(-math.inf)),),
+    ops.Square: (formula(lambda x: x * x, lambda _: True),),
     ops.NextAfter: (formula(next_after),),
     ops.Compare: (compare_in_total_order,),
     ops.ReducePrecision: (reduce_precision,),

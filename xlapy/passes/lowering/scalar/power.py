@@ -22,10 +22,6 @@ from xlapy.passes.lowering.scalar.term import (
 from xlapy.passes.rewrite import Rule
 
 
-def rsqrt(x: Term) -> Term:
-    return 1 / x.sqrt()
-
-
 def cbrt(x: Term) -> Term:
     size = abs(x)
     # The guess is cut short so that its square is exact. A series then corrects it.
@@ -81,7 +77,7 @@ def integer_power(base: Term, exponent: Term) -> Term:
 
 
 LOWERINGS: dict[type[Op], tuple[Rule, ...]] = {
-    ops.Rsqrt: (formula(rsqrt),),
+    ops.Rsqrt: (formula(lambda x: 1 / x.sqrt()),),
     ops.Cbrt: (formula(cbrt),),
     ops.Power: (
         formula(power_through_f64, is_f32),

@@ -122,10 +122,6 @@ def atan2(y: Term, x: Term) -> Term:
     return with_sign_of(y, _plus_eighth_turns(eighths, _negated_if(steep ^ has_sign(x), angle)))
 
 
-def atan(x: Term) -> Term:
-    return atan2(x, x.like(1))
-
-
 def _asin_or_acos(size: Term) -> tuple[Term, Pair]:
     """Whether `size` is at most 1/2, with its asin if so and otherwise its acos."""
     small = size <= 0.5
@@ -166,7 +162,7 @@ LOWERINGS: dict[type[Op], tuple[Rule, ...]] = {
     ops.Cosine: (formula(cosine_through_f64, is_f32), formula(cosine)),
     ops.Tan: (formula(tan_through_f64, is_f32), formula(tan)),
     ops.Atan2: double_or_native(atan2),
-    ops.Atan: double_or_native(atan),
+    ops.Atan: double_or_native(lambda x: atan2(x, x.like(1))),
     ops.Asin: double_or_native(asin),
     ops.Acos: double_or_native(acos),
 }
