@@ -99,11 +99,8 @@ def carry_through_regions(node: Node, build: Builder, carrier: Carrier) -> list[
     None for any other op, or if no operand is covered. A scatter's indices are left as they are.
     """
     op, operands = node.op, node.operands
-    is_data = [
-        not (isinstance(op, ops.Scatter) and at == len(operands) // 2)
-        for at in range(len(operands))
-    ]
-    positions = [at for at, data in enumerate(is_data) if data]
+    indices_at = len(operands) // 2 if isinstance(op, ops.Scatter) else None
+    positions = [at for at in range(len(operands)) if at != indices_at]
     touched = (*[operands[at] for at in positions], *node.results)
     if not op.regions or op.takes_any_type or not any(carrier.covers(x.element) for x in touched):
         return None
@@ -111,8 +108,8 @@ def carry_through_regions(node: Node, build: Builder, carrier: Carrier) -> list[
         return [apply_to_each_part(node, build, carrier, positions, lambda x: _retyped(op, x))]
     parts = [
         part
-        for operand, data in zip(operands, is_data)
-        for part in (carrier.parts(build, operand) if data else (operand,))
+        for at, operand in enumerate(operands)
+        for part in ((operand,) if at == indices_at else carrier.parts(build, operand))
     ]
     results: Sequence[Value]
     if isinstance(op, ops.Map):

@@ -53,14 +53,10 @@ _FORMULAS: dict[type[Op], Callable[..., tuple[Term, ...]]] = {
 
 def in_double_precision(node: Node, build: Builder) -> Value | None:
     """Rounds complex64 only once, so that a part much smaller than the other is still accurate."""
-    return _compute(node, build, F64) if C64 in node.elements else None
+    return by_formula(node, build, F64) if C64 in node.elements else None
 
 
-def in_own_precision(node: Node, build: Builder) -> Value | None:
-    return _compute(node, build, None)
-
-
-def _compute(node: Node, build: Builder, working: ElementType | None) -> Value | None:
+def by_formula(node: Node, build: Builder, working: ElementType | None = None) -> Value | None:
     formula = _FORMULAS.get(type(node.op))
     if formula is None or not node.operands[0].element.is_complex:
         return None
@@ -70,4 +66,4 @@ def _compute(node: Node, build: Builder, working: ElementType | None) -> Value |
     return build.complex(*results) if len(results) == 2 else results[0]
 
 
-LOWERINGS: dict[type[Op], tuple[Rule, ...]] = {Op: (in_double_precision, in_own_precision)}
+LOWERINGS: dict[type[Op], tuple[Rule, ...]] = {Op: (in_double_precision, by_formula)}

@@ -40,7 +40,7 @@ def lower(function: Function, supports: Supports, extra: Lowerings | None = None
     """
     if any(isinstance(node.op, _WRAPPERS) for node in function.walk()):
         check_inlined_size(function)
-    return _Lowerer(supports, extra or {}).lower_what_can_be(flatten_tuples(function))
+    return _Lowerer(supports, extra or {}).lower(flatten_tuples(function), _Mode.WHAT_CAN_BE)
 
 
 def expand(op: Op, operand_types: Sequence[Type], supports: Supports) -> Function | None:
@@ -51,8 +51,10 @@ def expand(op: Op, operand_types: Sequence[Type], supports: Supports) -> Functio
 @lru_cache(maxsize=4096)
 def _expand(op: Op, types: tuple[Type, ...], supports: Supports) -> Function | None:
     alone = Builder.trace(types, lambda build, *operands: build.apply_all(op, *operands), op.name)
-    lowered = _Lowerer(supports, {}).lower_wholly(alone)
-    return None if lowered is None else clean_up(lowered, supports=supports)
+    try:
+        return clean_up(_Lowerer(supports, {}).lower(alone, _Mode.WHOLLY), supports=supports)
+    except _DeadEndError:
+        return None
 
 
 class _DeadEndError(Exception):
@@ -78,16 +80,7 @@ class _Lowerer:
         self.open: dict[_Key, bool] = {}
         self.native_elements: dict[ElementType, bool] = {}
 
-    def lower_what_can_be(self, function: Function) -> Function:
-        return self._lower(function, _Mode.WHAT_CAN_BE)
-
-    def lower_wholly(self, function: Function) -> Function | None:
-        try:
-            return self._lower(function, _Mode.WHOLLY)
-        except _DeadEndError:
-            return None
-
-    def _lower(self, function: Function, mode: _Mode) -> Function:
+    def lower(self, function: Function, mode: _Mode) -> Function:
         lowered = self._substitute(function, mode)
         if lowered is function and not any(map(is_pair_op, function.nodes)):
             return function
@@ -121,7 +114,7 @@ class _Lowerer:
         """A node to keep, a function to inline in its place, or None at a dead end."""
         op = node.op
         if isinstance(op, ops.While | ops.Case):
-            node = _with_op(node, map_regions(op, lambda region: self._lower(region, mode)))
+            node = _with_op(node, map_regions(op, lambda region: self.lower(region, mode)))
             if self.supports(node):
                 return node
             # The host can drive it, so only a vendor's lowering is worth a try.
@@ -139,7 +132,7 @@ class _Lowerer:
 
     def _with_lowered_regions(self, node: Node) -> Node | None:
         try:
-            op = map_regions(node.op, lambda region: self._lower(region, _Mode.WHOLLY))
+            op = map_regions(node.op, lambda region: self.lower(region, _Mode.WHOLLY))
         except _DeadEndError:
             return None
         return _with_op(node, op)

@@ -102,9 +102,8 @@ def _sweep(
 
     def body(build: Builder, *parts: Value) -> list[Value]:
         start, result, *others = PAIRS.gather(build, parts, wholes)
-        changed = PAIRS.spread(
-            build, [build.add(start, block), step(build, start, result, *others)]
-        )
+        following = build.add(start, block)
+        changed = PAIRS.spread(build, [following, step(build, start, result, *others)])
         return [*changed, *parts[len(changed) :]]
 
     types = [part.type for part in state]

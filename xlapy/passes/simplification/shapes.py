@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import add
+
 from xlapy.ir import Builder, Node, Value, ops
 from xlapy.passes.matching import RuleTable, number_of
 
@@ -104,15 +106,9 @@ def merge_pads(node: Node, build: Builder) -> Value | None:
     match node.op, node.operands:
         case ops.Pad() as outer, (Value(op=ops.Pad() as inner, operands=(source, first)), fill):
             same_fill = fill is first or (isinstance(fill.op, ops.Constant) and fill.op == first.op)
-            if (
-                same_fill
-                and not any(outer.interior)
-                and min(inner.low + inner.high, default=0) >= 0
-            ):
-                low, high = (
-                    map(sum, zip(inner.low, outer.low)),
-                    map(sum, zip(inner.high, outer.high)),
-                )
+            crops = min(inner.low + inner.high, default=0) < 0
+            if same_fill and not crops and not any(outer.interior):
+                low, high = map(add, inner.low, outer.low), map(add, inner.high, outer.high)
                 return build.pad(source, fill, low, high, inner.interior)
     return None
 
