@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -31,7 +31,27 @@ def nvidia_driver() -> Driver:
     return _NvidiaDriver()
 
 
+def _forwarding(function: Any) -> Callable[..., None]:
+    """A method whose arguments are the binding's own."""
+    return lambda self, *arguments: _call(function, *arguments)
+
+
 class _NvidiaDriver:
+    push_context = _forwarding(cu.cuCtxPushCurrent)
+    pop_context = _forwarding(cu.cuCtxPopCurrent)
+    synchronize_context = _forwarding(cu.cuCtxSynchronize)
+    free = _forwarding(cu.cuMemFree)
+    free_pinned = _forwarding(cu.cuMemFreeHost)
+    copy_in = _forwarding(cu.cuMemcpyHtoDAsync)
+    copy_out = _forwarding(cu.cuMemcpyDtoHAsync)
+    copy_within = _forwarding(cu.cuMemcpyDtoDAsync)
+    fill = _forwarding(cu.cuMemsetD8Async)
+    destroy_stream = _forwarding(cu.cuStreamDestroy)
+    synchronize_stream = _forwarding(cu.cuStreamSynchronize)
+    destroy_event = _forwarding(cu.cuEventDestroy)
+    synchronize_event = _forwarding(cu.cuEventSynchronize)
+    unload_module = _forwarding(cu.cuModuleUnload)
+
     def device_count(self) -> int:
         return int(_call(cu.cuDeviceGetCount))
 
@@ -47,47 +67,14 @@ class _NvidiaDriver:
     def close_context(self, ordinal: int) -> None:
         _call(cu.cuDevicePrimaryCtxRelease, _call(cu.cuDeviceGet, ordinal))
 
-    def push_context(self, context: Handle) -> None:
-        _call(cu.cuCtxPushCurrent, context)
-
-    def pop_context(self) -> None:
-        _call(cu.cuCtxPopCurrent)
-
-    def synchronize_context(self) -> None:
-        _call(cu.cuCtxSynchronize)
-
     def allocate(self, size: int) -> int:
         return int(_call(cu.cuMemAlloc, size))
-
-    def free(self, address: int) -> None:
-        _call(cu.cuMemFree, address)
 
     def allocate_pinned(self, size: int) -> int:
         return int(_call(cu.cuMemHostAlloc, size, 0))
 
-    def free_pinned(self, address: int) -> None:
-        _call(cu.cuMemFreeHost, address)
-
-    def copy_in(self, target: int, source: int, size: int, stream: Handle) -> None:
-        _call(cu.cuMemcpyHtoDAsync, target, source, size, stream)
-
-    def copy_out(self, target: int, source: int, size: int, stream: Handle) -> None:
-        _call(cu.cuMemcpyDtoHAsync, target, source, size, stream)
-
-    def copy_within(self, target: int, source: int, size: int, stream: Handle) -> None:
-        _call(cu.cuMemcpyDtoDAsync, target, source, size, stream)
-
-    def fill(self, target: int, byte: int, size: int, stream: Handle) -> None:
-        _call(cu.cuMemsetD8Async, target, byte, size, stream)
-
     def create_stream(self) -> Handle:
         return _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
-
-    def destroy_stream(self, stream: Handle) -> None:
-        _call(cu.cuStreamDestroy, stream)
-
-    def synchronize_stream(self, stream: Handle) -> None:
-        _call(cu.cuStreamSynchronize, stream)
 
     def wait_event(self, stream: Handle, event: Handle) -> None:
         _call(cu.cuStreamWaitEvent, stream, event, 0)
@@ -97,17 +84,11 @@ class _NvidiaDriver:
         _call(cu.cuEventRecord, event, stream)
         return event
 
-    def destroy_event(self, event: Handle) -> None:
-        _call(cu.cuEventDestroy, event)
-
     def event_is_done(self, event: Handle) -> bool:
         (status,) = cu.cuEventQuery(event)
         if status and status != cu.CUresult.CUDA_ERROR_NOT_READY:
             raise DriverError(status.name, "cuEventQuery")
         return not status
-
-    def synchronize_event(self, event: Handle) -> None:
-        _call(cu.cuEventSynchronize, event)
 
     def seconds_between(self, start: Handle, end: Handle) -> float:
         return float(_call(cu.cuEventElapsedTime, start, end)) / 1000
@@ -121,9 +102,6 @@ class _NvidiaDriver:
             raise DriverError(status.name, f"cuModuleLoadDataEx {message}".strip())
         return module, [_call(cu.cuModuleGetFunction, module, name.encode()) for name in kernels]
 
-    def unload_module(self, module: Handle) -> None:
-        _call(cu.cuModuleUnload, module)
-
     def launch(
         self, function: Handle, blocks: int, threads: int, addresses: Sequence[int], stream: Handle
     ) -> None:
@@ -132,17 +110,5 @@ class _NvidiaDriver:
         block = (ctypes.c_uint64 * (2 * count))(*addresses)
         start = ctypes.addressof(block)
         block[count:] = [*range(start, start + 8 * count, 8)]
-        _call(
-            cu.cuLaunchKernel,
-            function,
-            blocks,
-            1,
-            1,
-            threads,
-            1,
-            1,
-            0,
-            stream,
-            start + 8 * count,
-            0,
-        )
+        grid_shape, block_shape, pointers = (blocks, 1, 1), (threads, 1, 1), start + 8 * count
+        _call(cu.cuLaunchKernel, function, *grid_shape, *block_shape, 0, stream, pointers, 0)
