@@ -74,6 +74,10 @@ class _Heap:
         return inside and bool((block[-ALIGNMENT:] == _GUARD_BYTE).all())
 
 
+#: An address, and the heap that must hold it.
+_Place = tuple[_Heap, int]
+
+
 @define(eq=False)
 class _Context:
     memory: _Heap
@@ -187,14 +191,7 @@ class EmulatedDriver:
 
         stream.pending.append(run)
 
-    def _copy(
-        self,
-        call: str,
-        stream: _Stream,
-        size: int,
-        target: tuple[_Heap, int],
-        source: tuple[_Heap, int],
-    ) -> None:
+    def _copy(self, call: str, stream: _Stream, size: int, target: _Place, source: _Place) -> None:
         ranges = [(*target, size), (*source, size)]
         with self._lock:
             if not all(heap.holds(address, size) for heap, address, _ in ranges):

@@ -6,6 +6,7 @@ import ctypes
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from xlapy.ir import Array
@@ -52,12 +53,9 @@ class MemoryPool:
 
 def _free_all(driver: Driver, spare: dict[int, list[int]]) -> None:
     for blocks in list(spare.values()):
-        while True:
-            try:
-                address = blocks.pop()
-            except IndexError:
-                break
-            driver.free(address)
+        with suppress(IndexError):  # Another thread may take the last one first.
+            while blocks:
+                driver.free(blocks.pop())
 
 
 class Staging:

@@ -53,9 +53,8 @@ class DspCompiler(CrossCompiler):
     def schedule(self, kernel: Kernel, operands: Sequence[Memory]) -> Routine:
         tcm, routine = self.options.tcm, None
         if self.options.hvx:
-            routine = schedule_product(kernel, operands, tcm) or schedule_elementwise(
-                kernel, operands
-            )
+            routine = schedule_product(kernel, operands, tcm)
+            routine = routine or schedule_elementwise(kernel, operands)
         routine = routine or super().schedule(kernel, operands)
         if (needed := routine.local_offsets()[1]) > tcm:
             raise UnsupportedError(f"a kernel needs {needed:,} bytes of TCM, and there are {tcm:,}")

@@ -87,12 +87,8 @@ def recognise_saturation(node: Node, build: Builder) -> Value | None:
     least, most = narrow.integer_range
     if low > least or high < most or (can_fall and low < least) or (can_rise and high > most):
         return None
-    sources = [_narrowed(build, factor, narrow) for factor in factors]
-    return (
-        None
-        if sources[0] is None or sources[1] is None
-        else build.apply(op, sources[0], sources[1])
-    )
+    lhs, rhs = (_narrowed(build, factor, narrow) for factor in factors)
+    return None if lhs is None or rhs is None else build.apply(op, lhs, rhs)
 
 
 def _uniform(value: Value) -> int | None:
@@ -142,10 +138,7 @@ def _narrowed(build: Builder, value: Value, element: ElementType) -> Value | Non
     """The same numbers in `element`, if they came from it."""
     number, (least, most) = _uniform(value), element.integer_range
     if number is not None:
-        return (
-            build.full(value.type.with_element(element), number)
-            if least <= number <= most
-            else None
-        )
+        fits = least <= number <= most
+        return build.full(value.type.with_element(element), number) if fits else None
     widens = isinstance(value.op, ops.Convert) and value.operands[0].element == element
     return value.operands[0] if widens else None

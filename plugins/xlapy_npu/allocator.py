@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import threading
 
-from xlapy.backend import DeviceError, MemoryStatistics, OutOfMemoryError
+from xlapy.backend import DeviceError, MemoryLedger, MemoryStatistics, OutOfMemoryError
 
 ALIGNMENT = 64
 
@@ -18,7 +18,7 @@ class Allocator:
         #: (address, size), by address.
         self._free = [(0, self._capacity)]
         self._sizes: dict[int, int] = {}
-        self._in_use = self._peak = 0
+        self._ledger = MemoryLedger()
         self._lock = threading.RLock()
 
     def take(self, size: int) -> int:
@@ -27,15 +27,14 @@ class Allocator:
         with self._lock:
             fitting = [(room, at) for at, (_, room) in enumerate(self._free) if room >= needed]
             if not fitting:
-                free = self._capacity - self._in_use
+                free = self._capacity - self.statistics().bytes_in_use
                 scattered = f" (in {len(self._free)} pieces)" if free >= needed else ""
                 raise OutOfMemoryError(needed, free, self._device + scattered)
             room, at = min(fitting)
             address = self._free[at][0]
             self._free[at : at + 1] = [(address + needed, room - needed)] if room > needed else []
             self._sizes[address] = needed
-            self._in_use += needed
-            self._peak = max(self._peak, self._in_use)
+            self._ledger.add(needed)
             return address
 
     def give_back(self, address: int) -> None:
@@ -43,7 +42,7 @@ class Allocator:
             if address not in self._sizes:
                 raise DeviceError(f"nothing is allocated at {address:#x} on {self._device}")
             size, free = self._sizes.pop(address), self._free
-            self._in_use -= size
+            self._ledger.remove(size)
             at = bisect.bisect(free, (address, 0))
             if at < len(free) and free[at][0] == address + size:
                 size += free.pop(at)[1]
@@ -53,5 +52,4 @@ class Allocator:
                 free.insert(at, (address, size))
 
     def statistics(self) -> MemoryStatistics:
-        with self._lock:
-            return MemoryStatistics(self._in_use, self._peak, len(self._sizes))
+        return self._ledger.statistics()

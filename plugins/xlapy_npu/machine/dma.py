@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -85,17 +85,10 @@ def _require_one_type(target: Region, source: Region) -> None:
         raise ValueError("a transfer cannot change the element type")
 
 
-def load(
-    memory: Memory,
-    shape: Shape,
-    target: Region,
-    source: Region,
-    index: Sequence[Region],
-    pads: Sequence[Bound],
-    clips: Sequence[Bound],
-) -> int:
+def load(memory: Memory, shape: Shape, target: Region, source: Region, *selection: Any) -> int:
+    """`selection` is the index, pads and clips of a `_Walk`."""
     _require_one_type(target, source)
-    walk = _Walk(memory, shape, index, pads, clips)
+    walk = _Walk(memory, shape, *selection)
     if walk.is_strided:
         memory.view(target, shape, writes=True)[...] = memory.view(source, shape)
         return _strided_bursts(source, shape)
@@ -108,17 +101,10 @@ def load(
 
 
 def store(
-    memory: Memory,
-    mode: str,
-    shape: Shape,
-    target: Region,
-    source: Region,
-    index: Sequence[Region],
-    pads: Sequence[Bound],
-    clips: Sequence[Bound],
+    memory: Memory, mode: str, shape: Shape, target: Region, source: Region, *selection: Any
 ) -> int:
     _require_one_type(target, source)
-    walk = _Walk(memory, shape, index, pads, clips)
+    walk = _Walk(memory, shape, *selection)
     if walk.is_strided and mode == "move":
         memory.view(target, shape, writes=True)[...] = memory.view(source, shape)
         return _strided_bursts(target, shape)
