@@ -7,6 +7,7 @@ Python has shut down, and it aborts if they fail. All those slots are native and
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import resources
@@ -34,19 +35,8 @@ _SHARED_FUNCTIONS = {
     "is_ready": ("Event_IsReady",),
     "on_ready": ("Event_OnReady",),
 }
-_VARIABLES = (
-    "describe",
-    "collect",
-    "last_resort",
-    "interrupted",
-    "unanswered",
-    "postponed",
-    "exiting",
-    "push_cleanup",
-    "cleanup_key",
-    "bindings",
-)
-_OTHER_EXPORTS = ("take_retired", "count_signals", "error_table", "memory_table")
+#: A function or variable that is not `internal`.
+_EXPORT = re.compile(r"^define (?!internal)\w+ @(\w+)|^@(\w+) = global", re.MULTILINE)
 
 
 def keep_for_ever(value: T) -> T:
@@ -78,9 +68,9 @@ def _library() -> LoadedObject:
         if name == slot:
             body = _slot_body(number, slot)
             parts.append(f"define ptr @{slot}(ptr %args) nounwind {{\n  {body}\n  ret ptr %e\n}}")
-    exports = {*_functions().values(), *_VARIABLES, *_OTHER_EXPORTS}
-    code = compile_object("\n".join(parts), host_target())
-    return keep_for_ever(LoadedObject(code, sorted(exports)))
+    ir = "\n".join(parts)
+    exports = [function or variable for function, variable in _EXPORT.findall(ir)]
+    return keep_for_ever(LoadedObject(compile_object(ir, host_target()), exports))
 
 
 def address(name: str) -> int:

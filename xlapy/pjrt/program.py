@@ -71,10 +71,8 @@ def read_program(bytecode: bytes, processes: int) -> JaxProgram:
     ]
     function = _on_shards(as_xla_runs_it(whole, processes), inputs, outputs)
     for position, target in donate.items():
-        if (
-            target is not None
-            and function.parameter_types[position] != function.result_types[target]
-        ):
+        given = function.parameter_types[position]
+        if target is not None and given != function.result_types[target]:
             donate[position] = None
     return JaxProgram(source.name, function, donate, inputs, outputs)
 
