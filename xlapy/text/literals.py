@@ -23,19 +23,18 @@ _TRUTHS = {"true": 1, "false": 0}
 def decode_bytes(data: Array, type_: TensorType) -> Array:
     """MLIR's raw little-endian form, without a copy if possible. One element means a splat."""
     element = type_.element
-    raw = data
     if len(data) == type_.nbytes:
         shape = type_.shape
     elif element.is_bool and len(data) == -(-type_.size // 8):
         # Older versions of MLIR pack booleans eight to a byte, lowest bit first.
-        raw, shape = np.unpackbits(raw, count=type_.size, bitorder="little"), type_.shape
+        data, shape = np.unpackbits(data, count=type_.size, bitorder="little"), type_.shape
     elif len(data) == element.itemsize:
         shape = ()
     else:
         raise XlapyError(f"{type_} needs {type_.nbytes} bytes of data, but has {len(data)}")
     if element.bits < 8:
-        raw = raw & np.uint8((1 << element.bits) - 1)
-    return raw.view(element.dtype).reshape(shape)
+        data = data & np.uint8((1 << element.bits) - 1)
+    return data.view(element.dtype).reshape(shape)
 
 
 def decode_text(body: str, type_: TensorType) -> Array:

@@ -53,11 +53,14 @@ def _plain(value: Any) -> str:
     return str(list(value) if isinstance(value, tuple) else value)
 
 
+def plain_fields(op: Op) -> dict[str, Any]:
+    """What the op was made from, less its regions."""
+    names = [field.name for field in attrs.fields(type(op)) if field.init]
+    return {name: getattr(op, name) for name in names if name not in op.region_fields}
+
+
 def _attribute_values(op: Op) -> dict[str, Any]:
-    fields = [field.name for field in attrs.fields(type(op)) if field.init]
-    named = {
-        attribute_name(type(op), x): getattr(op, x) for x in fields if x not in op.region_fields
-    }
+    named = {attribute_name(type(op), name): value for name, value in plain_fields(op).items()}
     named.pop(FROM_RESULT, None)
     return named
 

@@ -39,17 +39,15 @@ def parse_source(
     lifted: Mapping[str, Array] | None = None,
 ) -> Source:
     """An op whose `loc` alias is in `places` has that location, not its own in the text."""
-    parser = Parser(text, filename, places)
-    parser.lifted = lifted or {}
-    return parser.file()
+    return Parser(text, filename, places or {}, lifted or {}).file()
 
 
 class Parser(AttributeParser):
     def __init__(
-        self, text: str, filename: str, places: Mapping[str, Location] | None = None
+        self, text: str, filename: str, places: Mapping[str, Location], lifted: Mapping[str, Array]
     ) -> None:
         super().__init__(text, filename)
-        self._places = places or {}
+        self._places, self.lifted = places, lifted
         #: For each visible name: how many regions enclose its definition, and its values.
         self._visible: dict[str, tuple[int, tuple[Variable, ...]]] = {}
         #: For each open region, what it uses from outside.

@@ -344,8 +344,7 @@ def _sharding(parser: Parser, op: Parts) -> None:
 
 def _sharding_group(parser: Parser, op: Parts) -> None:
     op.operands = [parser.use()]
-    parser.expect("group_id")
-    parser.expect("=")
+    parser.expect("group_id", "=")
     op.attributes["group_id"] = parser.plain_value()
     op.attributes.update(parser.optional_dictionary())
     parser.expect(":")

@@ -7,10 +7,8 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any
 
-import attrs
-
 from xlapy.ir import Builder, Function, Module, Node, Op, QuantizedType, Type, Value, ops
-from xlapy.text.op_forms import generic_attributes, pretty_operands
+from xlapy.text.op_forms import generic_attributes, plain_fields, pretty_operands
 from xlapy.text.spelling import FORMAT_VERSION, composite_class, full_name, native_ops
 from xlapy.text.values import (
     attribute_text,
@@ -43,11 +41,6 @@ def _result_types(types: Sequence[Type]) -> str:
 
 def _function_type(inputs: Sequence[Type], results: Sequence[Type]) -> str:
     return f"({_types(inputs)}) -> {_result_types(results)}"
-
-
-def _fields(op: Op) -> dict[str, Any]:
-    names = [field.name for field in attrs.fields(type(op)) if field.init]
-    return {name: getattr(op, name) for name in names if name not in op.region_fields}
 
 
 class _Printer:
@@ -182,7 +175,7 @@ class _Printer:
     def _extension(self, node: Node, operands: Sequence[str]) -> str:
         """An op of ours or a vendor's: a composite if it can decompose, else a custom call."""
         op: Any = node.op
-        name, fields, more = full_name(op), _fields(op), {}
+        name, fields, more = full_name(op), plain_fields(op), {}
         if not hasattr(op, "decompose"):
             return _custom_call(name, tuple(sorted(fields.items())), node, operands)
         if isinstance(op, ops.NamedComposite):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import cache
 
+import attrs
+
 from xlapy.ir import Op, ops
 
 #: Printed on each module as `xlapy.format_version`. It covers our composites and their attributes.
@@ -14,23 +16,12 @@ FROM_RESULT = "<result>"
 KIND, QUANTIZED_TYPE = "xlapy.kind", "quantized type"
 
 _DOT = "dot_dimension_numbers"
-_SCATTER = "scatter_dimension_numbers"
-_GATHER_MEMBERS = (
-    "offset_dims",
-    "collapsed_slice_dims",
-    "operand_batching_dims",
-    "start_indices_batching_dims",
-    "start_index_map",
-    "index_vector_dim",
-)
-_SCATTER_MEMBERS = (
-    "update_window_dims",
-    "inserted_window_dims",
-    "input_batching_dims",
-    "scatter_indices_batching_dims",
-    "scatter_dims_to_operand_dims",
-    "index_vector_dim",
-)
+
+
+def _dimension_numbers(op_class: type[Op], record: str) -> dict[str, str]:
+    """The first six fields of a gather or a scatter are the members of one record."""
+    return {each.name: f"{record}.{each.name}" for each in attrs.fields(op_class)[:6]}
+
 
 #: The attribute of each field whose name differs. `a.b` is member `b` of attribute `a`.
 _RENAMED: dict[type[Op], dict[str, str]] = {
@@ -60,7 +51,7 @@ _RENAMED: dict[type[Op], dict[str, str]] = {
         "element": FROM_RESULT,
     },
     ops.DynamicSlice: {"sizes": "slice_sizes"},
-    ops.Gather: {name: f"dimension_numbers.{name}" for name in _GATHER_MEMBERS},
+    ops.Gather: _dimension_numbers(ops.Gather, "dimension_numbers"),
     ops.Iota: {"type": FROM_RESULT, "axis": "iota_dimension"},
     ops.Pad: {
         "low": "edge_padding_low",
@@ -73,7 +64,7 @@ _RENAMED: dict[type[Op], dict[str, str]] = {
     ops.Reshape: {"shape": FROM_RESULT},
     ops.Reverse: {"axes": "dimensions"},
     ops.RngBitGenerator: {"algorithm": "rng_algorithm", "type": FROM_RESULT},
-    ops.Scatter: {name: f"{_SCATTER}.{name}" for name in _SCATTER_MEMBERS},
+    ops.Scatter: _dimension_numbers(ops.Scatter, "scatter_dimension_numbers"),
     ops.Slice: {"start": "start_indices", "limit": "limit_indices"},
     ops.Sort: {"axis": "dimension"},
 }
