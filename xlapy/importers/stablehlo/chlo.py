@@ -12,28 +12,12 @@ from xlapy.ir import Op, Value, ops
 from xlapy.text.spelling import native_ops
 from xlapy.text.syntax import Foreign
 
-_BROADCASTING: dict[str, Op] = {
-    "add": ops.Add(),
-    "and": ops.And(),
-    "atan2": ops.Atan2(),
-    "complex": ops.Complex(),
-    "divide": ops.Divide(),
-    "maximum": ops.Maximum(),
-    "minimum": ops.Minimum(),
-    "multiply": ops.Multiply(),
-    "next_after": ops.NextAfter(),
-    "or": ops.Or(),
-    "polygamma": ops.Polygamma(),
-    "power": ops.Power(),
-    "remainder": ops.Remainder(),
-    "select": ops.Select(),
-    "shift_left": ops.ShiftLeft(),
-    "shift_right_arithmetic": ops.ShiftRightArithmetic(),
-    "shift_right_logical": ops.ShiftRightLogical(),
-    "subtract": ops.Subtract(),
-    "xor": ops.Xor(),
-    "zeta": ops.Zeta(),
-}
+#: Each of these has a `chlo.broadcast_` form under its own name.
+_BROADCASTING = (
+    *(ops.Add, ops.Subtract, ops.Multiply, ops.Divide, ops.Remainder, ops.Power, ops.Atan2),
+    *(ops.And, ops.Or, ops.Xor, ops.ShiftLeft, ops.ShiftRightArithmetic, ops.ShiftRightLogical),
+    *(ops.Maximum, ops.Minimum, ops.Complex, ops.NextAfter, ops.Polygamma, ops.Select, ops.Zeta),
+)
 
 
 def _broadcast_together(site: Site, operands: Sequence[Value]) -> list[Value]:
@@ -93,7 +77,7 @@ def _asin_acos_kernel(site: Site, z: Value) -> Converted:
 
 
 CONVERTERS: dict[str, Converter] = {
-    **{f"chlo.broadcast_{name}": _broadcasting(op) for name, op in _BROADCASTING.items()},
+    **{f"chlo.broadcast_{kind.name}": _broadcasting(kind()) for kind in _BROADCASTING},
     "chlo._asin_acos_kernel": _asin_acos_kernel,
     "chlo.broadcast_compare": _broadcast_compare,
     "chlo.constant_like": _constant_like,
@@ -101,12 +85,8 @@ CONVERTERS: dict[str, Converter] = {
     "chlo.scan": scan,
     "chlo.tan": _tan,
 }
-_WRAPPED = {
+#: For a CHLO op that its producer wrapped in a composite or a custom call.
+WRAPPED: dict[str, Converter] = {
     **{name: core.plain(each) for name, each in native_ops().items() if each.dialect == "chlo"},
     "chlo.tan": _tan,
 }
-
-
-def converter_for_wrapped(name: str) -> Converter | None:
-    """For a CHLO op that its producer wrapped in a composite or a custom call."""
-    return _WRAPPED.get(name)

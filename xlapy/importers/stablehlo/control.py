@@ -74,7 +74,7 @@ def _composite(site: Site, *operands: Value) -> Converted:
     attributes = site.get("composite_attributes", dict, {})
     inner = site.with_attributes(attributes)
     is_opaque = "xlapy.opaque" in site.op.attributes
-    if not is_opaque and (converter := chlo.converter_for_wrapped(name)):
+    if not is_opaque and (converter := chlo.WRAPPED.get(name)):
         return run_converter(converter, inner, operands)
     op_class = None if is_opaque else composite_class(name)
     if op_class is None or op_class is ops.NamedComposite or not hasattr(op_class, "result_type"):

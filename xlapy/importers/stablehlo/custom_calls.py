@@ -46,7 +46,7 @@ def _custom_call(site: Site, *operands: Value) -> Converted:
 
 def _known_target(target: str) -> Converter | None:
     if target.startswith("mhlo.") and target not in _TARGETS:
-        return chlo.converter_for_wrapped(f"chlo.{target.removeprefix('mhlo.')}")
+        return chlo.WRAPPED.get(f"chlo.{target.removeprefix('mhlo.')}")
     return _TARGETS.get(target)
 
 
@@ -59,12 +59,8 @@ def _apply_shape_operands(
         return site, operands
     valid = len(indices) == len(site.op.results) and all(0 <= i < len(operands) for i in indices)
     site.require(valid, "indices_of_shape_operands must name one operand for each result")
-    results = tuple(
-        Variable(
-            Site(site.scope, evolve(site.op, results=(each,))).type_with_shape(operands[index])
-        )
-        for each, index in zip(site.op.results, indices)
-    )
+    sites = [Site(site.scope, evolve(site.op, results=(each,))) for each in site.op.results]
+    results = tuple(Variable(x.type_with_shape(operands[at])) for x, at in zip(sites, indices))
     kept = tuple(operand for index, operand in enumerate(operands) if index not in indices)
     return Site(site.scope, evolve(site.op, results=results)), kept
 

@@ -93,11 +93,8 @@ def _rng(site: Site, a: Value, b: Value, shape: Value) -> Value:
         span = build.maximum(build.subtract(high, low), 1)
         return build.convert(build.add(low, build.remainder(bits, span)), element)
     wide = F64 if element == F64 else F32
-    unit, first, second = (
-        _unit_interval(build, bits, wide),
-        build.convert(a, wide),
-        build.convert(b, wide),
-    )
+    unit = _unit_interval(build, bits, wide)
+    first, second = build.convert(a, wide), build.convert(b, wide)
     if distribution == "UNIFORM":
         drawn = build.add(first, build.multiply(unit, build.subtract(second, first)))
         drawn = build.convert(drawn, element)

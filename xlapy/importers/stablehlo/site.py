@@ -78,7 +78,9 @@ class Site:
         return value
 
     def ints(self, name: str, default: Any = REQUIRED) -> tuple[int, ...]:
-        value = self._flattened(self._find(name, default))
+        value = self._find(name, default)
+        if isinstance(value, Dense) and value.type.size <= _MAX_LIST:
+            value = tuple(np.broadcast_to(widen(value.array), value.type.shape).ravel().tolist())
         valid = isinstance(value, tuple) and all(isinstance(each, int) for each in value)
         self.require(valid, f"the attribute {name} must be a list of integers")
         return tuple(map(int, value))
@@ -93,12 +95,6 @@ class Site:
     def split_padding(self, flat: Sequence[int], rank: int) -> dict[str, tuple[int, ...]]:
         self.require(len(flat) == 2 * rank, f"the padding must be {rank} pairs of low and high")
         return {"padding_low": tuple(flat[::2]), "padding_high": tuple(flat[1::2])}
-
-    @staticmethod
-    def _flattened(value: Any) -> Any:
-        if isinstance(value, Dense) and value.type.size <= _MAX_LIST:
-            return tuple(np.broadcast_to(widen(value.array), value.type.shape).ravel().tolist())
-        return value
 
     def dense(self, name: str) -> Dense:
         value = self._find(name, REQUIRED)
@@ -182,11 +178,8 @@ class Site:
         for field in attrs.fields(op_class):
             name = naming(op_class, field.name)
             written = name.partition(".")[0] in self.op.attributes
-            if (
-                field.init
-                and field.name not in given
-                and (written or field.default is attrs.NOTHING)
-            ):
+            is_needed = written or field.default is attrs.NOTHING
+            if field.init and field.name not in given and is_needed:
                 given[field.alias] = self._field(name, field)
         try:
             return op_class(**given)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 
 from xlapy.errors import LimitError, UnsupportedError, XlapyError
 from xlapy.importers.stablehlo.catalog import converter_for
@@ -59,7 +60,7 @@ class _Validator:
         self.source = source
         self.finished: dict[str, tuple[int, int]] = {}
         self.active: list[str] = []
-        self.good_types: set[DeclaredType] = set()
+        self.check_type = cache(_check_type)
 
     def function(self, function: SourceFunction, depth: int) -> tuple[int, int]:
         name = function.name
@@ -77,7 +78,8 @@ class _Validator:
         height = size = 0
         try:
             _check_depth(depth + 1)
-            self._check_types([argument.type for argument in block.arguments])
+            for argument in block.arguments:
+                self.check_type(argument.type)
             if not block.operations or block.operations[-1].name not in _RETURNS:
                 raise XlapyError("a function or region must end with a return")
             for op in block.operations[:-1]:
@@ -85,7 +87,8 @@ class _Validator:
                 if op.name in _RETURNS:
                     raise XlapyError("a return must be the last op of its function or region")
                 converter_for(op.name)
-                self._check_types([result.type for result in op.results])
+                for result in op.results:
+                    self.check_type(result.type)
                 inner = [self.block(region, depth + 1, location) for region in op.regions]
                 inner += [self.function(each, depth + 1) for each in callees(self.source, op)]
                 height = max([height, *(each for each, _ in inner)])
@@ -95,12 +98,6 @@ class _Validator:
         except XlapyError as error:
             raise located(error, location) from None
         return height + 1, size
-
-    def _check_types(self, types: list[DeclaredType]) -> None:
-        for type_ in types:
-            if type_ not in self.good_types:
-                _check_type(type_)
-                self.good_types.add(type_)
 
 
 def _check_depth(depth: int) -> None:
