@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from attrs import evolve, frozen
 
-from xlapy.ir import Array, Function, Module, Node, ops
+from xlapy.ir import Array, Function, Module, Node, Value, ops
 
 
 @frozen(eq=False, repr=False)
@@ -30,7 +32,7 @@ class Case:
 
     def pruned(self) -> Case:
         """Without the nodes and arguments that no result depends on."""
-        function = without_dead_nodes(self.function)
+        function = with_results(self.function, self.function.results)
         used = {*function.results, *(value for node in function.nodes for value in node.operands)}
         kept = {p: array for p, array in zip(function.parameters, self.arguments) if p in used}
         return Case(evolve(function, parameters=tuple(kept)), tuple(kept.values()))
@@ -46,10 +48,12 @@ def is_literal(node: Node) -> bool:
     return isinstance(node.op, ops.Constant)
 
 
-def without_dead_nodes(function: Function) -> Function:
+def with_results(function: Function, results: Sequence[Value]) -> Function:
+    """The part of `function` that computes `results` or has effects."""
     # Not the optimiser's pass: that is among the things being tested.
-    live = {value.node for value in function.results}
+    live, kept = set(results), []
     for node in reversed(function.nodes):
-        if node in live:
-            live.update(operand.node for operand in node.operands)
-    return evolve(function, nodes=tuple(node for node in function.nodes if node in live))
+        if node.op.has_effects or not live.isdisjoint(node.results):
+            kept.append(node)
+            live.update(node.operands)
+    return evolve(function, nodes=tuple(reversed(kept)), results=tuple(results))

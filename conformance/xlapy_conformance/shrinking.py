@@ -16,7 +16,7 @@ from attrs import evolve
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, Builder, Function, Node, Op, TensorType, Value, evaluate, ops
 from xlapy.ir.numerics import convert
-from xlapy_conformance.case import Case, is_literal, without_dead_nodes
+from xlapy_conformance.case import Case, is_literal, with_results
 from xlapy_conformance.oracle import trace
 from xlapy_conformance.strategies.choices import Choices
 from xlapy_conformance.strategies.generators import Generator
@@ -203,7 +203,7 @@ def _bypassed(function: Function, skipped: Node, operand: int) -> Function:
         given = [values[each] for each in node.operands]
         results = [given[operand]] if node is skipped else build.apply_all(node.op, *given)
         values.update(zip(node.results, results))
-    return without_dead_nodes(build.finish(*[values[each] for each in function.results]))
+    return with_results(build.finish(), [values[each] for each in function.results])
 
 
 def _applying(op: Op) -> Substitute:

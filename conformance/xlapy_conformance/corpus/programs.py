@@ -8,9 +8,10 @@ from attrs import evolve, frozen
 
 from xlapy import XlapyError
 from xlapy.importers import model_from_source
-from xlapy.ir import Array, Builder, Function, Node, ProcessGrid, TensorType, Value, evaluate, ops
+from xlapy.ir import Array, Builder, Function, Node, ProcessGrid, TensorType, evaluate, ops
 from xlapy.text import Source
 from xlapy.text.syntax import Operation, SourceFunction, Symbol, Variable
+from xlapy_conformance.case import with_results
 from xlapy_conformance.corpus.checks import Check
 from xlapy_conformance.corpus.processes import ParallelCall
 
@@ -133,16 +134,6 @@ class _Extractor:
         self.compared += operands
 
 
-def with_results(function: Function, results: Sequence[Value]) -> Function:
-    """The part of `function` that computes `results` or has effects."""
-    live, kept = set(results), []
-    for node in reversed(function.nodes):
-        if node.op.has_effects or not live.isdisjoint(node.results):
-            kept.append(node)
-            live.update(node.operands)
-    return Function(function.name, function.parameters, tuple(reversed(kept)), tuple(results))
-
-
 def lift_inputs(function: Function) -> tuple[Function, list[Array]]:
     """The program with its data as arguments, so that folding cannot pass it, and that data.
 
@@ -154,15 +145,11 @@ def lift_inputs(function: Function) -> tuple[Function, list[Array]]:
     used = {operand for node in function.nodes if node not in data for operand in node.operands}
     lifted = [value for value in lifted if value in used or value in function.results]
     build = Builder(function.name)
-    values = {value: build.parameter(value.type) for value in lifted}
-    for node in function.nodes:
-        if node not in data:
-            build.location = node.location
-            results = build.apply_all(node.op, *[values[operand] for operand in node.operands])
-            values.update(zip(node.results, results))
-    pure = evolve(function, nodes=tuple(data))
-    arrays = evaluate(with_results(pure, lifted), ())
-    return build.finish(*[values[result] for result in function.results]), list(arrays)
+    rest = tuple(node for node in function.nodes if node not in data)
+    parameters = [build.parameter(value.type) for value in lifted]
+    results = build.inline(evolve(function, parameters=tuple(lifted), nodes=rest), *parameters)
+    arrays = evaluate(with_results(evolve(function, nodes=tuple(data)), lifted), ())
+    return build.finish(*results), list(arrays)
 
 
 def _calls_inputs(node: Node) -> bool:

@@ -14,6 +14,7 @@ from xlapy.backend import Backend
 from xlapy.errors import UnsupportedError
 from xlapy.ir import Array, Function, evaluate
 from xlapy.text import parse_source
+from xlapy_conformance.case import with_results
 from xlapy_conformance.corpus.cases import CorpusCase
 from xlapy_conformance.corpus.checks import reorders_sums
 from xlapy_conformance.corpus.programs import (
@@ -21,7 +22,6 @@ from xlapy_conformance.corpus.programs import (
     LeftOut,
     checked_program,
     lift_inputs,
-    with_results,
 )
 
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Sequence
 
-from attrs import evolve
-
 from xlapy.compiler.target import Target
 from xlapy.ir import Builder, Function, Value, ops
 from xlapy.passes import is_free
-from xlapy_conformance.case import without_dead_nodes
+from xlapy_conformance.case import with_results
 
 
 class _Place(enum.IntEnum):
@@ -31,7 +29,7 @@ def side_by_side(functions: Iterable[Function]) -> Function:
 
 
 def keeping(function: Function, results: Sequence[int]) -> Function:
-    return without_dead_nodes(evolve(function, results=tuple(function.results[n] for n in results)))
+    return with_results(function, [function.results[n] for n in results])
 
 
 def results_of_one_launch(lowered: Function, target: Target) -> tuple[list[int], str]:

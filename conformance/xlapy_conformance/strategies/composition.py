@@ -9,7 +9,7 @@ from attrs import evolve
 
 from xlapy.ir import I32, Builder, ElementType, Function, TensorType, Value, ops
 from xlapy.ir.numerics import convert
-from xlapy_conformance.case import without_dead_nodes
+from xlapy_conformance.case import with_results
 from xlapy_conformance.strategies.choices import Choices
 from xlapy_conformance.strategies.draft import ROOM, Binding, Draft, Recipe, Style
 
@@ -109,7 +109,8 @@ def _region(
     inner = ProgramDraft(draft.choose, style, draft.elements, recipes, depth + 1)
     inner.build.name = "region"
     parameters = [inner.build.parameter(operand.type) for operand in operands]
-    return without_dead_nodes(inner.build.finish(*body(inner, parameters)))
+    results = body(inner, parameters)
+    return with_results(inner.build.finish(), results)
 
 
 def _transform(inner: ProgramDraft, values: list[Value]) -> list[Value]:
