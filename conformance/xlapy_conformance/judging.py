@@ -7,7 +7,6 @@ import hashlib
 import re
 import shlex
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 
 from attrs import evolve, frozen
 
@@ -17,6 +16,7 @@ from xlapy.files import write_atomically
 from xlapy.ir import ELEMENT_TYPES, Array, ElementType, TensorType, ops
 from xlapy_conformance.case import Case
 from xlapy_conformance.checks import Check
+from xlapy_conformance.corpus.cases import CorpusCase
 from xlapy_conformance.encoding import Json, decode_arrays, encode_case
 from xlapy_conformance.hardware.rescaling import following
 from xlapy_conformance.isolation import IsolatedBackend, StoppedError
@@ -130,18 +130,15 @@ class Judge:
         element = check.element.name if check.element else ""
         return _summarise(check.group, check.name, verdicts, findings, check.op, element)
 
-    def run_corpus_case(self, name: str, path: Path, chunk: int) -> Result:
+    def run_corpus_case(self, case: CorpusCase) -> Result:
         command = self._command("--corpus", str(self.settings.corpus), "--only", "corpus")
-        command += f" -k {shlex.quote(f'corpus[{name}]')}"
-        return self._whole("corpus", name, command, path=str(path), chunk=chunk)
+        command += f" -k {shlex.quote(f'corpus[{case.name}]')}"
+        return self._whole("corpus", case.name, command, path=str(case.path), chunk=case.chunk)
 
     def run_case(self, group: str, name: str, case: Case, shrink: bool) -> Result:
         verdict = self.try_case(case, self._rules)
-        findings = []
-        if verdict.outcome.fails and shrink:
-            findings.append(self.investigate(case, verdict, self._rules))
-        elif verdict.outcome.fails:
-            findings.append(self._record(case, verdict, self._rules))
+        report = self.investigate if shrink else self._record
+        findings = [report(case, verdict, self._rules)] if verdict.outcome.fails else []
         return _summarise(group, name, [verdict], findings)
 
     def _whole(self, group: str, name: str, command: str, **fields: object) -> Result:

@@ -13,13 +13,14 @@ from attrs import evolve
 
 from xlapy.errors import XlapyError
 from xlapy_conformance.case import Case
-from xlapy_conformance.checks import Check, list_checks
-from xlapy_conformance.corpus import CorpusCase, find_cases
+from xlapy_conformance.checks import list_checks
+from xlapy_conformance.corpus import find_cases
 from xlapy_conformance.encoding import Json
 from xlapy_conformance.hardware.board import BoardError
 from xlapy_conformance.hardware.judging import PackedJudge
 from xlapy_conformance.hardware.opening import open_judge
 from xlapy_conformance.isolation import OutOfTimeError
+from xlapy_conformance.judging import Judge
 from xlapy_conformance.outcomes import Result
 from xlapy_conformance.reports import Summary, write_reports
 from xlapy_conformance.reports.terminal import summary_lines
@@ -33,7 +34,7 @@ from xlapy_conformance.reproducers import (
 from xlapy_conformance.settings import Settings
 
 #: Runs one check.
-Task: TypeAlias = Callable[[], Result]
+Task: TypeAlias = Callable[[Judge], Result]
 _RESULTS = pytest.StashKey[list[Json]]()
 _OUT_OF_TIME = "the time limit was reached"
 
@@ -49,7 +50,7 @@ class CheckItem(pytest.Item):
         if run.problem or (run.is_out_of_time() and not run.judge.has_answers(self.name)):
             pytest.skip(_OUT_OF_TIME)
         try:
-            result = self._task()
+            result = self._task(run.judge)
         except OutOfTimeError:
             pytest.skip(_OUT_OF_TIME)
         except BoardError as error:
@@ -123,22 +124,19 @@ class ConformanceRun:
     def _list_tasks(self) -> Iterator[tuple[str, Task]]:
         settings = self.settings
         for path in settings.replay:
-            yield (
-                f"replay[{path}]",
-                partial(self._replay, "replay", path.name, read_reproducer(path)),
-            )
+            yield f"replay[{path}]", _replaying("replay", path.name, read_reproducer(path))
         if settings.replay:
             return
         tasks: dict[str, Task] = {
-            name: partial(self._run_check, check) for name, check in self._checks.items()
+            name: partial(Judge.run, check=check) for name, check in self._checks.items()
         }
         if settings.corpus and (not settings.groups or "corpus" in settings.groups):
             for case in find_cases(settings.corpus):
-                tasks[f"corpus[{case.name}]"] = partial(self._run_corpus_case, case)
+                tasks[f"corpus[{case.name}]"] = partial(Judge.run_corpus_case, case=case)
         for key, entry in self._known.items():
             if entry.reproducer:
                 stored = parse_reproducer(entry.reproducer, f"{settings.known_failures} ({key})")
-                yield f"known[{key}]", partial(self._replay, "known", key, stored)
+                yield f"known[{key}]", _replaying("known", key, stored)
             elif entry.check in tasks:
                 yield f"known[{key}]", partial(_as_known, key, tasks.pop(entry.check))
         names = list(tasks)
@@ -149,15 +147,6 @@ class ConformanceRun:
                 names.remove(name)
                 names.insert(4 * turn + 3, name)
         yield from ((name, tasks[name]) for name in names)
-
-    def _run_check(self, check: Check) -> Result:
-        return self.judge.run(check)
-
-    def _run_corpus_case(self, case: CorpusCase) -> Result:
-        return self.judge.run_corpus_case(case.name, case.path, case.chunk)
-
-    def _replay(self, group: str, name: str, case: Case) -> Result:
-        return self.judge.run_case(group, name, case, shrink=False)
 
     def check_own_case(self, item: pytest.Item, case: Case) -> None:
         _conclude(item, self.judge.run_case("own", item.name, case, shrink=True))
@@ -248,5 +237,9 @@ def _was_not_run(report: pytest.TestReport) -> bool:
     return report.skipped and getattr(report, "xlapy_results", None) == []
 
 
-def _as_known(key: str, task: Task) -> Result:
-    return evolve(task(), group="known", name=key)
+def _replaying(group: str, name: str, case: Case) -> Task:
+    return lambda judge: judge.run_case(group, name, case, shrink=False)
+
+
+def _as_known(key: str, task: Task, judge: Judge) -> Result:
+    return evolve(task(judge), group="known", name=key)

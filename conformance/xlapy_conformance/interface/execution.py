@@ -151,12 +151,9 @@ def _whole_executables(subject: Subject) -> Iterator[tuple[Case, Executable]]:
     """Those samples that are one launch with the program's own signature."""
     for case, run in _compiled_samples(subject):
         stages = run.stages(*case.function.parameter_types)
-        partitions = stages.partitions
-        if len(partitions) == 1:
-            yield (
-                Case(partitions[0].graph, case.arguments),
-                _executable(partitions[0], stages.target),
-            )
+        if len(stages.partitions) == 1:
+            (partition,) = stages.partitions
+            yield Case(partition.graph, case.arguments), _executable(partition, stages.target)
 
 
 def _executable(partition: Partition, target: Target) -> Executable:
@@ -175,10 +172,8 @@ def _executable(partition: Partition, target: Target) -> Executable:
 
 def _launch(subject: Subject, case: Case, executable: Executable) -> list[Array]:
     """Run on a stream behind slow uploads, in buffers that have guard bytes after them."""
-    executor, transfers = (
-        subject.backend.create_executor(),
-        subject.backend.create_transfer_manager(),
-    )
+    executor = subject.backend.create_executor()
+    transfers = subject.backend.create_transfer_manager()
     results = [result.type for result in case.function.results]
     inputs = [executor.acquire(transfers.byte_size(TensorType.of(x))) for x in case.arguments]
     constants = [transfers.upload(executor, array) for array in executable.constants]

@@ -123,10 +123,9 @@ class Summary:
     def verdict(self) -> str:
         if self.passed:
             return "PASSED"
+        new = sum(not each.known for each in self.findings)
         causes = {
-            f"{sum(not each.known for each in self.findings)} new finding(s)": any(
-                not each.known for each in self.findings
-            ),
+            f"{new} new finding(s)": new,
             f"{len(self.unexpected_passes)} unexpected pass(es)": self.unexpected_passes,
             "the backend ran nothing itself": self.ran_nothing and not self.findings,
         }
