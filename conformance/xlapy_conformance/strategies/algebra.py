@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -18,9 +20,9 @@ from xlapy.ir import (
     U8,
     U32,
     U64,
-    Array,
     ElementType,
     Kind,
+    Op,
     TensorType,
     Value,
     ops,
@@ -31,6 +33,8 @@ from xlapy_conformance.strategies.values import Fill
 
 _FLOATS = (BF16, F16, F32, F64)
 _SOLVABLE = (F32, F64, C64, C128)
+#: How many per-feature vectors each takes.
+_BATCH_NORMS = {ops.BatchNormInference: 4, ops.BatchNormTraining: 2, ops.BatchNormGrad: 3}
 
 
 def _product_element(draft: Draft, element: ElementType) -> ElementType:
@@ -43,11 +47,8 @@ def _product_element(draft: Draft, element: ElementType) -> ElementType:
 def _other_factor(draft: Draft, element: ElementType) -> ElementType:
     """The same type or, as in quantized models, 8-bit integers of the other signedness."""
     other = {I8: U8, U8: I8}.get(element, element)
-    return (
-        other
-        if other != element and other in draft.elements and draft.choose.chance(3)
-        else element
-    )
+    is_mixed = other != element and other in draft.elements and draft.choose.chance(3)
+    return other if is_mixed else element
 
 
 def _dot_general(draft: Draft, lhs: Value) -> Value:
@@ -106,16 +107,12 @@ def _convolution(draft: Draft, image: Value) -> Value:
     return draft.build.apply(op, image, kernel)
 
 
-def _square_matrices(draft: Draft, element: ElementType) -> Array:
+def _matrices(draft: Draft, element: ElementType) -> Value:
     """Hermitian, with a dominant diagonal: both it and its triangles are well conditioned."""
     size = 0 if draft.style.extent is Extent.EMPTY else draft.size(65)
     batch = [draft.choose.integer(1, 3) for _ in range(draft.choose.integer(0, 2))]
     noise = draft.tensor((*batch, size, size), element, Fill.SMOOTH) / (4 * size + 4)
-    return convert(noise + noise.conj().swapaxes(-1, -2) + 2 * np.eye(size), element)
-
-
-def _matrices(draft: Draft, element: ElementType) -> Value:
-    return draft.bind(_square_matrices(draft, element))
+    return draft.bind(convert(noise + noise.conj().swapaxes(-1, -2) + 2 * np.eye(size), element))
 
 
 def _cholesky(draft: Draft, matrices: Value) -> Value:
@@ -161,27 +158,14 @@ def _activations(draft: Draft, element: ElementType) -> Value:
     return draft.bind(draft.tensor(draft.shape((1, 4)), element, Fill.SMOOTH))
 
 
-def _batch_norm_operands(draft: Draft, operand: Value, count: int) -> tuple[int, list[Value]]:
-    """The feature axis, and per-feature vectors that are positive, as a variance must be."""
-    axis = draft.choose.integer(0, operand.type.rank - 1)
-    vectors = draft.random().uniform(0.25, 2, (count, operand.shape[axis]))
-    return axis, [draft.bind(convert(vector, operand.element)) for vector in vectors]
-
-
-def _batch_norm_inference(draft: Draft, operand: Value) -> Value:
-    axis, vectors = _batch_norm_operands(draft, operand, 4)
-    return draft.build.apply(ops.BatchNormInference(2**-7, axis), operand, *vectors)
-
-
-def _batch_norm_training(draft: Draft, operand: Value) -> tuple[Value, ...]:
-    axis, vectors = _batch_norm_operands(draft, operand, 2)
-    return draft.build.apply_all(ops.BatchNormTraining(2**-7, axis), operand, *vectors)
-
-
-def _batch_norm_grad(draft: Draft, operand: Value) -> tuple[Value, ...]:
-    axis, vectors = _batch_norm_operands(draft, operand, 3)
-    gradient = draft.bind(draft.tensor(operand.shape, operand.element, Fill.SMOOTH))
-    return draft.build.apply_all(ops.BatchNormGrad(2**-7, axis), operand, *vectors, gradient)
+def _batch_norm(kind: Callable[..., Op], count: int, draft: Draft, x: Value) -> tuple[Value, ...]:
+    """With `count` per-feature vectors that are positive, as a variance must be."""
+    axis = draft.choose.integer(0, x.type.rank - 1)
+    vectors = draft.random().uniform(0.25, 2, (count, x.shape[axis]))
+    others = [draft.bind(convert(vector, x.element)) for vector in vectors]
+    if kind is ops.BatchNormGrad:
+        others.append(draft.bind(draft.tensor(x.shape, x.element, Fill.SMOOTH)))
+    return draft.build.apply_all(kind(2**-7, axis), x, *others)
 
 
 def _softmax(draft: Draft, logits: Value) -> Value:
@@ -203,9 +187,10 @@ RECIPES = (
     Recipe("triangular_solve", _triangular_solve, only=_SOLVABLE, first=_matrices),
     Recipe("fft", _fft, only=_SOLVABLE, first=_signal),
     Recipe("rng_bit_generator", _rng_bit_generator, only=(U32, U64), first=_rng_state),
-    Recipe("batch_norm_inference", _batch_norm_inference, only=_FLOATS, first=_activations),
-    Recipe("batch_norm_training", _batch_norm_training, only=_FLOATS, first=_activations),
-    Recipe("batch_norm_grad", _batch_norm_grad, only=_FLOATS, first=_activations),
+    *(
+        Recipe(kind.name, partial(_batch_norm, kind, count), only=_FLOATS, first=_activations)
+        for kind, count in _BATCH_NORMS.items()
+    ),
     Recipe("softmax", _softmax, ranks=(1, 4), only=_FLOATS),
     Recipe("layer_norm", _layer_norm, ranks=(1, 4), only=_FLOATS),
     Recipe("gelu", _gelu, only=_FLOATS),

@@ -18,15 +18,20 @@ def combiners(element: ElementType) -> list[Op]:
     if element.is_complex:
         return [ops.Add(), ops.Add(), ops.Multiply()]
     common = [ops.Add(), ops.Add(), ops.Add(), ops.Maximum(), ops.Maximum(), ops.Minimum()]
-    return [
-        *common,
-        ops.Multiply(),
-        *([] if element.is_float else [ops.And(), ops.Or(), ops.Xor()]),
-    ]
+    bitwise = [] if element.is_float else [ops.And(), ops.Or(), ops.Xor()]
+    return [*common, ops.Multiply(), *bitwise]
 
 
 def scalar_body(op: Op, element: ElementType) -> Function:
     return Builder.trace([TensorType((), element)] * 2, lambda build, a, b: build.apply(op, a, b))
+
+
+def max_pool(build: Builder, image: Value) -> Value:
+    """Of each 2 by 2 block of a channels-last image."""
+    window, ones, none = (1, 2, 2, 1), (1,) * 4, (0,) * 4
+    largest = scalar_body(ops.Maximum(), image.element)
+    op = ops.ReduceWindow(window, window, ones, ones, none, none, largest)
+    return build.apply(op, image, build.constant(extremes(image.element)[0], image.element))
 
 
 def _identity(draft: Draft, op: Op, element: ElementType) -> Value:

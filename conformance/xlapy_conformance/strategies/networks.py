@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from xlapy.ir import F32, I32, Builder, TensorType, Value, ops
 from xlapy_conformance.strategies.draft import Draft
-from xlapy_conformance.strategies.folds import scalar_body
+from xlapy_conformance.strategies.folds import max_pool
 from xlapy_conformance.strategies.quantized import quantized_network
 from xlapy_conformance.strategies.values import Fill
 
@@ -51,10 +51,7 @@ def _convolutional(draft: Draft) -> list[Value]:
     same = ops.Convolution(ones, ones, ones, ones, ones, (False, False), *layout, 1, 1, F32)
     features = build.apply(same, image, _weights(draft, 3, 3, 3, channels))
     active = build.maximum(_biased(draft, features), 0)
-    window, none = (1, 2, 2, 1), (0,) * 4
-    largest = scalar_body(ops.Maximum(), F32)
-    pool = ops.ReduceWindow(window, window, (1,) * 4, (1,) * 4, none, none, largest)
-    pooled = build.apply(pool, active, build.constant(-math.inf, F32))
+    pooled = max_pool(build, active)
     return [pooled, _dense(draft, build.divide(build.reduce_sum(pooled, (1, 2)), 20), 10)]
 
 

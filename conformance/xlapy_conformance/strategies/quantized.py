@@ -10,7 +10,7 @@ from xlapy.ir import F32, I8, I16, I32, I64, U8, ElementType, QuantizedType, Val
 from xlapy.ir.ops.quantized import NARROW_MULTIPLIER_BITS, ROUNDINGS
 from xlapy_conformance.strategies import groups
 from xlapy_conformance.strategies.draft import Draft, Recipe
-from xlapy_conformance.strategies.folds import scalar_body
+from xlapy_conformance.strategies.folds import max_pool
 
 _STORAGE = (I8, U8, I16)
 
@@ -91,14 +91,8 @@ def quantized_network(draft: Draft) -> list[Value]:
     first = rescaled(convolved(draft.bind(pixels), 1))
     residual = build.multiply(build.convert(first, I32), 300)
     second = rescaled(build.add(convolved(first, channels), residual))
-    window, none = (1, 2, 2, 1), (0,) * 4
-    largest = scalar_body(ops.Maximum(), I8)
-    pool = ops.ReduceWindow(window, window, (1,) * 4, (1,) * 4, none, none, largest)
-    pooled = build.apply(pool, second, build.constant(-128, I8))
-    flat, dense = (
-        build.reshape(pooled, (batch, 12 * channels)),
-        ops.DotGeneral((), (), [1], [0], I32),
-    )
+    pooled, dense = max_pool(build, second), ops.DotGeneral((), (), [1], [0], I32)
+    flat = build.reshape(pooled, (batch, 12 * channels))
     return [pooled, biased(build.apply(dense, flat, weights(12 * channels, 10)))]
 
 
