@@ -31,12 +31,12 @@ def _element_set(elements: Iterable[Any] | None) -> frozenset[ElementType] | Non
     return None if elements is None else frozenset(map(element_type, elements))
 
 
-def _strings(given: Iterable[str]) -> tuple[str, ...]:
+def as_strings(given: Iterable[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
 
 
 def sharing_ops(names: Iterable[str]) -> frozenset[str]:
-    given = frozenset(_strings(names))
+    given = frozenset(as_strings(names))
     kinds = [each for each in vars(ops).values() if isinstance(each, type)]
     known = {x.name for x in kinds if issubclass(x, GROUPED) and not issubclass(x, Product)}
     for name in sorted(given - known):
@@ -131,7 +131,7 @@ class Backend:
     #: The plugin's own version.
     version: str = ""
     #: Its earlier versions whose saved code it still loads, as patterns such as "1.*".
-    reads_versions: tuple[str, ...] = field(default=(), converter=_strings)
+    reads_versions: tuple[str, ...] = field(default=(), converter=as_strings)
     #: Give a frozen attrs class whose fields all have defaults. Reads back as an instance of it.
     options: Any = field(default=NoOptions, converter=_default_options)
     capabilities: Capabilities = Capabilities()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -131,10 +132,7 @@ def _padding(texts: Sequence[str]) -> Any:
 
 def _number(text: str) -> float:
     value = text.rpartition("=")[2].lower()
-    try:
-        return int(value == "true") if value in ("true", "false") else int(value)
-    except ValueError:
-        try:
-            return float(value)
-        except ValueError:
-            raise XlapyError(f"--pad {text} is not valid: the value must be a number") from None
+    for read in (("false", "true").index, int, float):
+        with suppress(ValueError):
+            return read(value)
+    raise XlapyError(f"--pad {text} is not valid: the value must be a number")

@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from xlapy.codegen import usable_cores
 from xlapy.errors import XlapyError
 
 #: From pytest's exit status to ours. Any other is a failed check.
@@ -72,7 +73,7 @@ def conform(
     arguments += [f"--junitxml={junit}"] if junit else []
     arguments += ["--exitfirst"] if exit_first else []
     narrow = keywords or options["replay"] or len(options["op"]) == 1
-    workers = workers or (1 if narrow else min(_core_count(), _MAX_DEFAULT_WORKERS))
+    workers = workers or (1 if narrow else min(usable_cores(), _MAX_DEFAULT_WORKERS))
     if workers > 1:
         arguments += ["-p", "xdist.plugin", f"--numprocesses={workers}", "--dist=worksteal"]
     raise SystemExit(_STATUSES.get(_run_pytest(arguments), 1))
@@ -86,10 +87,6 @@ def _kit_arguments(**options: Any) -> list[str]:
             if value is not None and value is not False:
                 arguments.append(flag if value is True else f"{flag}={value}")
     return arguments
-
-
-def _core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _run_pytest(arguments: list[str]) -> int:

@@ -38,12 +38,8 @@ class Histogram:
 
     def __add__(self, other: Histogram) -> Histogram:
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        bins, counts = (np.concatenate(x) for x in zip(self._table, other._table))
+        bins, counts = np.append(self.bins, other.bins), np.append(self.counts, other.counts)
         return Histogram(float(low), float(high), *_merged(bins, counts))
-
-    @property
-    def _table(self) -> tuple[Array, Array]:
-        return self.bins, self.counts
 
     @property
     def is_finite(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from attrs import field, frozen
 
-from xlapy.backend.record import sharing_ops
+from xlapy.backend.record import as_strings, sharing_ops
 from xlapy.backend.rescaling import RescaleRule as RescaleRule
 from xlapy.errors import XlapyError
 from xlapy.ir import ElementType, integer_type
@@ -18,10 +18,6 @@ METHODS = ("min-max", "percentile", "kl")
 def _check_choice(what: str, value: object, choices: Iterable[object]) -> None:
     if value not in choices:
         raise XlapyError(f"{what} must be one of {', '.join(map(str, choices))}, not {value!r}")
-
-
-def _patterns(given: str | Iterable[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
 
 
 @frozen(kw_only=True)
@@ -36,7 +32,7 @@ class QuantizeOptions:
     #: For that method: how much of the values must lie below the top, and above the bottom.
     percentile: float = 99.99
     #: Op names and node names, which may hold `*` and `?`.
-    keep_float: tuple[str, ...] = field(default=(), converter=_patterns)
+    keep_float: tuple[str, ...] = field(default=(), converter=as_strings)
     rescale: RescaleRule = field(factory=RescaleRule)
     #: The ops whose operands and result get one scale and zero point.
     shared_scales: frozenset[str] = field(default=frozenset(), converter=sharing_ops)

@@ -71,8 +71,7 @@ def _histogram(entry: Mapping[str, Any]) -> Histogram:
     bins, counts = (np.array(entry[name], np.int64) for name in ("bins", "counts"))
     in_range = np.all((bins >= 0) & (bins < BIN_COUNT) & (counts > 0) & (counts < _MAX_COUNT))
     fits_f32 = entry["range"] is None or max(-low, high) <= float(np.finfo(np.float32).max)
-    if not (low <= high and fits_f32 and in_range and bins.shape == counts.shape == (len(bins),)):
-        raise ValueError(entry)
-    if not bins.size:
+    is_table = bins.size and bins.shape == counts.shape == (len(bins),)
+    if not (low <= high and fits_f32 and in_range and is_table):
         raise ValueError(entry)
     return Histogram(low, high, bins, counts).trimmed()
