@@ -41,6 +41,7 @@ def assert_each_pass_keeps_values(case):
     optimize(case.function, PassOptions(dump=check))
 
 
+@pytest.mark.integration
 @seeded(250)
 @given(programs())
 def test_each_pass_keeps_the_values_of_random_programs(case):
@@ -54,6 +55,7 @@ def test_each_pass_keeps_the_values_of_small_models(case):
     assert_each_pass_keeps_values(case)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("disabled", [None, *GRAPH_PASSES])
 def test_nested_control_flow_keeps_its_values_with_any_pass_off(disabled):
     options = PassOptions([disabled] if disabled else [])
@@ -96,6 +98,7 @@ def test_calls_that_multiply_are_refused_before_they_are_inlined():
             stage(function)
 
 
+@pytest.mark.integration
 def test_a_chain_of_twenty_thousand_ops_goes_through_every_stage():
     build = Builder()
     value = step = build.input((4,), np.int32)
