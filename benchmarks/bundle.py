@@ -21,7 +21,7 @@ import numpy as np
 import xlapy
 from benchmarks.timing import Effort, time_interleaved
 from benchmarks.workloads import aligned, workloads
-from xlapy.importers import Model
+from xlapy.importers.model import Model
 from xlapy.ir import Array
 from xlapy.runtime import compile_ahead_of_time
 

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from xlapy.child import Child, ChildError, HungError, IdleWorkers, run_tool
+from xlapy.child.supervisor import Child, ChildError, HungError, IdleWorkers, run_tool
 
 JOB = """
 import os, subprocess, sys, time

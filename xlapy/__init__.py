@@ -3,7 +3,8 @@
 from xlapy.backend import Backend, Compiler, Executable, StreamExecutor, TransferManager, hookimpl
 from xlapy.backend import list_backends as backends
 from xlapy.errors import XlapyError
-from xlapy.importers import Model, parse
+from xlapy.importers.formats import parse
+from xlapy.importers.model import Model
 from xlapy.ir import Builder
 from xlapy.runtime import CompiledModel, DeviceArray, compile, device_put, load
 

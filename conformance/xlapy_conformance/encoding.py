@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xlapy.errors import XlapyError
-from xlapy.importers import parse
+from xlapy.importers.formats import parse
 from xlapy.ir import ELEMENT_TYPES, Array, TensorType
 from xlapy.text import print_module
 from xlapy_conformance.case import Case

@@ -8,7 +8,7 @@ import signal
 import time
 from typing import Any
 
-from xlapy.child import Child, ChildError, HungError
+from xlapy.child.supervisor import Child, ChildError, HungError
 from xlapy.errors import XlapyError
 from xlapy_conformance.encoding import Json
 from xlapy_conformance.outcomes import Outcome

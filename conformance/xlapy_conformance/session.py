@@ -14,7 +14,7 @@ from attrs import evolve
 from xlapy.errors import XlapyError
 from xlapy_conformance.case import Case
 from xlapy_conformance.checks import list_checks
-from xlapy_conformance.corpus import find_cases
+from xlapy_conformance.corpus.cases import find_cases
 from xlapy_conformance.encoding import Json
 from xlapy_conformance.hardware.board import BoardError
 from xlapy_conformance.hardware.judging import PackedJudge
@@ -22,7 +22,8 @@ from xlapy_conformance.hardware.opening import open_judge
 from xlapy_conformance.isolation import OutOfTimeError
 from xlapy_conformance.judging import Judge
 from xlapy_conformance.outcomes import Result
-from xlapy_conformance.reports import Summary, write_reports
+from xlapy_conformance.reports import write_reports
+from xlapy_conformance.reports.summary import Summary
 from xlapy_conformance.reports.terminal import summary_lines
 from xlapy_conformance.reproducers import (
     KnownFailure,

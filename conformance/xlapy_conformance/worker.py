@@ -19,7 +19,7 @@ from xlapy.backend.compiler import takes_whole_graphs
 from xlapy.backend.errors import describe_exception
 from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError
-from xlapy.importers import parse
+from xlapy.importers.formats import parse
 from xlapy.ir import ELEMENT_TYPES, Array, Builder, ElementType, Function, TensorType
 from xlapy.runtime import Device
 from xlapy_conformance.case import is_literal
@@ -125,7 +125,8 @@ class Worker:
 
     def interface(self, name: str, seed: str, examples: int) -> Json:
         # Imported late: most workers never need Hypothesis, and one starts after every crash.
-        from xlapy_conformance.interface import PROPERTIES, Subject
+        from xlapy_conformance.interface import PROPERTIES
+        from xlapy_conformance.interface.properties import Subject
 
         try:
             PROPERTIES[name](Subject(self._backend, seed, examples))
@@ -137,7 +138,8 @@ class Worker:
         return {}
 
     def corpus(self, name: str, path: str, chunk: int) -> Json:
-        from xlapy_conformance.corpus import CorpusCase, Status, run_case
+        from xlapy_conformance.corpus.cases import CorpusCase
+        from xlapy_conformance.corpus.running import Status, run_case
 
         found = run_case(CorpusCase(name, Path(path), chunk), self._backend)
         outcomes = {Status.PASSED: Outcome.NATIVE, Status.FAILED: Outcome.WRONG}

@@ -14,8 +14,9 @@ from xlapy_npu import support
 from xlapy_npu.emitter import ProgramEmitter
 from xlapy_npu.executable import Manifest, NpuExecutable, deserialize
 from xlapy_npu.listings import listings
-from xlapy_npu.machine import Config, encode
+from xlapy_npu.machine import Config
 from xlapy_npu.machine.config import BURST, MATRIX_ROW_CYCLES
+from xlapy_npu.machine.encoding import encode
 from xlapy_npu.transfer import device_layout, pack
 
 

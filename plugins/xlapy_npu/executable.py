@@ -16,7 +16,11 @@ from xlapy import Executable
 from xlapy.backend import BackendError, DeviceBuffer, DeviceError, ProfileEvent, Stream
 from xlapy.ir import Array
 from xlapy_npu.executor import NpuExecutor
-from xlapy_npu.machine import BadCodeError, Config, FaultError, Run, decode, disassemble
+from xlapy_npu.machine import Config, FaultError
+from xlapy_npu.machine.assembly import disassemble
+from xlapy_npu.machine.encoding import decode
+from xlapy_npu.machine.faults import BadCodeError
+from xlapy_npu.machine.simulator import Run
 
 _MAGIC, _VERSION = b"XLAPYNPU", 1
 #: The magic, the version, then the size and the CRC-32 of the rest, and the manifest's size.

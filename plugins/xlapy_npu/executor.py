@@ -17,7 +17,8 @@ from xlapy import StreamExecutor
 from xlapy.backend import DeviceBuffer, DeviceDescription, DeviceError, MemoryStatistics
 from xlapy.ir import Array
 from xlapy_npu.allocator import ALIGNMENT, Allocator
-from xlapy_npu.machine import Config, Run, simulate
+from xlapy_npu.machine import Config, simulate
+from xlapy_npu.machine.simulator import Run
 
 _LINUX_MAP_NORESERVE = 0x4000
 

@@ -14,7 +14,8 @@ from tests.support.onnx_models import by_onnx_runtime
 from tests.support.texts import FULL, corpus_root
 from xlapy import compile, load
 from xlapy.cli.scaffold import KINDS
-from xlapy_conformance.corpus import Status, find_cases, run_case
+from xlapy_conformance.corpus.cases import find_cases
+from xlapy_conformance.corpus.running import Status, run_case
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

@@ -20,7 +20,8 @@ from xlapy.importers.onnx import from_onnx
 from xlapy.ir import F32, I8, I32, Builder, QuantizedType, TensorType, evaluate, ops
 from xlapy.passes import PassOptions, is_free
 from xlapy.quantize import quantize
-from xlapy.text import SourceError, print_module
+from xlapy.text import print_module
+from xlapy.text.syntax import SourceError
 
 EDGES = (ops.UniformQuantize, ops.QuantizeLinear, ops.UniformDequantize)
 MOVES = (ops.Reshape, ops.Transpose, ops.Slice, ops.Pad, ops.BroadcastInDim)

@@ -8,7 +8,8 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from xlapy_conformance.outcomes import Finding, Result
-from xlapy_conformance.reports import Summary, write_reports
+from xlapy_conformance.reports import write_reports
+from xlapy_conformance.reports.summary import Summary
 from xlapy_conformance.settings import Settings
 
 pytestmark = pytest.mark.integration

@@ -8,18 +8,11 @@ from hypothesis import given, settings
 from xlapy.errors import XlapyError
 from xlapy.ir import ELEMENT_TYPES, F32, I8, U8, Op, evaluate, ops, verify
 from xlapy_conformance.encoding import decode_case, encode_case
-from xlapy_conformance.strategies import (
-    OP_NAMES,
-    Extent,
-    assert_conforms,
-    op_cases,
-    programs,
-    special_values,
-    tensors,
-)
+from xlapy_conformance.strategies import OP_NAMES, assert_conforms, op_cases, programs, tensors
 from xlapy_conformance.strategies.choices import Choices, SeededChoices
+from xlapy_conformance.strategies.draft import Extent
 from xlapy_conformance.strategies.generators import RECIPES, USUAL_ELEMENTS, op_case, program_case
-from xlapy_conformance.strategies.values import Fill, make_tensor
+from xlapy_conformance.strategies.values import Fill, make_tensor, special_values
 
 ELEMENTS = list(ELEMENT_TYPES.values())
 quick = settings(max_examples=30, derandomize=True, deadline=None, database=None)

@@ -5,11 +5,12 @@ import pytest
 
 from xlapy import XlapyError
 from xlapy.ir import Location, ops
-from xlapy.text import parse_source
+from xlapy.text.parser import parse_source
 from xlapy_conformance.case import with_results
-from xlapy_conformance.corpus import Status, find_cases, run_case
+from xlapy_conformance.corpus.cases import find_cases
 from xlapy_conformance.corpus.checks import Check
 from xlapy_conformance.corpus.programs import checked_program, lift_inputs
+from xlapy_conformance.corpus.running import Status, run_case
 
 
 def doubling(expected):

@@ -12,9 +12,11 @@ from tests.support.mlir import through_mlir
 from tests.support.texts import FULL, corpus_root, main_of, specialize_for
 from xlapy.ir import TensorType
 from xlapy.ir.numerics import convert
-from xlapy.text import parse_source, print_module
-from xlapy_conformance.corpus import Status, find_cases, run_case
+from xlapy.text import print_module
+from xlapy.text.parser import parse_source
+from xlapy_conformance.corpus.cases import find_cases
 from xlapy_conformance.corpus.programs import checked_program
+from xlapy_conformance.corpus.running import Status, run_case
 from xlapy_conformance.strategies import Case, assert_conforms
 
 pytestmark = pytest.mark.integration

@@ -9,7 +9,7 @@ from jax import export
 from tests.support.texts import main_of, sample, specialize_for
 from xlapy import XlapyError
 from xlapy.errors import UnsupportedError
-from xlapy.importers import load, parse
+from xlapy.importers.formats import load, parse
 from xlapy.ir import evaluate
 
 X = np.float32([1, 2, 3])

@@ -8,7 +8,7 @@ from jax import export, lax
 
 from tests.support.texts import run_text, specialize_for
 from xlapy import XlapyError
-from xlapy.importers import parse
+from xlapy.importers.formats import parse
 from xlapy.ir import ops
 
 

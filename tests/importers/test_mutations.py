@@ -9,7 +9,7 @@ import pytest
 from tests.support.mlir import through_mlir
 from tests.support.texts import FULL, sample, specialize_for
 from xlapy import XlapyError
-from xlapy.importers import parse
+from xlapy.importers.formats import parse
 
 TOKEN = re.compile(r'"[^"\n]*"|[%@#^]?[A-Za-z_][\w.]*(?<!\dx)|%\d+|-?\d+|\S')
 ODD_TOKENS = [

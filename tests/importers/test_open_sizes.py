@@ -5,7 +5,8 @@ from tests.support.mlir import through_mlir
 from tests.support.texts import one_op, run_text, sample, specialize_for
 from xlapy import XlapyError
 from xlapy.errors import UnsupportedError
-from xlapy.importers import Model, parse
+from xlapy.importers.formats import parse
+from xlapy.importers.model import Model
 from xlapy.ir import F32, I32, TensorType, ops
 
 SCALAR = TensorType((), I32)

@@ -5,7 +5,8 @@ import xlapy
 from tests.support.mlir import as_bytecode, through_mlir
 from tests.support.texts import main_of
 from xlapy.ir import ops
-from xlapy.text import SourceError, print_module
+from xlapy.text import print_module
+from xlapy.text.syntax import SourceError
 
 
 def q(shape, parameters, storage="i8"):

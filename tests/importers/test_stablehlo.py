@@ -5,9 +5,9 @@ import xlapy
 from tests.support.mlir import through_mlir
 from tests.support.texts import main_of, one_op, run_text, sample
 from xlapy.errors import LimitError, UnsupportedError
-from xlapy.importers import parse
+from xlapy.importers.formats import parse
 from xlapy.ir import ops
-from xlapy.text import SourceError
+from xlapy.text.syntax import SourceError
 
 rng = np.random.default_rng(0)
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from xlapy.importers import parse
+from xlapy.importers.formats import parse
 from xlapy.ir import evaluate, ops
 from xlapy.passes import optimize
 

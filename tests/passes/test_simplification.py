@@ -21,7 +21,7 @@ from xlapy.ir import (
 )
 from xlapy.passes import optimize
 from xlapy.passes.folding import MAX_FOLDED_ELEMENTS
-from xlapy_conformance.strategies import special_values
+from xlapy_conformance.strategies.values import special_values
 
 MATRIX = TensorType((4, 6), F32)
 

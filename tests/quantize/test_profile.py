@@ -6,8 +6,9 @@ import pytest
 from tests.support.float_networks import NETWORKS, rows_for
 from xlapy import Builder, XlapyError
 from xlapy.ir import F32, I32, TensorType
-from xlapy.quantize import Profile, quantize, record_profile
+from xlapy.quantize import Profile, quantize
 from xlapy.quantize.histogram import Histogram
+from xlapy.quantize.recording import record_profile
 
 PERCEPTRON = NETWORKS["perceptron"]
 

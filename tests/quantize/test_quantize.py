@@ -10,7 +10,9 @@ from tests.support.mlir import through_mlir
 from tests.support.texts import main_of
 from xlapy.backend import Capabilities, get_backend
 from xlapy.ir import F32, I8, I32, Builder, TensorType, evaluate, ops
-from xlapy.quantize import METHODS, SCHEMAS, RescaleRule, quantize, record_profile
+from xlapy.quantize import RescaleRule, quantize
+from xlapy.quantize.options import METHODS, SCHEMAS
+from xlapy.quantize.recording import record_profile
 from xlapy.text import print_module
 
 

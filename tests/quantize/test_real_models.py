@@ -8,7 +8,8 @@ from tests.support import photographs
 from tests.support.onnx_models import by_onnx_runtime
 from xlapy.cli.demo import load_int8_task, load_task
 from xlapy.ir import F32, TensorType
-from xlapy.quantize import quantize, record_profile
+from xlapy.quantize import quantize
+from xlapy.quantize.recording import record_profile
 
 pytestmark = pytest.mark.integration
 

@@ -14,7 +14,7 @@ import xlapy
 from tests.support.backends import KernelExecutable, host_backend, reference_kernel, remote_backend
 from tests.support.programs import traced
 from xlapy.backend import BackendUnavailableError
-from xlapy.importers import Input, Model, Signature
+from xlapy.importers.model import Input, Model, Signature
 from xlapy.ir import F32, I32, Builder, Module, TensorType, TokenType, TupleType, ops
 from xlapy.passes import PassOptions
 from xlapy.runtime import InputError

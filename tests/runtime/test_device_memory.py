@@ -21,10 +21,11 @@ from tests.support.cli import shell
 from tests.support.programs import traced
 from xlapy.backend import BackendError, DeviceError, OutOfMemoryError
 from xlapy.errors import LimitError
-from xlapy.importers import Input, Model, OpenTensorType, Signature
+from xlapy.importers.model import Input, Model, Signature
 from xlapy.ir import F32, Builder, Module, TensorType
 from xlapy.runtime import Device
 from xlapy.runtime.pool import BufferPool
+from xlapy.text.syntax import OpenTensorType
 
 WEIGHTS = np.arange(2048, dtype=np.float32)
 WEIGHTS.flags.writeable = False

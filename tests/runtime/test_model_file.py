@@ -17,9 +17,10 @@ from tests.support.texts import FULL
 from xlapy import Builder, XlapyError
 from xlapy.backend import ArchiveError, UnsupportedError
 from xlapy.codegen import JitCompiler, host_target
-from xlapy.importers import Input, Model, OpenTensorType, Signature
+from xlapy.importers.model import Input, Model, Signature
 from xlapy.ir import F32, Module, TensorType, ops
 from xlapy.runtime import InputError
+from xlapy.text.syntax import OpenTensorType
 
 WEIGHTS = np.random.default_rng(0).integers(-2, 3, (128, 128)).astype(np.float32)
 SIZES = {"rows": [2, 8]}

@@ -11,7 +11,8 @@ from xlapy.backend import Collectives, as_host, get_backend
 from xlapy.ir import F32, U32, Builder, TensorType, TokenType, ops
 from xlapy.runtime import compile_parallel
 from xlapy.text import print_module
-from xlapy_conformance.interface import PROPERTIES, Subject
+from xlapy_conformance.interface import PROPERTIES
+from xlapy_conformance.interface.properties import Subject
 
 VECTOR = TensorType((4,), F32)
 ADD = Builder.trace([VECTOR.with_shape(())] * 2, Builder.add)

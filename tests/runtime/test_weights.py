@@ -12,7 +12,7 @@ import xlapy
 from benchmarks.weights import FORMATS, measure, write_model
 from tests.support import cli
 from xlapy.ir import F32, TensorType, derive_weights, mapping, weights
-from xlapy.text import SourceError
+from xlapy.text.syntax import SourceError
 
 WIDTH = 256
 

@@ -7,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from xlapy.errors import XlapyError
-from xlapy.serving import BatchingParameters, BatchQueue, Code, Scheduler, ServingError
+from xlapy.serving import BatchQueue, Scheduler
+from xlapy.serving.batch_sizes import BatchingParameters
+from xlapy.serving.status import Code, ServingError
 
 FOR_EVER = 10**12
 

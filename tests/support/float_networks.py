@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from xlapy.importers import Input, Model, OpenTensorType, Signature
+from xlapy.importers.model import Input, Model, Signature
 from xlapy.ir import F32, Builder, Location, ops
+from xlapy.text.syntax import OpenTensorType
 
 
 class Network(Builder):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from xlapy.importers import parse
+from xlapy.importers.formats import parse
 from xlapy.ir import TensorType, evaluate
 
 FULL = os.environ.get("XLAPY_FULL") == "1"

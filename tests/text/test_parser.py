@@ -4,10 +4,11 @@ import pytest
 from tests.support.mlir import through_mlir
 from tests.support.texts import main_of, run_text, sample
 from xlapy.errors import LimitError
-from xlapy.importers import parse
+from xlapy.importers.formats import parse
 from xlapy.ir import ELEMENT_TYPES, ops
-from xlapy.text import SourceError, parse_source
 from xlapy.text.limits import MAX_NESTING, MAX_RANK
+from xlapy.text.parser import parse_source
+from xlapy.text.syntax import SourceError
 
 
 def constant_module(literal, type_, trailer=""):

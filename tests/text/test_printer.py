@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.support.mlir import through_mlir
 from tests.support.texts import FULL, main_of, sample
 from xlapy.errors import UnsupportedError
-from xlapy.importers import parse
+from xlapy.importers.formats import parse
 from xlapy.ir import (
     BF16,
     ELEMENT_TYPES,
@@ -23,7 +23,8 @@ from xlapy.ir import (
 )
 from xlapy.passes import PassOptions, fuse, is_primitive, lower, optimize
 from xlapy.text import print_module
-from xlapy_conformance.strategies import OP_NAMES, Extent, op_cases, programs
+from xlapy_conformance.strategies import OP_NAMES, op_cases, programs
+from xlapy_conformance.strategies.draft import Extent
 
 
 def seeded(examples):

@@ -14,7 +14,8 @@ from xlapy.cli import options
 from xlapy.cli.output import format_seconds, json_option, print_json, print_table, progress
 from xlapy.cli.timing import time_calls
 from xlapy.errors import XlapyError
-from xlapy.importers import Model, parse
+from xlapy.importers.formats import parse
+from xlapy.importers.model import Model
 from xlapy.ir import Array, Module, evaluate, ops
 from xlapy.runtime import compile
 

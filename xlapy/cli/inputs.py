@@ -14,11 +14,11 @@ from attrs import define
 from xlapy.backend.errors import suggest
 from xlapy.cli.array_files import read_arrays, with_meaning
 from xlapy.errors import UnsupportedError
-from xlapy.importers import OpenTensorType, Signature
+from xlapy.importers.model import Signature
 from xlapy.ir import Array, TensorType, TokenType, TupleType, Type
 from xlapy.runtime import InputError
 from xlapy.text.limits import check_size
-from xlapy.text.syntax import DeclaredType, OpenTupleType, admits
+from xlapy.text.syntax import DeclaredType, OpenTensorType, OpenTupleType, admits
 
 #: Random integers lie below this, so that most are valid as indices.
 _RANDOM_INTEGER_LIMIT = 8

@@ -8,10 +8,11 @@ from typing import TypeVar
 
 import click
 
-from xlapy import importers, runtime
+from xlapy import runtime
 from xlapy.cli.inputs import ModelInputs
 from xlapy.cli.output import progress
 from xlapy.errors import UnsupportedError
+from xlapy.importers.model import Model
 from xlapy.passes import PassOptions
 from xlapy.runtime import CompiledModel
 from xlapy.runtime.loading import ShippedModel
@@ -62,7 +63,7 @@ signature_option = click.option(
 )
 
 
-def load_model(path: Path) -> importers.Model:
+def load_model(path: Path) -> Model:
     return runtime.load(path, click.get_current_context().meta.get(_SIGNATURE))
 
 
@@ -87,7 +88,7 @@ def model_arguments(command: Command) -> Command:
 
 def open_model(
     path: Path, sources: Sequence[str], shapes: Sequence[str]
-) -> tuple[importers.Model, ModelInputs]:
+) -> tuple[Model, ModelInputs]:
     with progress(f"reading {path}"):
         model = load_model(path)
         return model, ModelInputs(model.signature, sources, shapes)
@@ -99,7 +100,7 @@ def _backend_was_given() -> bool:
 
 
 def compile_to_run(
-    model: importers.Model,
+    model: Model,
     inputs: ModelInputs,
     backend: str,
     fallback: bool,

@@ -18,13 +18,14 @@ from xlapy.cli.inputs import ModelInputs
 from xlapy.cli.output import json_option, print_json, progress
 from xlapy.errors import XlapyError
 from xlapy.files import write_atomically
-from xlapy.importers import Signature
+from xlapy.importers.model import Signature
 from xlapy.ir import Array, TensorType, Type
 from xlapy.ir.ops.quantized import ROUNDINGS
+from xlapy.quantize.options import METHODS, SCHEMAS, QuantizeOptions
 from xlapy.quantize.samples import Samples
 from xlapy.text import print_module
 
-_DEFAULTS = quantizer.QuantizeOptions()
+_DEFAULTS = QuantizeOptions()
 _PATH = click.Path(path_type=Path)
 
 
@@ -34,12 +35,12 @@ _PATH = click.Path(path_type=Path)
 @click.option("--output", "-o", "destination", type=_PATH, help="The StableHLO file to write.")
 @click.option("--profile", "profile_path", type=_PATH, help="Use ranges that were saved earlier.")
 @click.option("--save-profile", type=_PATH, help="Save the ranges, for any batch size and schema.")
-@click.option("--schema", type=click.Choice(quantizer.SCHEMAS), default=_DEFAULTS.schema)
+@click.option("--schema", type=click.Choice(SCHEMAS), default=_DEFAULTS.schema)
 @click.option("--bits", type=click.Choice([8, 16]), default=_DEFAULTS.bits)
 @click.option("--per-channel/--per-tensor", default=True, help="How many scales a weight has.")
 @click.option(
     "--method",
-    type=click.Choice(quantizer.METHODS),
+    type=click.Choice(METHODS),
     default=_DEFAULTS.method,
     help="How a range is taken from a histogram.",
 )

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from xlapy.backend.errors import suggest
 from xlapy.errors import XlapyError
-from xlapy.importers import Signature
+from xlapy.importers.model import Signature
 from xlapy.ir import Function, TensorType, Type
 from xlapy.passes import leaf_types
 

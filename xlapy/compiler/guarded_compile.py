@@ -18,7 +18,7 @@ from xlapy.archive.container import pieces
 from xlapy.archive.encoding import Encoder
 from xlapy.backend import Backend, BackendError, Compiler, RejectedError, get_backend, pack, unpack
 from xlapy.backend.errors import describe_exception
-from xlapy.child import Child, ChildError, HungError, IdleWorkers
+from xlapy.child.supervisor import Child, ChildError, HungError, IdleWorkers
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.ir import Function
 

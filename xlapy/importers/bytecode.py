@@ -9,7 +9,7 @@ import importlib.util
 from contextlib import closing
 from pathlib import Path
 
-from xlapy.child import Child, ChildError
+from xlapy.child.supervisor import Child, ChildError
 from xlapy.errors import UnsupportedError, XlapyError
 
 MAGIC = b"ML\xefR"

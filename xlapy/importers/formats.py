@@ -12,10 +12,11 @@ from xlapy.files import decode_text
 from xlapy.importers import bytecode
 from xlapy.importers.lfs import refuse_lfs_pointer
 from xlapy.importers.model import Model
-from xlapy.importers.stablehlo import model_from_source
+from xlapy.importers.stablehlo.entry import model_from_source
 from xlapy.ir import Location
-from xlapy.text import SourceError, parse_source
 from xlapy.text.lifting import lift_literals
+from xlapy.text.parser import parse_source
+from xlapy.text.syntax import SourceError
 
 _SNIFFED_BYTES = 4096
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")

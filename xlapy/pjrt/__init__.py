@@ -20,7 +20,7 @@ from xlapy.pjrt.executable import FallbackWarning
 from xlapy.pjrt.native import keep_for_ever
 from xlapy_jax.internals import open_client
 
-__all__ = ["FallbackWarning", "make_client"]
+__all__ = ["FallbackWarning"]
 
 
 def make_client(platform: str, backend: str | Backend) -> Any:

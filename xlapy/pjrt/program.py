@@ -9,8 +9,8 @@ from typing import Any
 from attrs import evolve, frozen
 
 from xlapy.errors import UnsupportedError
-from xlapy.importers import model_from_source
 from xlapy.importers.bytecode_worker import decode
+from xlapy.importers.stablehlo.entry import model_from_source
 from xlapy.importers.stablehlo.sharding import read_tiling
 from xlapy.ir import (
     BOOL,
@@ -27,8 +27,9 @@ from xlapy.ir import (
 from xlapy.passes import inline_calls
 from xlapy.passes.rebuild import Rebuilder
 from xlapy.pjrt.semantics import as_xla_runs_it
-from xlapy.text import Source, parse_source
+from xlapy.text.parser import parse_source
 from xlapy.text.scanner import STRING, unescape
+from xlapy.text.syntax import Source
 
 #: How JAX holds a token between calls.
 _TOKEN = TensorType((0,), BOOL)

@@ -15,7 +15,7 @@ from xlapy.compiler.fitting import lower_within
 from xlapy.compiler.subgraphs import extract
 from xlapy.compiler.target import Target
 from xlapy.errors import XlapyError
-from xlapy.importers import Model
+from xlapy.importers.model import Model
 from xlapy.ir import Array, Builder, Module, Node, Op, Type, ops
 from xlapy.passes.layout import in_order
 from xlapy.quantize.conversion import convert

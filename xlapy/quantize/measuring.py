@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from xlapy.importers import Model
+from xlapy.importers.model import Model
 from xlapy.ir import F32, Array, Builder, Function, QuantizedType, Value, ops
 from xlapy.quantize.conversion import Conversion
 from xlapy.quantize.products import Layer

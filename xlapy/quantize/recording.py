@@ -9,7 +9,7 @@ import numpy as np
 from attrs import evolve
 
 from xlapy.errors import XlapyError
-from xlapy.importers import Model
+from xlapy.importers.model import Model
 from xlapy.ir import Array, Function, Value
 from xlapy.passes import optimize
 from xlapy.quantize.histogram import Histogram

@@ -9,9 +9,10 @@ import numpy as np
 from attrs import frozen
 
 from xlapy.errors import XlapyError
-from xlapy.importers import Model, OpenTensorType, Signature
+from xlapy.importers.model import Model, Signature
 from xlapy.ir import Array, Module, TensorType, element_type
 from xlapy.ir.numerics import convert, widen
+from xlapy.text.syntax import OpenTensorType
 
 #: Arrays by input name, or in the order of the inputs, or the array of the only input.
 Data: TypeAlias = Mapping[str, Any] | Sequence[Any] | Array

@@ -12,7 +12,7 @@ from xlapy.compiler.donation import Donate, aliases_of
 from xlapy.compiler.plan import HostStep
 from xlapy.compiler.settings import DEFAULT_BACKEND
 from xlapy.errors import UnsupportedError
-from xlapy.importers import Model
+from xlapy.importers.model import Model
 from xlapy.ir import Function, Module, Type
 from xlapy.passes import PassOptions
 from xlapy.runtime.api import compile

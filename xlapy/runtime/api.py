@@ -10,8 +10,8 @@ from xlapy.compiler.donation import Donate, resolve_donations
 from xlapy.compiler.fitting import check_precision
 from xlapy.compiler.settings import DEFAULT_BACKEND, Settings
 from xlapy.errors import XlapyError
-from xlapy.importers import Model
 from xlapy.importers.formats import is_tensorflow_object, load
+from xlapy.importers.model import Model
 from xlapy.ir import Function, Module, ProcessGrid
 from xlapy.passes import PassOptions
 from xlapy.runtime.arguments import InputError, as_array

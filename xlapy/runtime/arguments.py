@@ -9,7 +9,7 @@ import numpy as np
 
 from xlapy.backend.errors import suggest
 from xlapy.errors import XlapyError
-from xlapy.importers import Signature
+from xlapy.importers.model import Signature
 from xlapy.ir import Array, ElementType, TensorType, TokenType, TupleType, Type, element_type
 from xlapy.ir.numerics import convert
 from xlapy.passes import leaf_types

@@ -13,9 +13,10 @@ from attrs import evolve, frozen
 
 from xlapy.backend.errors import suggest
 from xlapy.errors import LimitError, XlapyError
-from xlapy.importers import Model, OpenTensorType, Signature
+from xlapy.importers.model import Model, Signature
 from xlapy.ir import Array, TensorType, Type
 from xlapy.runtime.arguments import InputError, as_array
+from xlapy.text.syntax import OpenTensorType
 
 #: The position of an input or output, and one of its axes.
 Place: TypeAlias = tuple[int, int]

@@ -21,7 +21,7 @@ from xlapy.compiler.settings import Settings
 from xlapy.compiler.stages import Stages
 from xlapy.compiler.target import Target
 from xlapy.errors import XlapyError
-from xlapy.importers import Model, Signature
+from xlapy.importers.model import Model, Signature
 from xlapy.ir import Array, TupleType, Type
 from xlapy.passes.fitting.precision import Overflow
 from xlapy.runtime.arguments import (

@@ -10,7 +10,7 @@ import numpy as np
 from xlapy.backend import Backend, get_backend
 from xlapy.diagnose.findings import Difference
 from xlapy.diagnose.search import find_difference
-from xlapy.importers import Model
+from xlapy.importers.model import Model
 from xlapy.ir import Function, Module
 from xlapy.runtime.api import as_model
 from xlapy.runtime.arguments import bind_arguments, values_of_static_inputs

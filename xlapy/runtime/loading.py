@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from xlapy import importers
 from xlapy.compiler.report import Report
 from xlapy.errors import XlapyError
+from xlapy.importers import formats
+from xlapy.importers.model import Model
 from xlapy.lazy import lazy
 from xlapy.runtime.api import compile
 from xlapy.runtime.compiled import CompiledModel
@@ -30,7 +31,7 @@ class ShippedModel(Precompiled):
         return self._compiled.report
 
 
-def load(path: str | os.PathLike[str] | Any, signature: str | None = None) -> importers.Model:
+def load(path: str | os.PathLike[str] | Any, signature: str | None = None) -> Model:
     """A model from a file or folder. A `.xlapy` file holds code: trust it as you do a program.
 
     `signature` picks one of a SavedModel's. A `tf.function` or a Keras model may stand for `path`.
@@ -39,4 +40,4 @@ def load(path: str | os.PathLike[str] | Any, signature: str | None = None) -> im
         if signature is not None:
             raise XlapyError(f"{path} is compiled, and has only one signature")
         return ShippedModel.read(Path(path))
-    return importers.load(path, signature)
+    return formats.load(path, signature)

@@ -18,7 +18,7 @@ from xlapy.compiler.settings import Settings
 from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.files import write_atomically
-from xlapy.importers import Input, Model, Signature
+from xlapy.importers.model import Input, Model, Signature
 from xlapy.ir import Array, Type, ops
 from xlapy.runtime.arguments import InputError
 from xlapy.runtime.buckets import Buckets, Dimension

@@ -8,7 +8,8 @@ import click
 
 from xlapy import XlapyError
 from xlapy.backend import get_backend
-from xlapy_conformance.corpus import Status, find_cases, run_case
+from xlapy_conformance.corpus.cases import find_cases
+from xlapy_conformance.corpus.running import Status, run_case
 
 
 @click.command(epilog="Example: python -m xlapy_conformance.corpus --backend cpu 'sort_*'")

@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from attrs import evolve, frozen
 
 from xlapy import XlapyError
-from xlapy.importers import model_from_source
+from xlapy.importers.stablehlo.entry import model_from_source
 from xlapy.ir import Array, Builder, Function, Node, ProcessGrid, TensorType, evaluate, ops
-from xlapy.text import Source
-from xlapy.text.syntax import Operation, SourceFunction, Symbol, Variable
+from xlapy.text.syntax import Operation, Source, SourceFunction, Symbol, Variable
 from xlapy_conformance.case import with_results
 from xlapy_conformance.corpus.checks import Check
 from xlapy_conformance.corpus.processes import ParallelCall

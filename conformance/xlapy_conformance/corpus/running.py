@@ -13,7 +13,7 @@ import xlapy
 from xlapy.backend import Backend
 from xlapy.errors import UnsupportedError
 from xlapy.ir import Array, Function, evaluate
-from xlapy.text import parse_source
+from xlapy.text.parser import parse_source
 from xlapy_conformance.case import with_results
 from xlapy_conformance.corpus.cases import CorpusCase
 from xlapy_conformance.corpus.checks import reorders_sums

@@ -11,7 +11,7 @@ import numpy as np
 import xlapy
 from xlapy.compiler.fitting import holds
 from xlapy.errors import UnsupportedError
-from xlapy.importers import parse
+from xlapy.importers.formats import parse
 from xlapy.ir import Array, Function, TensorType
 from xlapy_conformance import worker
 from xlapy_conformance.encoding import Json, decode_arrays, encode_arrays

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from xlapy_conformance.interface import devices, execution, memory, streams
 from xlapy_conformance.interface.properties import Subject
 
-__all__ = ["PROPERTIES", "Subject"]
-
 PROPERTIES: dict[str, Callable[[Subject], None]] = {
     check.__name__: check
     for check in (

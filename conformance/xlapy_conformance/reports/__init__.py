@@ -6,8 +6,6 @@ from xlapy.files import write_atomically
 from xlapy_conformance.reports.page import render_page
 from xlapy_conformance.reports.summary import Summary
 
-__all__ = ["Summary", "write_reports"]
-
 
 def write_reports(summary: Summary) -> None:
     if path := summary.settings.json:

@@ -28,19 +28,8 @@ from xlapy_conformance.strategies.generators import (
     program_case,
 )
 from xlapy_conformance.strategies.networks import MODELS
-from xlapy_conformance.strategies.values import special_values
 
-__all__ = [
-    "OP_NAMES",
-    "Case",
-    "Extent",
-    "assert_conforms",
-    "models",
-    "op_cases",
-    "programs",
-    "special_values",
-    "tensors",
-]
+__all__ = ["OP_NAMES", "Case", "assert_conforms", "models", "op_cases", "programs", "tensors"]
 
 OP_NAMES = tuple(sorted(RECIPES))
 _ALL_ELEMENTS = tuple(ELEMENT_TYPES.values())

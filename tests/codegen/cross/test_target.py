@@ -6,7 +6,7 @@ import xlapy
 from tests.support.cross import TARGETS, needs
 from tests.support.kernel_cases import CASES
 from xlapy.backend import AotCompilationOptions as Options
-from xlapy.child import describe_exit
+from xlapy.child.supervisor import describe_exit
 from xlapy.codegen import CrossCompiler, describe_target
 from xlapy.codegen.cross.external import for_older_llvm
 from xlapy.codegen.cross.isolated import CodegenError

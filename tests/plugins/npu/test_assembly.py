@@ -6,7 +6,10 @@ from tests.support.cli import DEMO_MODEL
 from tests.support.npu import executable_of
 from tests.support.programs import tangled_function
 from xlapy import load
-from xlapy_npu.machine import BadCodeError, assemble, decode, disassemble, encode
+from xlapy_npu.machine import assemble
+from xlapy_npu.machine.assembly import disassemble
+from xlapy_npu.machine.encoding import decode, encode
+from xlapy_npu.machine.faults import BadCodeError
 
 
 def test_the_encoding_worked_out_by_hand():

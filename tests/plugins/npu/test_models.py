@@ -9,7 +9,8 @@ import xlapy
 from tests.support.npu import benchmark, bf16_matmul, executable_of, measure, residual_block
 from tests.support.texts import FULL
 from xlapy.cli.demo import load_task
-from xlapy_npu.machine import Config, FaultError, decode, encode, simulate
+from xlapy_npu.machine import Config, FaultError, simulate
+from xlapy_npu.machine.encoding import decode, encode
 from xlapy_npu.machine.isa import Instruction, Register
 
 pytestmark = pytest.mark.integration

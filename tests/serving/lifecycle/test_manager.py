@@ -14,15 +14,9 @@ from hypothesis.stateful import (
 )
 
 from xlapy.errors import XlapyError
-from xlapy.serving import (
-    Code,
-    Loader,
-    Manager,
-    ServingError,
-    State,
-    availability_preserving,
-    resource_preserving,
-)
+from xlapy.serving import Loader, Manager, availability_preserving, resource_preserving
+from xlapy.serving.lifecycle.policy import State
+from xlapy.serving.status import Code, ServingError
 
 CAPACITY, RETRIES, INTERVAL = 10, 2, 5
 NAMES = st.sampled_from("ab")

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from xlapy.serving import STRING, ServingError
 from xlapy.serving.protocol.json_tensors import to_array, write_outputs
 from xlapy.serving.protocol.json_text import MAX_NESTING, NestingGuard, dump
+from xlapy.serving.servables.interface import STRING
+from xlapy.serving.status import ServingError
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

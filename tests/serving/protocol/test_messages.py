@@ -5,8 +5,8 @@ from google.protobuf import descriptor_pool
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from grpc_tools import protoc
 
-from xlapy.serving import ServingError
 from xlapy.serving.protocol.messages import SCHEMA, read_text
+from xlapy.serving.status import ServingError
 
 
 def test_the_descriptors_are_those_of_the_proto_file(tmp_path):

@@ -10,9 +10,9 @@ from grpc import StatusCode
 
 from tests.support.cross import needs
 from tests.support.serving import PATIENCE, adder, identity, publish, serve
-from xlapy.serving import STRING
 from xlapy.serving.protocol.messages import TYPES
 from xlapy.serving.protocol.tensor_proto import fill_proto, from_proto
+from xlapy.serving.servables.interface import STRING
 
 FLOAT, INT8 = 1, 6
 SPEC = {"name": "default"}

@@ -9,7 +9,9 @@ import xlapy
 from tests.support.onnx_models import parse_model
 from tests.support.serving import adder, batching, eventually, monitoring, publish, serve
 from xlapy.runtime import Device
-from xlapy.serving import BatchQueue, LoadContext, ModelLoader, Scheduler
+from xlapy.serving import BatchQueue, Scheduler
+from xlapy.serving.servables.interface import LoadContext
+from xlapy.serving.servables.model import ModelLoader
 
 #: A batch runs only when it is full.
 FOUR_ROWS = "max_batch_size { value: 4 } batch_timeout_micros { value: 1000000000 }"

@@ -3,8 +3,8 @@ import threading
 import pytest
 
 from xlapy.errors import LimitError, XlapyError
-from xlapy.serving import Code, ServingError
 from xlapy.serving.servables.shapes import SECONDS_PER_EXTRA_SHAPE, Family, ShapeCache
+from xlapy.serving.status import Code, ServingError
 
 
 class Shapes:

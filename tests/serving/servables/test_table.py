@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from xlapy.serving import STRING, ServingError, TableLoader
+from xlapy.serving.servables.interface import STRING
+from xlapy.serving.servables.table import TableLoader
+from xlapy.serving.status import ServingError
 
 
 def test_quoted_fields(tmp_path):

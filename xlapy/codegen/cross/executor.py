@@ -19,7 +19,7 @@ from xlapy.backend import (
     PipeOptions,
     StreamExecutor,
 )
-from xlapy.child import ChildError
+from xlapy.child.supervisor import ChildError
 from xlapy.codegen.cross import toolchain
 from xlapy.codegen.cross.ports import RunnerPort
 from xlapy.codegen.cross.runner import Runner

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from xlapy.child import describe_exit, run_tool
+from xlapy.child.supervisor import describe_exit, run_tool
 from xlapy.codegen.cross.isolated import COMPILE_SECONDS, CodegenError, Compiled
 from xlapy.errors import XlapyError
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from attrs import frozen
 
-from xlapy.child import Child, ChildError, IdleWorkers
+from xlapy.child.supervisor import Child, ChildError, IdleWorkers
 from xlapy.errors import XlapyError
 
 #: A compiler that says nothing for this long is taken to have hung.

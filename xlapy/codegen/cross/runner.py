@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from xlapy.child import Child, ChildError
+from xlapy.child.supervisor import Child, ChildError
 from xlapy.codegen.cross.external import fill_in
 from xlapy.codegen.cross.target import CrossTarget
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from xlapy.backend import BackendUnavailableError, PipeOptions
-from xlapy.child import describe_exit, run_tool
+from xlapy.child.supervisor import describe_exit, run_tool
 from xlapy.codegen.cross import elf
 from xlapy.codegen.cross.external import split_command
 from xlapy.codegen.cross.isolated import COMPILE_SECONDS, CodegenError

@@ -13,10 +13,10 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Input, Model, Signature
-from xlapy.importers.stablehlo import model_from_source
+from xlapy.importers.stablehlo.entry import model_from_source
 from xlapy.ir import Array, Builder, Module, TensorType, Type, element_type
 from xlapy.passes import eliminate_dead_code, flatten_tuples, inline_calls
-from xlapy.text import parse_source
+from xlapy.text.parser import parse_source
 from xlapy.text.syntax import DeclaredType, OpenTensorType
 
 #: An integer input with more elements is data, and never a shape.

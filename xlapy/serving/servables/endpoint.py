@@ -14,7 +14,7 @@ from attrs import define, evolve
 
 from xlapy import runtime
 from xlapy.errors import LimitError, UnsupportedError, XlapyError
-from xlapy.importers import Model
+from xlapy.importers.model import Model
 from xlapy.ir import Array, TensorType
 from xlapy.runtime import CompiledModel
 from xlapy.runtime.buckets import Trim

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xlapy.errors import UnsupportedError
-from xlapy.importers import Signature
+from xlapy.importers.model import Signature
 from xlapy.ir import TensorType
 from xlapy.serving.servables.interface import SignatureDef, TensorSpec
 from xlapy.text.syntax import DeclaredType, OpenTensorType
