@@ -9,6 +9,7 @@ import enum
 import importlib
 import inspect
 import re
+from collections import Counter
 from pathlib import Path
 
 import attrs
@@ -92,6 +93,25 @@ def test_the_public_signatures_match_the_snapshot():
     recorded = SNAPSHOT.read_text().splitlines()
     changes = "\n".join(difflib.unified_diff(recorded, describe_api(), lineterm="", n=0))
     assert not changes, f"if this is meant, run `python tests/test_public_api.py`:\n{changes}"
+
+
+def tier(page, heading):
+    """The (module, name) pairs in the table under a heading."""
+    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| `([\w.]+)` \|.*\|(.*)\|$", section, re.MULTILINE)
+    return [(module, name) for module, names in rows for name in re.findall(r"`(\w+)`", names)]
+
+
+def test_each_public_name_is_in_exactly_one_tier():
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    listed = Counter(tier(page, "The contract") + tier(page, "The toolkit"))
+    public = Counter(
+        (module, name)
+        for module in PUBLIC_MODULES
+        for name in importlib.import_module(module).__all__
+    )
+    assert not public - listed, "give these a tier in docs/api.md"
+    assert not listed - public, "docs/api.md lists these twice, or they are not public"
 
 
 def private_imports(source, package):
