@@ -255,6 +255,5 @@ def atanh(x: Term, y: Term) -> Pair:
     real = where(far, where(_is_infinite(x, y), 0, u / hypot(x, y) / hypot(x, y)), real)
     imag = (2 * abs(y)).apply(ops.Atan2(), (1 - u) * (1 + u) - y * y) * 0.5
     huge = (_larger(x, y) > 2.0**60) | (_is_infinite(x, y) & y.equals(y))
-    return where(x.equals(0), x, with_sign_of(x, real)), with_sign_of(
-        y, where(huge, math.pi / 2, imag)
-    )
+    real = where(x.equals(0), x, with_sign_of(x, real))
+    return real, with_sign_of(y, where(huge, math.pi / 2, imag))
