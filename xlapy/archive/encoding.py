@@ -150,7 +150,8 @@ class Decoder:
                 return self._function(*body)
             case "again":
                 return self._functions[body]
-        if issubclass(kind := self._class(tag), enum.Enum):
+        kind = self._class(tag)
+        if isinstance(kind, enum.EnumType):
             return kind(self.decode(body))
         if unknown := body.keys() - _fields(kind).keys():
             raise UnsupportedError(f"its {kind.__name__} has the unknown field {min(unknown)!r}")
@@ -159,9 +160,9 @@ class Decoder:
     def fields_of(self, tag: str) -> list[str] | None:
         """The stored names of a class's fields, in order, or None for an enum."""
         kind = self._class(tag)
-        return None if issubclass(kind, enum.Enum) else list(_fields(kind))
+        return None if isinstance(kind, enum.EnumType) else list(_fields(kind))
 
-    def _class(self, tag: str) -> type:
+    def _class(self, tag: str) -> Any:
         if tag not in self._classes:
             name, is_vendors, _ = tag.partition("@")
             moved = [kind for key, kind in self._classes.items() if key.startswith(f"{name}@")]

@@ -80,8 +80,8 @@ class _Entry:
         with self._store.read(self._name) as file:
             shared, archive = container.read(file)
         blobs = self._given | self._shared_blobs(shared)
-        program: CompiledProgram
-        program, made_by = unpack(archive, PROGRAM_CLASSES, blobs.__getitem__)
+        stored: tuple[CompiledProgram, object] = unpack(archive, PROGRAM_CLASSES, blobs.__getitem__)
+        program, made_by = stored
         fallback = self._fallback(program)
         if fallback and _identify(fallback) != made_by:
             raise ArchiveError("the fallback backend has changed")
