@@ -82,7 +82,8 @@ def test_jax_sizes():
         lambda x: x * jnp.minimum(x.shape[0], 2),
         lambda x: jax.lax.cond(jnp.equal(x.shape[0], 3), jnp.sin, jnp.cos, x),
     ):
-        assert VALUE in objection(model := exported(function, "b, 4"))
+        model = exported(function, "b, 4")
+        assert VALUE in objection(model)
         with pytest.raises(XlapyError, match=VALUE):
             xlapy.compile(model, buckets={"0:0": [4]}, padding=0)
     assert objection(exported(lambda x: x + jnp.arange(x.shape[0])[:, None], "b, 4"))
@@ -96,7 +97,12 @@ def test_keras_models_are_batched(tmp_path):
     x = layers.LSTM(4, return_sequences=True)(layers.Embedding(9, 4)(words))
     x = layers.LayerNormalization()(layers.MultiHeadAttention(2, 2)(x, x))
     text = keras.Model(words, layers.Dense(3, "softmax")(layers.GlobalAveragePooling1D()(x)))
-    stack = [layers.Conv2D(2, 3), layers.BatchNormalization(), layers.MaxPool2D(), layers.Dropout(0.5)]
+    stack = [
+        layers.Conv2D(2, 3),
+        layers.BatchNormalization(),
+        layers.MaxPool2D(),
+        layers.Dropout(0.5),
+    ]
     images = keras.Sequential([keras.Input((8, 8, 3)), *stack, layers.Flatten(), layers.Dense(2)])
     images.export(tmp_path, verbose=False)
     assert objection(xlapy.load(text)) is None

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from xlapy.errors import XlapyError
-from xlapy.importers import Model, Signature
+from xlapy.importers.model import Model, Signature
 from xlapy.importers.size_flow import follow_sizes, is_linear
 from xlapy.importers.size_record import SizeRecord, recording
 from xlapy.ir import Array, Function, Node, TensorType, Type, ops
