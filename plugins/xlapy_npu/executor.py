@@ -23,7 +23,8 @@ from xlapy.backend import (
 )
 from xlapy.ir import Array
 from xlapy_npu.allocator import ALIGNMENT, Allocator
-from xlapy_npu.machine import Config, Run, simulate
+from xlapy_npu.machine import Config, simulate
+from xlapy_npu.machine.simulator import Run
 
 _LINUX_MAP_NORESERVE = 0x4000
 

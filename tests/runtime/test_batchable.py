@@ -16,7 +16,6 @@ from xlapy.ir import F32, I32, TensorType, evaluate, ops
 from xlapy.passes.rows import NotProvenError
 from xlapy.runtime.open_sizes import prove_batchable
 
-
 SEEDS = 2000 if FULL else 60
 
 
@@ -112,7 +111,8 @@ SIZES_AS_VALUES = {
     "a mean": "m = ReduceMean(x, first) y = Sub(x, m)",
     "the last row": "m = Gather(x, last) y = Sub(x, m)",
     "a squeeze of every axis": "p = Squeeze(x) y = Neg(p)",
-    "an end that is clamped": "p = Slice(x, first, ns, second) m = ReduceSum(p, second) y = Add(x, m)",
+    "an end that is clamped": """p = Slice(x, first, ns, second)
+        m = ReduceSum(p, second) y = Add(x, m)""",
     "a branch": """c = Equal(n, three) y = If(c) <
         then_branch = t () => (float[n, 4] a) { a = Neg(x) },
         else_branch = e () => (float[n, 4] b) { b = Abs(x) }>""",

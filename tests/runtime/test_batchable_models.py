@@ -82,7 +82,8 @@ def test_jax_sizes():
         lambda x: x * jnp.minimum(x.shape[0], 2),
         lambda x: jax.lax.cond(jnp.equal(x.shape[0], 3), jnp.sin, jnp.cos, x),
     ):
-        assert VALUE in objection(model := exported(function, "b, 4"))
+        model = exported(function, "b, 4")
+        assert VALUE in objection(model)
         with pytest.raises(XlapyError, match=VALUE):
             xlapy.compile(model, buckets={"0:0": [4]}, padding=0)
     assert objection(exported(lambda x: x + jnp.arange(x.shape[0])[:, None], "b, 4"))

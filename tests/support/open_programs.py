@@ -6,8 +6,9 @@ are 2, 3 and 4, so that they coincide with the number of rows.
 
 import numpy as np
 
-from xlapy.importers import Input, Model, OpenTensorType, Signature
+from xlapy.importers.model import Input, Model, Signature
 from xlapy.ir import F32, I32, Builder, Module, TensorType, ops
+from xlapy.text.syntax import OpenTensorType
 
 WIDTH = 4
 

@@ -14,7 +14,7 @@ from xlapy.compiler.plan import HostStep
 from xlapy.compiler.settings import DEFAULT_BACKEND
 from xlapy.compiler.stages import Stages
 from xlapy.errors import UnsupportedError
-from xlapy.importers import Model
+from xlapy.importers.model import Model
 from xlapy.ir import Function, Module, Type, ops
 from xlapy.passes import PassOptions
 from xlapy.passes.hidden import Hidden, drop_checks, is_for_checks

@@ -13,11 +13,12 @@ from attrs import evolve, field, frozen
 
 from xlapy.backend.errors import suggest
 from xlapy.errors import LimitError, XlapyError
-from xlapy.importers import Model, OpenTensorType, Signature
+from xlapy.importers.model import Model, Signature
 from xlapy.ir import Array, TensorType, Type
 from xlapy.passes.rows import NotProvenError
 from xlapy.runtime.arguments import InputError, as_array
 from xlapy.runtime.open_sizes import OpenSize, Place
+from xlapy.text.syntax import OpenTensorType
 
 Trim: TypeAlias = Callable[[Sequence[Any]], tuple[Any, ...]]
 

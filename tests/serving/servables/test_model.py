@@ -11,7 +11,9 @@ from tests.support.onnx_models import parse_model
 from tests.support.serving import adder, batching, eventually, monitoring, publish, serve
 from xlapy.runtime import Device
 from xlapy.runtime.model_file import ModelFile
-from xlapy.serving import BatchQueue, LoadContext, ModelLoader, Scheduler
+from xlapy.serving import BatchQueue, Scheduler
+from xlapy.serving.servables.interface import LoadContext
+from xlapy.serving.servables.model import ModelLoader
 
 #: A batch runs only when it is full.
 FOUR_ROWS = "max_batch_size { value: 4 } batch_timeout_micros { value: 1000000000 }"
@@ -114,9 +116,8 @@ def test_a_model_whose_rows_interact_is_not_batched(tmp_path, body, caplog):
 
 TIME_FIRST_RNN = """g (float[time, 1, 1] x) => (float[time, 1, 1, 1] y)
     <float[1, 1, 1] w = {1}> { [recur] y = RNN<hidden_size = 1>(x, w, w) }"""
-OVER_LENGTH = (
-    "g (float[n] x) => (float[n] y) { n = Size(x) f = Cast<to = 1>(n) [over] y = Div(x, f) }"
-)
+OVER_LENGTH = """g (float[n] x) => (float[n] y)
+    { n = Size(x) f = Cast<to = 1>(n) [over] y = Div(x, f) }"""
 AT_ONCE = "max_batch_size { value: 4 } allowed_batch_sizes: 4"
 
 

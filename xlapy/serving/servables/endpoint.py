@@ -15,7 +15,7 @@ from attrs import define, evolve
 
 from xlapy import runtime
 from xlapy.errors import CheckError, LimitError, UnsupportedError, XlapyError
-from xlapy.importers import Model
+from xlapy.importers.model import Model
 from xlapy.ir import Array, TensorType
 from xlapy.passes.rows import NotProvenError
 from xlapy.runtime import CompiledModel
