@@ -200,7 +200,7 @@ def _parameterized(step: Step, seed: Any, shape: Any, *parameters: Any) -> Any:
 
 
 #: By op: takes the step, a fresh seed and the inputs. Any generator will do for these.
-STATEFUL: dict[str, _Draw] = {
+STATEFUL: dict[str, Any] = {
     "Multinomial": _seeded("StatelessMultinomial", "logits", "num_samples"),
     "ParameterizedTruncatedNormal": _parameterized,
     "RandomShuffle": _shuffled,
