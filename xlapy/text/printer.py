@@ -216,7 +216,7 @@ class _Printer:
 
     def _hidden(self, node: Node, operands: Sequence[str]) -> str:
         """A composite whose body is the nearest that plain StableHLO comes, for other readers."""
-        name, fields = full_name(node.op), _fields(node.op)
+        name, fields = full_name(node.op), plain_fields(node.op)
         if isinstance(node.op, ops.Check):
             symbol = self._symbol(Builder.trace(node.operand_types, lambda *_: ()), name)
         else:
