@@ -7,26 +7,14 @@ from attrs import frozen
 import xlapy
 from tests.support import open_programs
 from tests.support.onnx_models import parse_model
-from tests.support.open_programs import WIDTH, open_model, random_model
+from tests.support.open_programs import WIDTH, objection, open_model, random_model
 from tests.support.texts import FULL
 from xlapy import XlapyError
 from xlapy.errors import CheckError
 from xlapy.importers.onnx import from_onnx
 from xlapy.ir import F32, I32, TensorType, evaluate, ops
-from xlapy.passes.rows import NotProvenError
-from xlapy.runtime.open_sizes import prove_batchable
 
 SEEDS = 2000 if FULL else 60
-
-
-def objection(model, largest=32):
-    """Why it is not batched, or None."""
-    shapes = [(each.type.element, each.type.shape) for each in model.signature.inputs]
-    types = [TensorType([size or 5 for size in shape], element) for element, shape in shapes]
-    try:
-        return prove_batchable(model, types, largest)
-    except NotProvenError as error:
-        return str(error)
 
 
 def answer(model, x):
