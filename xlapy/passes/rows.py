@@ -109,7 +109,7 @@ class _Prover:
             states.update(zip(node.results, self._step(node, other, operands), strict=True))
         is_alike = tuple(map(twins.get, function.results)) == twin.results
         if not is_alike or len(function.nodes) != len(twin.nodes):
-            raise NotProvenError((*function.nodes, *twin.nodes, "the result")[0], _DIFFERS)
+            raise NotProvenError(function.nodes[-1] if function.nodes else "it", _DIFFERS)
         for result in function.results:
             _refuse_numbers(result.node, [states[result]])
             _refuse_sizes(result.node, [known.get(result)])

@@ -116,9 +116,7 @@ def _is_size_arithmetic(step: Step, inputs: Sequence[Any], held: set[int]) -> bo
         return step.attributes["DstT"].type in (tf.int32, tf.int64)
     data = {int(step.op == "Split")} if step.op in (*_MOVES, *_PICKS) else set(range(len(inputs)))
     others = [each for at, each in enumerate(inputs) if at not in held]
-    is_known = all(
-        tf.is_tensor(x) and x.shape.rank is not None and x.shape.rank < 2 for x in others
-    )
+    is_known = all(tf.is_tensor(x) and x.shape.rank in (0, 1) for x in others)
     return step.op in (*_ARITHMETIC, *_MOVES, *_PICKS, *_JOINS) and held <= data and is_known
 
 
