@@ -56,6 +56,8 @@ class SizeRecord:
     value_uses: list[str] = field(factory=list)
     #: From the same: the nodes at which one is the end of a slice.
     slice_ends: list[str] = field(factory=list)
+    #: From the same: the means along an axis that may have it.
+    means: list[str] = field(factory=list)
 
 
 _record: ContextVar[SizeRecord | None] = ContextVar("size_record", default=None)

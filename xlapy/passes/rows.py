@@ -54,6 +54,7 @@ class _Rows:
 _State: TypeAlias = Sequence[_Rows | None]
 #: A small tensor's value in each of the two graphs.
 _Pair: TypeAlias = tuple[Array, Array]
+_Numbers: TypeAlias = Sequence[_Pair | None]
 
 
 def for_proof(function: Function) -> Function:
@@ -92,33 +93,46 @@ class _Prover:
             raise NotProvenError(value.node, _MIXES)
         return axes[0]
 
-    def visit(self, function: Function, twin: Function, given: _State) -> _State:
+    def visit(
+        self,
+        function: Function,
+        twin: Function,
+        given: _State,
+        numbers: _Numbers = (),
+        is_loop_body: bool = False,
+    ) -> _State:
         states = dict(zip(function.parameters, given))
         twins = dict(zip(function.parameters, twin.parameters))
-        known: dict[Value, _Pair] = {}
+        known = {value: pair for value, pair in zip(function.parameters, numbers) if pair}
         for node, other in zip(function.nodes, twin.nodes):
             is_alike = type(node.op) is type(other.op) and len(node.results) == len(other.results)
             if not is_alike or tuple(map(twins.get, node.operands)) != other.operands:
                 raise NotProvenError(node, _DIFFERS)
             twins.update(zip(node.results, other.results))
-            if numbers := _folded(node, other, known):
-                known[node.result], states[node.result] = numbers, None
+            if pair := _folded(node, other, known):
+                known[node.result], states[node.result] = pair, None
                 continue
-            _refuse_sizes(node, map(known.get, node.operands))
+            pairs = [known.get(value) for value in node.operands]
             operands = [states[value] for value in node.operands]
-            states.update(zip(node.results, self._step(node, other, operands), strict=True))
+            states.update(zip(node.results, self._step(node, other, operands, pairs), strict=True))
+            if isinstance(node.op, ops.While):
+                kept = zip(node.results, pairs, _stays(node.op.body))
+                known.update((value, pair) for value, pair, stays in kept if pair and stays)
         is_alike = tuple(map(twins.get, function.results)) == twin.results
         if not is_alike or len(function.nodes) != len(twin.nodes):
             raise NotProvenError(function.nodes[-1] if function.nodes else "it", _DIFFERS)
         for result in function.results:
             _refuse_numbers(result.node, [states[result]])
-            _refuse_sizes(result.node, [known.get(result)])
+        for at, result in enumerate(function.results):
+            if not (is_loop_body and _stays(function)[at]):
+                _refuse_sizes(result.node, [known.get(result)])
         return [states[result] for result in function.results]
 
-    def _step(self, node: Node, twin: Node, operands: _State) -> _State:
+    def _step(self, node: Node, twin: Node, operands: _State, numbers: _Numbers) -> _State:
         op = node.op
         if isinstance(op, ops.While):
-            return self._loop(node, twin, operands)
+            return self._loop(node, twin, operands, numbers)
+        _refuse_sizes(node, numbers)
         if isinstance(op, ops.Case):
             if len(op.regions) != len(twin.op.regions):
                 raise NotProvenError(node, _DIFFERS)
@@ -156,15 +170,18 @@ class _Prover:
             run = _common_run(node, operands)
         return [_Rows(axis, run, _moved_numbers(node, operands, axis))] * len(axes)
 
-    def _loop(self, node: Node, twin: Node, state: _State) -> _State:
+    def _loop(self, node: Node, twin: Node, state: _State, numbers: _Numbers) -> _State:
         """The condition is a scalar, so it cannot depend on the rows."""
         _refuse_numbers(node, state)
         (condition, body), (other_condition, other_body) = node.op.regions, twin.op.regions
+        stays = _stays(body)
+        _refuse_sizes(node, [pair for pair, kept in zip(numbers, stays) if not kept])
+        numbers = [pair if kept else None for pair, kept in zip(numbers, stays)]
         while True:
-            after = self.visit(body, other_body, state)
+            after = self.visit(body, other_body, state, numbers, is_loop_body=True)
             joined = [_common(node, pair) for pair in zip(state, after)]
             if joined == list(state):
-                self.visit(condition, other_condition, state)
+                self.visit(condition, other_condition, state, numbers)
                 return state
             state = joined
 
@@ -236,6 +253,11 @@ def is_shape_arithmetic(node: Node) -> bool:
     if op.has_effects or op.takes_any_type or isinstance(op, ops.Resharding) or len(types) != 1:
         return False
     return node.type.size <= MAX_SHAPE_ELEMENTS
+
+
+def _stays(body: Function) -> list[bool]:
+    """For each part of a loop's state, whether the body passes it through."""
+    return [old is new for old, new in zip(body.parameters, body.results)]
 
 
 def _folded(node: Node, twin: Node, known: Mapping[Value, _Pair]) -> _Pair | None:

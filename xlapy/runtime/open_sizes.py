@@ -72,6 +72,8 @@ class OpenSize:
         sizes = sorted(self._built)
         is_regular = not self._follow(sizes) and self._has_linear_shapes(middle)
         self._refuse_changing_numbers(sizes)
+        for place in self._built[largest][1].means:
+            raise NotProvenError(place, BECOMES_A_VALUE)
         results = {size: self._graph(size).result_types for size in sizes}
         places = _following(results)
         # No length falls as the size grows, so one that is the same at both ends is fixed.

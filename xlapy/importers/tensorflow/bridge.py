@@ -88,6 +88,7 @@ class Computation:
         opened = [tf.TensorSpec(shape, spec.dtype) for shape, spec in zip(shapes, specs)]
         tf.function(study, autograph=False).get_concrete_function(*opened)
         record.slice_ends += (f"the node at {self.origin} ({x})" for x in uses.slice_ends)
+        record.means += (f"the node at {self.origin} ({x})" for x in uses.means)
 
     def assigned_variables(self) -> set[Any]:
         """References to their handles."""

@@ -48,6 +48,8 @@ class SizeUses:
     limited: dict[Any, str] = field(factory=dict)
     #: The nodes at which the size is the end of a slice.
     slice_ends: list[str] = field(factory=list)
+    #: The means along an axis that may have the size.
+    means: list[str] = field(factory=list)
     #: All that functions have returned so far.
     returned: list[Any] = field(factory=list)
 
@@ -74,8 +76,10 @@ class SizeUses:
                 self._hold(result, _mask_of(step, inputs, masks, index, result))
         elif step.op == "StridedSlice" and held == {2}:
             self.slice_ends.append(step.name)
-        elif held - set(_SHAPE_INPUTS.get(step.op, ())) or _counts_open_axes(step, inputs):
+        elif held - set(_SHAPE_INPUTS.get(step.op, ())) or _drops_open_axes(step, inputs):
             causes.append(step.name)
+        elif step.op == "Mean" and _has_open_axes(*inputs):
+            self.means.append(step.name)
         elif step.op == "StridedSlice" and _cuts_open_rows(step, inputs[0]):
             limits.append(step.name)
         for table, names in ((self.dependents, causes), (self.limited, limits)):
@@ -153,15 +157,15 @@ def _is_set(step: Step, *names: str) -> bool:
     return any(step.attributes[name].i for name in names)
 
 
-def _counts_open_axes(step: Step, inputs: Sequence[Any]) -> bool:
-    """A mean divides by their size, and a squeeze with no axes tests it for 1."""
-    if step.op not in ("Mean", "Squeeze") or not tf.is_tensor(inputs[0]):
+def _drops_open_axes(step: Step, inputs: Sequence[Any]) -> bool:
+    """A squeeze with no axes drops the open one too, when its size is 1."""
+    if step.op != "Squeeze" or step.attributes["squeeze_dims"].list.i:
         return False
-    if (shape := inputs[0].shape).is_fully_defined():
-        return False
-    if step.op == "Squeeze":
-        return not step.attributes["squeeze_dims"].list.i
-    axes = tf.get_static_value(inputs[1])
+    return tf.is_tensor(inputs[0]) and not inputs[0].shape.is_fully_defined()
+
+
+def _has_open_axes(tensor: Any, axes: Any) -> bool:
+    shape, axes = tensor.shape, tf.get_static_value(axes)
     return axes is None or shape.rank is None or any(shape[x] is None for x in np.ravel(axes))
 
 
