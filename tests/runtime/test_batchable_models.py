@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import xlapy
-from tests.runtime.test_batchable import objection
 from tests.support.minilm import minilm_path, padded_sentences
+from tests.support.open_programs import objection
 from xlapy import XlapyError
 from xlapy.importers.onnx import from_onnx
 

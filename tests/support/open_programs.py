@@ -8,6 +8,8 @@ import numpy as np
 
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.ir import F32, I32, Builder, Module, TensorType, ops
+from xlapy.passes.rows import NotProvenError
+from xlapy.runtime.open_sizes import prove_batchable
 from xlapy.text.syntax import OpenTensorType
 
 WIDTH = 4
@@ -206,3 +208,13 @@ def open_model(body):
 def random_model(seed):
     chain, is_apart = _chain(np.random.default_rng(seed), 2)
     return open_model(chain), is_apart
+
+
+def objection(model, largest=32):
+    """Why it is not batched, or None."""
+    shapes = [(each.type.element, each.type.shape) for each in model.signature.inputs]
+    types = [TensorType([size or 5 for size in shape], element) for element, shape in shapes]
+    try:
+        return prove_batchable(model, types, largest)
+    except NotProvenError as error:
+        return str(error)
