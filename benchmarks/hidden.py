@@ -37,19 +37,18 @@ def minilm(tokens: int) -> _Pair:
     return partial(checked, *inputs), partial(plain, *inputs)
 
 
-def rnn_scan() -> _Pair:
-    workload, backend = workloads()["rnn_scan"], get_backend(_BACKEND)
-    inputs = workload.inputs()
+def rnn_scan(is_stoppable: bool) -> _Pair:
+    """Both share one device and so one pool: where the buffers lie can alone be worth 5%."""
+    workload, cpu = workloads()["rnn_scan"], get_backend(_BACKEND)
+    compiler = cpu.create_compiler()
+    backend, inputs = evolve(cpu, make_compiler=lambda: compiler), workload.inputs()
     model = xlapy.parse(workload.lower().as_text())
 
-    def deaf_compiler() -> xlapy.Compiler:
-        compiler = backend.create_compiler()
-        compiler.reads_stop_flag = False
-        return compiler
+    def call(reads_stop_flag: bool) -> Callable[[], Any]:
+        compiler.reads_stop_flag = reads_stop_flag
+        return partial(xlapy.compile(model, backend), *inputs)
 
-    deaf = evolve(backend, make_compiler=deaf_compiler)
-    stoppable, plain = xlapy.compile(model, backend), xlapy.compile(model, deaf)
-    return partial(stoppable, *inputs), partial(plain, *inputs)
+    return call(is_stoppable), call(False)
 
 
 def report(name: str, pair: _Pair, rounds: int) -> None:
@@ -68,7 +67,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=300)
     rounds = parser.parse_args().rounds
-    report("stoppable loops, rnn_scan", rnn_scan(), rounds)
+    report("the noise: rnn_scan against a second compile of itself", rnn_scan(False), rounds)
+    report("stoppable loops, rnn_scan", rnn_scan(True), rounds)
     for tokens in (16, 128):
         report(f"checks, MiniLM on {tokens} tokens", minilm(tokens), rounds)
 

@@ -8,8 +8,11 @@ import select
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
+from typing import TypeVar
+
+R = TypeVar("R")
 
 
 class _Watcher:
@@ -20,27 +23,29 @@ class _Watcher:
         self._reader.setblocking(False)
         self._writer.setblocking(False)
         self._lock = threading.Lock()
-        #: What to call, and the descriptor that was getting the numbers before.
-        self._armed: tuple[Callable[[], None], int] | None = None
+        self._stop: Callable[[], None] | None = None
+        #: The descriptor that was getting the numbers before, such as an event loop's.
+        self._previous = -1
         threading.Thread(target=self._watch, name="xlapy-ctrl-c", daemon=True).start()
 
-    @contextlib.contextmanager
-    def armed(self, stop: Callable[[], None]) -> Iterator[None]:
-        if self._armed:  # A signal's handler is calling a model.
-            yield
-            return
-        previous = -1
+    def call(self, stop: Callable[[], None], work: Callable[[], R]) -> R:
+        if self._stop:  # A signal's handler is calling a model.
+            return work()
+        is_quiet = False
         try:
             with self._lock:
-                previous = signal.set_wakeup_fd(self._writer.fileno())
-                self._armed = stop, previous
-            yield
+                self._previous = signal.set_wakeup_fd(self._writer.fileno())
+                self._stop = stop
+            result = work()
+            is_quiet = self._previous < 0
+            return result
         finally:
             try:
-                signal.set_wakeup_fd(previous)
-                self._deliver()
+                signal.set_wakeup_fd(self._previous)
+                if not is_quiet:  # A number that is left would be lost, or stop the next call.
+                    self._deliver()
             finally:
-                self._armed = None
+                self._stop, self._previous = None, -1
 
     def _watch(self) -> None:
         poll = select.poll()
@@ -50,21 +55,18 @@ class _Watcher:
 
     def _deliver(self) -> None:
         with self._lock, contextlib.suppress(OSError):
-            numbers = self._reader.recv(256)
-            if armed := self._armed:
-                stop, previous = armed
-                if signal.SIGINT in numbers:
-                    stop()
-                if previous >= 0:  # An event loop waits there for its signals.
-                    os.write(previous, numbers)
+            numbers, stop, previous = self._reader.recv(256), self._stop, self._previous
+            if stop and signal.SIGINT in numbers:
+                stop()
+            if previous >= 0:
+                os.write(previous, numbers)
 
 
 _watcher = cache(_Watcher)
 os.register_at_fork(after_in_child=_watcher.cache_clear)
 
 
-def on_ctrl_c(stop: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """On the main thread, have another thread call `stop` if SIGINT comes during the block."""
-    if threading.current_thread() is threading.main_thread():
-        return _watcher().armed(stop)
-    return contextlib.nullcontext()
+def call_heeding_ctrl_c(stop: Callable[[], None], work: Callable[[], R]) -> R:
+    """On the main thread, have another thread call `stop` if SIGINT comes during `work`."""
+    is_main = threading.get_ident() == threading.main_thread().ident
+    return _watcher().call(stop, work) if is_main else work()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from signal import SIGINT, default_int_handler, getsignal
 from typing import Any
 
@@ -15,10 +16,11 @@ from xlapy.backend.partition import STOP_FLAG_TYPE
 from xlapy.compiler.program import Launch
 from xlapy.ir import Node, TensorType
 from xlapy.runtime.device import Device, DeviceArray
-from xlapy.runtime.interrupts import on_ctrl_c
+from xlapy.runtime.interrupts import call_heeding_ctrl_c
 from xlapy.stopping import current_flag, raise_if_stopped
 
 _NOTHING = nullcontext()
+_FLAG_DTYPE = STOP_FLAG_TYPE.dtype
 
 
 class Launcher:
@@ -136,11 +138,9 @@ class StoppableLauncher(Launcher):
         heeds_ctrl_c = not self._aliases or getsignal(SIGINT) is default_int_handler
         while True:
             flag, outer = _DeviceFlag(self.device), current_flag.get()
-            with (
-                outer.listening(flag.set) if outer else _NOTHING,
-                on_ctrl_c(flag.set) if heeds_ctrl_c else _NOTHING,
-            ):
-                outputs = super().run([*inputs, flag.array], events)
+            work = partial(Launcher.run, self, [*inputs, flag.array], events)
+            with outer.listening(flag.set) if outer else _NOTHING:
+                outputs = call_heeding_ctrl_c(flag.set, work) if heeds_ctrl_c else work()
             if not flag.is_set:
                 return outputs
             del outputs
@@ -151,9 +151,14 @@ class StoppableLauncher(Launcher):
 
 class _DeviceFlag:
     def __init__(self, device: Device) -> None:
-        self.array, self.is_set = device.share(np.zeros((), STOP_FLAG_TYPE.dtype)), False
+        zero = np.zeros((), _FLAG_DTYPE)
+        buffer = device.host_memory and device.host_memory.borrow(zero)
+        self.array = (
+            DeviceArray(STOP_FLAG_TYPE, device, buffer, None) if buffer else device.put(zero)
+        )
+        self.is_set = False
 
     def set(self) -> None:
         self.is_set, device = True, self.array.device
-        one = np.ones((), STOP_FLAG_TYPE.dtype)
+        one = np.ones((), _FLAG_DTYPE)
         device.transfer_manager.to_device(device.executor, one, self.array.buffer)
