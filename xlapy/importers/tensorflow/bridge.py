@@ -14,18 +14,18 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.importers.size_record import SizeRecord, current_record
-from xlapy.importers.tensorflow.open_sizes import SizeReplay, SizeUses
-from xlapy.importers.stablehlo import model_from_source
+from xlapy.importers.stablehlo.entry import model_from_source
 from xlapy.importers.tensorflow.control_flow import Unusable, usable
 from xlapy.importers.tensorflow.graphs import Body
 from xlapy.importers.tensorflow.markers import Markers
+from xlapy.importers.tensorflow.open_sizes import SizeReplay, SizeUses
 from xlapy.importers.tensorflow.parsers import Examples
 from xlapy.importers.tensorflow.replay import Graph, Replay
 from xlapy.importers.tensorflow.strings import Strings
 from xlapy.importers.tensorflow.variables import is_write, written_variables
 from xlapy.ir import Array, Builder, Module, TensorType, Type, element_type
 from xlapy.passes import eliminate_dead_code, flatten_tuples, inline_calls
-from xlapy.text import parse_source
+from xlapy.text.parser import parse_source
 from xlapy.text.syntax import DeclaredType, OpenTensorType
 
 #: An integer input with more elements is data, and never a shape.
@@ -89,11 +89,11 @@ class Computation:
         tf.function(study, autograph=False).get_concrete_function(*opened)
         record.slice_ends += (f"the node at {self.origin} ({x})" for x in uses.slice_ends)
 
-    def assigned_variables(self) -> list[Any]:
-        """Their handles."""
+    def assigned_variables(self) -> set[Any]:
+        """References to their handles."""
         if not any(is_write(step.op) for step in self.graph.library.needed(self.body)):
-            return []
-        return list(written_variables(self.trace()))
+            return set()
+        return written_variables(self.trace())
 
 
 def model_of(computation: Computation, name: str) -> Model:
@@ -233,7 +233,7 @@ class _Source:
         read = {id(node.op) for node in function.nodes}
         for index in (each["alias"]["parameter_number"] for each in aliases):
             if id(arguments[index].op) in read:
-                name = held.variable_name(captured[index - len(types)])
+                name = held.variable_name(captured[index - len(types)].ref())
                 problem = f"it assigns to a variable that it reads, {name!r}"
                 raise UnsupportedError(f"{origin}: {problem}, and variables become constants")
         return Module(function, self.name)
