@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import pytest
 
@@ -67,7 +68,10 @@ def test_a_hang_ends_the_worker_and_what_it_started(worker):
     assert ends(worker.pid) and ends(tool)
 
 
-def test_ctrl_c_ends_the_worker(worker):
+def test_ctrl_c_ends_the_worker(worker, request):
+    # A process that a shell starts in the background ignores the signal.
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         worker.ask(b"hang", timeout=60)

@@ -14,6 +14,7 @@ from xlapy.backend.memory import DeviceBuffer, MemoryLedger, MemoryStatistics
 from xlapy.backend.stream import Stream, WorkerStream
 from xlapy.ir import Array
 from xlapy.lazy import lazy
+from xlapy.threads import fork_safe
 
 
 @frozen
@@ -120,4 +121,4 @@ class StreamExecutor(ABC):
 
     @lazy
     def _streams_lock(self) -> threading.Lock:
-        return threading.Lock()
+        return fork_safe(threading.Lock())

@@ -8,6 +8,7 @@ from typing import Any
 from attrs import frozen
 
 from xlapy.backend.errors import OutOfMemoryError
+from xlapy.threads import fork_safe
 
 
 @frozen(eq=False)
@@ -32,7 +33,7 @@ class MemoryLedger:
         self._capacity = capacity
         self._device = device
         # Reentrant, because the garbage collector may free a buffer at any point.
-        self._lock = threading.RLock()
+        self._lock = fork_safe(threading.RLock())
         self._bytes = self._peak = self._count = 0
 
     def add(self, size: int) -> None:

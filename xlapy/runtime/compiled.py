@@ -41,6 +41,7 @@ from xlapy.runtime.model_file import (
     specialization_key,
 )
 from xlapy.runtime.runner import Environment, Runner
+from xlapy.threads import fork_safe
 
 _Entry = Callable[[Sequence[Any]], tuple[Any, ...]]
 
@@ -50,7 +51,7 @@ class _Specialization:
 
     def __init__(self, compile: Callable[[], CompiledProgram]) -> None:
         self.compile = compile
-        self._lock = threading.RLock()
+        self._lock = fork_safe(threading.RLock())
         self._program: CompiledProgram | None = None
         self._runner: Runner | None = None
         self.last_used = 0
@@ -92,7 +93,7 @@ class CompiledModel:
             model.check(self._target)
         self._device = device
         self._environment: Environment | None = None
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         self._cache: dict[Key, _Specialization] = {}
         #: What the cache has let go, with no code. `save` compiles these again.
         self._dropped: dict[Key, Callable[[], CompiledProgram]] = {}

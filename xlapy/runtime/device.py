@@ -29,6 +29,7 @@ from xlapy.errors import XlapyError
 from xlapy.ir import Array, TensorType, ops
 from xlapy.ir.mapping import evict
 from xlapy.runtime.pool import BufferPool
+from xlapy.threads import fork_safe
 
 _DLPACK_CPU = (1, 0)
 
@@ -57,7 +58,7 @@ class Device:
         self.host_memory = executor if dense and isinstance(executor, HostMemoryExecutor) else None
         self._constants: weakref.WeakValueDictionary[ops.Constant, DeviceArray]
         self._constants = weakref.WeakValueDictionary()
-        self._constants_lock = threading.Lock()
+        self._constants_lock = fork_safe(threading.Lock())
         weakref.finalize(self, _free_idle, self.pool, self.idle_streams).atexit = False
 
     def put(self, array: Array) -> DeviceArray:
@@ -120,7 +121,7 @@ def _free_idle(pool: BufferPool, streams: list[Stream]) -> None:
 
 
 _shared_devices: list[weakref.ref[Device]] = []
-_shared_devices_lock = threading.Lock()
+_shared_devices_lock = fork_safe(threading.Lock())
 
 
 def shared_device(backend: Backend, ordinal: int = 0) -> Device:

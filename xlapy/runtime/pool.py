@@ -6,6 +6,7 @@ import gc
 import threading
 
 from xlapy.backend import DeviceBuffer, HostMemoryExecutor, OutOfMemoryError, StreamExecutor
+from xlapy.threads import fork_safe
 
 #: The idle bytes that a pool may keep, unless one launch needs more.
 DEFAULT_IDLE_LIMIT = 256 << 20
@@ -21,7 +22,7 @@ class BufferPool:
         self._idle_bytes = 0
         # Buffers come back from finalisers, which may interrupt any code on any thread. So the
         # lock is reentrant, and a vendor's allocator is entered only from `take`.
-        self._lock = threading.RLock()
+        self._lock = fork_safe(threading.RLock())
         self._frees_at_any_time = type(executor).deallocate is HostMemoryExecutor.deallocate
 
     @property

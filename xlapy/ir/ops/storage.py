@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 from attrs import field, frozen
 
@@ -46,8 +48,12 @@ class Constant(Op):
     def evaluate(self) -> Array:
         return self.value
 
-    def __hash__(self) -> int:
+    @cached_property
+    def _hash(self) -> int:
         return hash((self.value.shape, sample(self.value)))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Constant):
