@@ -14,16 +14,42 @@ def test_quoted_fields(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("text", "entries"),
+    [
+        ("apple;1,5\npear;2\n", {"apple": "1,5", "pear": "2"}),
+        ("sep=;\r\napple;1,5\r\n", {"apple": "1,5"}),
+        ("sep=,\napple;1,5\n", {"apple;1": "5"}),
+        ('"sep=|"\na|b,c\n', {"a": "b,c"}),
+        ('apple;"1,5"\n', {"apple": "1,5"}),
+        ('"a;b","c;""d"\n', {"a;b": 'c;"d'}),
+        ("a;b,c\nd,e\n", {"a;b": "c", "d": "e"}),
+        ("a\tb\n\t\n", {"a": "b"}),
+        (";;\na;b;;\nc;;;\n", {"a": "b", "c": ""}),
+        ("sep=x,y\n", {"sep=x": "y"}),
+    ],
+)
+def test_a_spreadsheets_table(tmp_path, text, entries):
+    (tmp_path / "t.csv").write_bytes(text.encode())
+    found = TableLoader(tmp_path).load().entries
+    assert {key.decode(): value.decode() for key, value in found.items()} == entries
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("", "is empty"),
-        ("a,b\nc\n", "t.csv:2: a row needs a key and a value"),
-        ("a,b\na,c\n", "t.csv:2: the key 'a' appears twice"),
-        ("a,b\né,c\n", "t.csv:2: this is not UTF-8"),
-        ('a,"b', "t.csv:1: unexpected end"),
+        ("sep=,\n", "is empty"),
+        ("a,b\nsecret\n", "t.csv:2: a row needs a key and a value"),
+        ("sep=;\na;b\nsecret,c\n", "t.csv:3: a row needs a key and a value, with a semicolon"),
+        ("a;1,5;secret\nb;2;x\n", "t.csv:1: a row needs"),
+        ("a,b\nsecret,b\nsecret,c\n", "t.csv:3: the key appears twice, first on line 2"),
+        ("\nsecret;1,5\n", "t.csv:2: every row has a comma and a semicolon"),
+        ("a,b\ncafé,secret\n", "t.csv:2: this is not UTF-8"),
+        ('a,"secret', "t.csv:1: unexpected end"),
     ],
 )
-def test_a_bad_table_is_refused_with_its_line(tmp_path, text, cause):
+def test_a_bad_table_is_refused_with_its_line_and_none_of_its_cells(tmp_path, text, cause):
     (tmp_path / "t.csv").write_text(text, "cp1252")
-    with pytest.raises(ServingError, match=cause):
+    with pytest.raises(ServingError, match=cause) as caught:
         TableLoader(tmp_path).load()
+    assert "secret" not in str(caught.value)
