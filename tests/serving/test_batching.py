@@ -143,10 +143,24 @@ def test_a_cancelled_request_never_runs():
     assert runner.batches == [[2]]
 
 
+SPLITTING = {
+    "max_batch_size": 128,
+    "enable_large_batch_splitting": True,
+    "max_execution_batch_size": 32,
+}
+
+
+@pytest.mark.parametrize("sizes", [[8, 32, 128], [8, 64, 128], [8, 32]])
+def test_allowed_sizes_past_the_execution_size_are_accepted_and_never_run(sizes):
+    parameters = BatchingParameters(**SPLITTING, allowed_batch_sizes=sizes)
+    assert (parameters.allowed_batch_sizes, parameters.largest_request) == ((8, 32), 128)
+
+
 @pytest.mark.parametrize(
     "parameters",
     [
         {"max_batch_size": 0},
+        {**SPLITTING, "allowed_batch_sizes": [8, 64]},
         {"batch_timeout_micros": -1},
         {"max_batch_size": 4, "allowed_batch_sizes": [2, 1, 4]},
         {"max_batch_size": 4, "allowed_batch_sizes": [0, 4]},

@@ -33,9 +33,14 @@ class BatchingParameters:
         if not 1 <= self.largest_batch <= self.max_batch_size:
             raise invalid("max_execution_batch_size must be from 1 to max_batch_size")
         sizes = self.allowed_batch_sizes or (self.largest_batch,)
-        if sizes[-1] != self.largest_batch or any(a >= b for a, b in pairwise((0, *sizes))):
-            rule = f"be positive, increase, and end at the largest batch, {self.largest_batch}"
+        ends = sorted({self.largest_batch, self.max_batch_size})
+        if sizes[-1] not in ends or any(a >= b for a, b in pairwise((0, *sizes))):
+            rule = f"be positive, increase, and end at {' or '.join(map(str, ends))}"
             raise invalid(f"allowed_batch_sizes must {rule}; they are {list(sizes)}")
+        if sizes[-1] > self.largest_batch:
+            # TensorFlow Serving makes the list end at max_batch_size, though no such batch runs.
+            smaller = [size for size in sizes if size < self.largest_batch]
+            object.__setattr__(self, "allowed_batch_sizes", (*smaller, self.largest_batch))
 
     @property
     def largest_batch(self) -> int:
