@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.cli import refusal, shell
 from tests.support.serving import adder, batching, eventually, monitoring, serve_command
+from xlapy.errors import XlapyError
 from xlapy.serving.ports import reserved_ports
 
 
@@ -21,7 +22,9 @@ def test_one_file_is_served_and_sigterm_drains(tmp_path):
     del flags["enable_batching"]
     ignored = "--tensorflow_intra_op_parallelism=2", "--flush_filesystem_caches=false"
     with (
-        serve_command("--enable_batching", model, *ignored, **flags) as client,
+        serve_command(
+            "--enable_batching", model, *ignored, use_alts_credentials=False, **flags
+        ) as client,
         client.another() as other,
         ThreadPoolExecutor() as pool,
     ):
@@ -62,6 +65,10 @@ def test_one_file_is_served_and_sigterm_drains(tmp_path):
         ("add.mlir --port=0", "nothing to listen on"),
         ("add.mlir --version_policy=quick", "resource_preserving"),
         ("add.mlir --device_memory_bytes=1", "of 1 are free"),
+        ("add.mlir --use_alts_credentials", "--use_alts_credentials is not supported"),
+        ("add.mlir --port=0 --rest_api_port=1 --ssl_config_file=junk", "REST has no TLS"),
+        ("add.mlir --ray --ssl_config_file=junk", "--ssl_config_file is refused"),
+        ("--model_base_path=. --file_system_poll_wait_seconds=0", "no version to serve"),
         ("add.mlir --replicas=2", "needs --ray"),
         on_ray("absent.mlir --ray", "cannot read absent.mlir"),
         on_ray("--model_base_path=absent --ray", "Could not find base path absent"),
@@ -74,7 +81,18 @@ def test_bad_input(arguments, cause, tmp_path, monkeypatch):
     (tmp_path / "junk").write_text("junk")
     with reserved_ports(2) as (port, other):
         ports = f"--port={port}", f"--rest_api_port={other if '--ray' in arguments else 0}"
-        assert cause in refusal("serve", *ports, *arguments.split())
+        quick = "--file_system_poll_wait_seconds=0.01"
+        assert cause in refusal("serve", *ports, quick, *arguments.split())
+
+
+def test_a_model_served_with_tls_gets_no_rest_port_unasked(monkeypatch):
+    def refuse(options, model):
+        raise XlapyError(f"the REST port is {options.rest_api_port}.")
+
+    monkeypatch.setattr("xlapy.cli.serve.tune_process", lambda: None)
+    monkeypatch.setattr("xlapy.serving.server.ModelServer", refuse)
+    assert "is 8501." in refusal("serve", "m.onnx")
+    assert "is 0." in refusal("serve", "m.onnx", "--ssl_config_file=ssl")
 
 
 @pytest.mark.parametrize("flags", ["--port={}", on_ray("--ray --rest_api_port={}")])

@@ -8,7 +8,7 @@ import grpc
 import numpy as np
 import pytest
 
-from tests.support.serving import adder, eventually, publish, rewrite, serve, withdraw
+from tests.support.serving import PATIENCE, adder, eventually, publish, rewrite, serve, withdraw
 from xlapy import serving
 from xlapy.serving.plugins import Plugins
 from xlapy.serving.protocol.messages import TYPES
@@ -41,7 +41,8 @@ def test_a_half_copied_version_shows_its_error_and_loads_once_whole(tmp_path, po
         assert (amount(client), error_of(client, 2)) == (2, "")
 
 
-def test_a_restart_serves_the_newest_sound_version(tmp_path):
+def test_a_restart_serves_the_newest_sound_version(tmp_path, monkeypatch):
+    monkeypatch.setattr("xlapy.serving.core._PAUSE_WITHOUT_POLLS", 0.01)
     publish(tmp_path, 1, adder(1))
     publish(tmp_path, 2, adder(2))
     publish(tmp_path, 3, "", "model.onnx.partial")
@@ -78,7 +79,7 @@ def test_a_version_that_does_not_fit_is_refused(tmp_path):
         assert amount(client) == 1
 
 
-def test_a_warm_up_request_that_fails_stops_the_version(tmp_path):
+def test_a_warm_up_request_that_fails_stops_the_version(tmp_path, caplog):
     def publish_warmed(version, shape, cut=None):
         entry = TYPES["PredictionLog"]()
         fill_proto(entry.predict_log.request.inputs["x"], "x", np.zeros(shape, np.float32))
@@ -93,10 +94,43 @@ def test_a_warm_up_request_that_fails_stops_the_version(tmp_path):
     publish_warmed(3, (5, 3), cut=20)
     with serve(model_base_path=tmp_path, max_compiled_shapes=1) as client:
         assert "truncated" in error_of(client, 3)
-        assert "record 0: input 'x' must be" in error_of(client, 2)
+        assert "record 0: it failed" in error_of(client, 2)
+        assert "record 0: input 'x' must be" in caplog.text
         assert client.predict("default", ZEROS * 5) == [[1, 1, 1]] * 5
     with serve(model_base_path=tmp_path, enable_model_warmup=False) as client:
         assert client.serving() == {3}
+
+
+class Careless(serving.Loader):
+    def load(self):
+        return int("secret")
+
+
+def test_no_client_reads_what_is_in_a_file_that_fails_to_load(tmp_path, caplog):
+    publish(tmp_path / "m", 1, "a,b", "t.csv")
+    publish(tmp_path / "m", 2, "secret,1\nsecret,2", "t.csv")
+    publish(tmp_path / "m", 3, adder(1).replace("dense<1.0>", "dense<secret>"))
+    (publish(tmp_path / "m", 4, "a,b", "t.csv") / "batching_params.pbtxt").write_text("secret: 1")
+    publish(tmp_path / "m", 5, "", "careless")
+    publish(tmp_path / "bad", 1, "secret")
+    plugins = Plugins()
+    plugins.kinds["careless"] = serving.Kind(
+        "careless", lambda *_: Careless(), lambda path: (path / "careless").exists()
+    )
+    flags = {"enable_batching": True, "enable_per_model_batching_parameters": True}
+    flags |= {"model_base_path": tmp_path / "m", "model_root": (str(tmp_path),)}
+    with serve(plugins=plugins, **flags) as client:
+        request = TYPES["GetModelStatusRequest"](model_spec={"name": "default"})
+        method = "tensorflow.serving.ModelService/GetModelStatus"
+        by_rpc = client.rpc(method, request, "GetModelStatusResponse")
+        with pytest.raises(grpc.RpcError) as caught:
+            client.reload({"name": "bad", "base_path": str(tmp_path / "bad")})
+        told = [str(client.rest("default")), str(by_rpc), caught.value.details()]
+    assert "secret" not in "".join(told).replace(str(tmp_path), "")
+    for place in ("2/t.csv:2", "3/model.mlir:", "batching_params.pbtxt", "ValueError"):
+        assert place in told[0] and place in told[1]
+    assert "bad/1/model.mlir:1:1" in told[2]
+    assert all("secret" in x for x in caplog.messages if "version 3 of default failed" in x)
 
 
 @pytest.fixture
@@ -204,7 +238,8 @@ class GatedPlugin:
 
 
 @pytest.fixture
-def gated(tmp_path):
+def gated(tmp_path, monkeypatch):
+    monkeypatch.setattr("xlapy.serving.options._SHORTEST_SILENCE", PATIENCE)
     plugin, plugins = GatedPlugin(), Plugins()
     plugin.base = tmp_path
     plugins.register(plugin)

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -62,6 +63,7 @@ def _server_flags(command: options.Command) -> options.Command:
 @options.backend_option
 @options.fallback_option
 @_server_flags
+@click.option("--use_alts_credentials", type=bool, hidden=True)
 @click.option("--ray", is_flag=True, help="Run replicas on a new local Ray cluster.")
 @click.option("--ray_address", metavar="ADDRESS", help="Run them on this cluster, or on `auto`.")
 @click.option("--replicas", type=click.IntRange(min=1), help="On Ray; by default one a device.")
@@ -71,6 +73,7 @@ def serve(
     ray: bool,
     ray_address: str | None,
     replicas: int | None,
+    use_alts_credentials: bool | None,
     **flags: Any,
 ) -> None:
     """Serve models with the flags, config files and protocol of tensorflow_model_server.
@@ -82,11 +85,15 @@ def serve(
       xlapy serve model.onnx
       xlapy serve --model_name=digits --model_base_path=models/digits --rest_api_port=8501
     """
+    if use_alts_credentials:
+        raise click.UsageError("--use_alts_credentials is not supported: use --ssl_config_file")
     on_ray = ray or bool(ray_address)
     if replicas and not on_ray:
         raise click.UsageError("--replicas needs --ray or --ray_address")
     source = click.get_current_context().get_parameter_source("rest_api_port")
-    if (model or on_ray) and source is click.core.ParameterSource.DEFAULT:
+    # Whoever asks for TLS gets no port without it, unless they ask for that too.
+    wants_rest = on_ray or (model and not flags["ssl_config_file"])
+    if wants_rest and source is click.core.ParameterSource.DEFAULT:
         flags["rest_api_port"] = _USUAL_REST_PORT if flags["port"] != _USUAL_REST_PORT else 0
     with _logging_to_stderr():
         for name in IGNORED_FLAGS:
@@ -96,15 +103,22 @@ def serve(
         if on_ray:
             from xlapy.serving.cluster import RayServer
 
-            _serve_until_signal(RayServer(settings, model, ray_address, replicas).stop)
+            _serve_until_signal(lambda: RayServer(settings, model, ray_address, replicas).stop)
         else:
             from xlapy.serving.server import ModelServer
 
             tune_process()
-            _serve_until_signal(ModelServer(settings, model).stop)
+            _serve_until_signal(lambda: ModelServer(settings, model).stop)
 
 
-def _serve_until_signal(stop: Callable[[], bool]) -> None:
+def _serve_until_signal(start: Callable[[], Callable[[], bool]]) -> None:
+    """`start` returns what stops the server. It may wait for a model without end."""
+    before = {x: signal.signal(x, lambda *_: sys.exit(0)) for x in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        stop = start()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
     # Not an Event: a handler that interrupts the holder of its lock would deadlock.
     asked: list[bool] = []
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -21,13 +21,14 @@ R = TypeVar("R")
 REQUESTS_IN_MEMORY = 8
 #: Anything larger is decoded or encoded off the event loop, which it would hold up.
 _SMALL_BYTES = 256 << 10
-_codec_thread = ThreadPoolExecutor(1, "xlapy-codec")
+#: Several, so that a large request holds up no other.
+_codec_threads = ThreadPoolExecutor(REQUESTS_IN_MEMORY, "xlapy-codec")
 
 
 async def convert(size: int, function: Callable[[], R]) -> R:
     if size <= _SMALL_BYTES:
         return function()
-    return await asyncio.wrap_future(_codec_thread.submit(function))
+    return await asyncio.wrap_future(_codec_threads.submit(function))
 
 
 def total_bytes(tensors: Tensors) -> int:

@@ -18,20 +18,26 @@ from attrs import evolve
 
 from xlapy.backend import get_backend
 from xlapy.backend.errors import describe_exception
+from xlapy.errors import XlapyError
 from xlapy.serving import ray_internals
 from xlapy.serving.options import ServerOptions
 from xlapy.serving.plugins import Plugins
 from xlapy.serving.ports import host_and_port, listen
 from xlapy.serving.process import tune_process
 from xlapy.serving.ray_internals import import_extra
-from xlapy.serving.status import Code, ServingError, invalid, log
+from xlapy.serving.status import Code, ServingError, as_serving_error, invalid, log
 
 if TYPE_CHECKING:
     from xlapy.serving.config import ModelConfig
 
 APPLICATION = "xlapy"
 _HEALTH_SECONDS = 2.0
-_PATH_FLAGS = ("model_config_file", "batching_parameters_file", "monitoring_config_file")
+_PATH_FLAGS = (
+    "model_base_path",
+    "model_config_file",
+    "batching_parameters_file",
+    "monitoring_config_file",
+)
 
 
 def device_resource(backend: str) -> str:
@@ -53,7 +59,8 @@ class Replica:
     async def __call__(self, request: Any) -> Any:
         reply = await self._rest.answer(request.scope, request.receive)
         headers = {name.decode(): value.decode() for name, value in reply.headers}
-        return import_extra("starlette.responses").Response(reply.body, reply.status, headers)
+        body = b"".join(reply.pieces)
+        return import_extra("starlette.responses").Response(body, reply.status, headers)
 
 
 def _claim_device(backend: str) -> tuple[int, IO[bytes] | None]:
@@ -75,24 +82,33 @@ def _claim_device(backend: str) -> tuple[int, IO[bytes] | None]:
 
 def application(options: ServerOptions, model: Path | None = None, replicas: int = 1) -> Any:
     """For `ray.serve.run`. Every node must have xlapy, and see the models at the same paths."""
-    paths: dict[str, Any] = {name: _absolute(getattr(options, name)) for name in _PATH_FLAGS}
-    options = evolve(options, model_base_path=_absolute(options.model_base_path), **paths)
     deployment = import_extra("ray.serve").deployment(
         Replica,
         num_replicas=replicas,
-        ray_actor_options={
-            "num_cpus": 0,
-            "resources": {device_resource(options.backend): 1},
-            # Ray would hide the GPUs from an actor that does not ask it for one.
-            "runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
-        },
+        ray_actor_options=_placement(options),
         max_ongoing_requests=options.max_pending_requests,
         max_queued_requests=options.max_pending_requests,
         max_constructor_retry_count=1,
         health_check_period_s=_HEALTH_SECONDS,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(options, model and model.absolute())
+    return deployment.bind(*_for_other_nodes(options, model))
+
+
+def _placement(options: ServerOptions) -> dict[str, Any]:
+    return {
+        "num_cpus": 0,
+        "resources": {device_resource(options.backend): 1},
+        # Ray would hide the GPUs from an actor that does not ask it for one.
+        "runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
+    }
+
+
+def _for_other_nodes(
+    options: ServerOptions, model: Path | None
+) -> tuple[ServerOptions, Path | None]:
+    paths: dict[str, Any] = {name: _absolute(getattr(options, name)) for name in _PATH_FLAGS}
+    return evolve(options, **paths), model and model.absolute()
 
 
 def _absolute(path: str) -> str:
@@ -113,8 +129,9 @@ class RayServer:
 
         if not options.rest_api_port:
             raise invalid("on Ray there is only REST, so --rest_api_port cannot be 0")
-        if options.ssl_config_file or options.grpc_socket_path:
-            log.warning("on Ray there is only REST, so the gRPC flags are ignored")
+        for flag in ("ssl_config_file", "grpc_socket_path"):
+            if getattr(options, flag):
+                raise invalid(f"on Ray there is only REST over plain TCP, so --{flag} is refused")
         models = initial_models(options, model)
         for each in models:
             if each.backend and device_resource(each.backend) != device_resource(options.backend):
@@ -157,13 +174,19 @@ def _deploy(
     stack: contextlib.ExitStack, options: ServerOptions, model: Path | None, replicas: int | None
 ) -> None:
     serve, resource = import_extra("ray.serve"), device_resource(options.backend)
-    devices = int(import_extra("ray").cluster_resources().get(resource, 0))
+    ray = import_extra("ray")
+    devices = int(ray.cluster_resources().get(resource, 0))
     if devices < (replicas or 1):
         advice = f"""start nodes with --resources='{{"{resource}": N}}'"""
         raise invalid(
             f"the cluster has {devices} of {resource}, and needs {replicas or 1}: {advice}"
         )
     try:
+        # Ray's proxy listens, and calls itself healthy, before any replica has loaded anything.
+        if APPLICATION not in serve.status().applications:
+            trial = ray.remote(max_calls=1, max_retries=0, **_placement(options))(_load_once)
+            if refusal := ray.get(trial.remote(*_for_other_nodes(options, model))):
+                raise refusal
         serve.start(
             proxy_location="HeadOnly",
             http_options={"host": options.host, "port": options.rest_api_port},
@@ -171,6 +194,8 @@ def _deploy(
         )
         stack.callback(_withdraw)
         serve.run(application(options, model, replicas or devices), name=APPLICATION)
+    except ServingError:
+        raise
     except Exception as error:
         # The text is an actor's traceback, whose last line is the cause.
         cause = describe_exception(error).strip().splitlines()[-1]
@@ -178,6 +203,18 @@ def _deploy(
     # A Serve that was running already keeps the address that it has.
     if address := ray_internals.http_address():
         log.info("REST is at http://%s/v1/models", host_and_port(*address))
+
+
+def _load_once(options: ServerOptions, model: Path | None) -> ServingError | None:
+    """Waits for the models as a replica would, and gives the error that would end it."""
+    from xlapy.serving.core import ServerCore
+
+    try:
+        ordinal, _claim = _claim_device(options.backend)
+        ServerCore(options, model, ordinal=ordinal).close()
+    except XlapyError as error:
+        return as_serving_error(error)
+    return None
 
 
 def _withdraw() -> None:

@@ -74,7 +74,7 @@ def read_model_configs(path: str, warn: bool = True) -> list[ModelConfig]:
     try:
         return model_configs(config)
     except ServingError as error:
-        raise ServingError(error.code, f"{path}: {error}") from None
+        raise error.within(path) from None
 
 
 def read_batching(path: str | Path) -> BatchingParameters:

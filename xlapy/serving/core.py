@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from xlapy.backend import get_backend
 from xlapy.backend.host import host_memory_bytes
@@ -23,7 +24,7 @@ from xlapy.serving.config import ModelConfig
 from xlapy.serving.lifecycle.manager import Manager
 from xlapy.serving.lifecycle.policy import POLICIES, State
 from xlapy.serving.lifecycle.records import VersionStatus
-from xlapy.serving.lifecycle.sources import Source, announce
+from xlapy.serving.lifecycle.sources import Source, Stillness, announce
 from xlapy.serving.metrics import Metrics
 from xlapy.serving.options import ServerOptions
 from xlapy.serving.plugins import Plugins
@@ -31,12 +32,16 @@ from xlapy.serving.servables.table import HOST
 from xlapy.serving.status import Code, ServingError, as_serving_error, invalid, log
 from xlapy.serving.versions import Facilities, VersionLoader
 
+#: How long files must stand still at the start or in a reload, if polls are rarer, or never.
+_LONGEST_PAUSE, _PAUSE_WITHOUT_POLLS = 5.0, 1.0
+
 
 @frozen
 class _Watched:
     config: ModelConfig
     source: Source
     device: Device
+    stillness: Stillness = field(factory=Stillness)
 
 
 def initial_models(options: ServerOptions, model: Path | None) -> list[ModelConfig]:
@@ -51,7 +56,7 @@ def initial_models(options: ServerOptions, model: Path | None) -> list[ModelConf
 
 
 class ServerCore:
-    """Making one loads the first versions. `model` is one file or folder to serve as version 1."""
+    """Making one waits for a version of each model. `model` is one file or folder to serve."""
 
     def __init__(
         self,
@@ -87,6 +92,8 @@ class ServerCore:
         self._complaints: dict[str, str] = {}
         self._polling, self._reloading = threading.RLock(), threading.Lock()
         self._closed = threading.Event()
+        self._period = max(options.file_system_poll_wait_seconds, 0)
+        self._pause = min(self._period, _LONGEST_PAUSE) or _PAUSE_WITHOUT_POLLS
         try:
             self._start()
         except BaseException:
@@ -104,15 +111,21 @@ class ServerCore:
             raise ServingError(Code.NOT_FOUND, f"Could not find {which} of model {name}")
         return found
 
-    def poll(self) -> dict[str, set[int]]:
-        """Look for versions now. Returns those that are aspired."""
+    def poll(self, hurried: Collection[str] = ()) -> dict[str, set[int]]:
+        """Look for versions now. Returns those that are aspired.
+
+        New files must stand still for a poll period, or for a pause if their model is `hurried`.
+        """
         aspired = {}
         with self._polling:
             for name, each in self._watched.items():
                 make_loader = partial(VersionLoader, self._shared, each.config, each.device)
+                choice, still = each.config.choice, each.stillness
+                still.seconds = self._pause if name in hurried else max(self._period, self._pause)
                 with self._reporting(f"the versions of {name} stay as they are"):
-                    choice = each.config.choice
-                    aspired[name] = announce(self.manager, name, each.source, choice, make_loader)
+                    aspired[name] = announce(
+                        self.manager, name, each.source, choice, make_loader, stillness=still
+                    )
         return aspired
 
     def reload_for_client(self, models: Sequence[ModelConfig]) -> None:
@@ -131,19 +144,19 @@ class ServerCore:
     def reload(self, models: Sequence[ModelConfig]) -> None:
         """Serve exactly these models, or else raise and go on with the present ones."""
         with self._reloading:
-            old, new = self._watched, self._watch(models)
+            old, new = self._watched, self._watch(models, is_reload=True)
             for each in models:
                 self._check_labels(each, old[each.name].config.labels if each.name in old else {})
             added = new.keys() - old.keys()
             changed = {x for x in new if x in added or _origin(new[x]) != _origin(old[x])}
             try:
                 # Try the new models first, so that no old one has left if they fail.
-                self._apply({**new, **old})
+                self._apply({**new, **old}, added)
                 self._require_loaded(added, excusing=Code.RESOURCE_EXHAUSTED)
-                self._apply(new)
+                self._apply(new, changed)
                 self._require_loaded(changed)
             except ServingError:
-                self._apply(old)
+                self._apply(old, changed - added)
                 raise
 
     def close(self, timeout: float | None = None) -> bool:
@@ -157,16 +170,30 @@ class ServerCore:
 
     def _start(self) -> None:
         self._device("")
-        self._apply(self._watch(self._configured))
+        watched = self._watch(self._configured, is_reload=False)
+        self._apply(watched, watched)
+        while missing := [x for x in self._configured if not self._available(x.name)]:
+            for each in missing:
+                self._wait_or_give_up(each)
+            time.sleep(self._pause)
+            self._settle([each.name for each in missing])
         for each in self._configured:
-            if each.is_single:
-                self._require_loaded([each.name])
             self._check_labels(each, {})
-            if not self.manager.status(each.name):
-                log.warning("%s has no version to serve yet, in %s", each.name, each.base_path)
         self._repeat(self.poll, self.options.file_system_poll_wait_seconds)
         if self.options.model_config_file:
             self._repeat(self._read_config, self.options.model_config_file_poll_wait_seconds)
+
+    def _wait_or_give_up(self, model: ModelConfig) -> None:
+        """As in TensorFlow Serving, wait for a version to appear, and for its retries."""
+        name, awaited = model.name, f"a version in {model.base_path}"
+        if self.manager.failures(name):
+            if model.is_single or self.manager.has_given_up(name):
+                self._require_loaded([name])
+            awaited = "another attempt to load it; see --max_num_load_retries"
+        elif not self._period and not self.manager.aspired(name):
+            raise _no_version(model)
+        with self._reporting(f"the ports stay shut until {name} is available"):
+            raise ServingError(Code.UNAVAILABLE, f"waiting for {awaited}")
 
     def _repeat(self, function: Callable[[], object], seconds: float) -> None:
         def loop() -> None:
@@ -195,7 +222,7 @@ class ServerCore:
                 log.warning("%s: %s", outcome, as_serving_error(error))
             self._complaints[outcome] = repr(error)
 
-    def _watch(self, models: Sequence[ModelConfig]) -> dict[str, _Watched]:
+    def _watch(self, models: Sequence[ModelConfig], is_reload: bool) -> dict[str, _Watched]:
         """Check what can be checked without loading anything."""
         plugins, watched = self._shared.plugins, {}
         for each in models:
@@ -204,41 +231,66 @@ class ServerCore:
             watched[each.name] = _Watched(each, source, self._device(each.backend))
             if each.name not in self._watched or self._watched[each.name].config != each:
                 versions = source.versions().keys()
-                if self._watched and not (each.choice.specific or versions) & versions:
-                    problem = (
-                        f"model {each.name} would have no version to serve in {each.base_path}"
-                    )
-                    raise ServingError(Code.NOT_FOUND, problem)
+                if is_reload and not (each.choice.specific or versions) & versions:
+                    raise _no_version(each)
         return watched
 
-    def _apply(self, watched: Mapping[str, _Watched]) -> None:
+    def _apply(self, watched: Mapping[str, _Watched], awaited: Collection[str]) -> None:
         with self._polling:
-            if self._closed.is_set():
-                raise ServingError(Code.UNAVAILABLE, "the server is shutting down")
+            self._require_open()
             for name in self._watched.keys() - watched.keys():
                 self.manager.set_labels(name, {})
                 self.manager.aspire(name, {})
             for name, each in watched.items():
                 self.manager.set_labels(name, each.config.labels)
             self._watched = watched
-        # A version that fails makes an older one aspired, at the next poll.
-        before, aspired = None, self.poll()
-        while aspired != before:
+        self._settle(awaited)
+
+    def _settle(self, awaited: Collection[str]) -> None:
+        """Load what is wanted, and wait for the files that the `awaited` models depend on."""
+        has_paused = False
+        while True:
+            # A version that fails makes an older one aspired, at the next poll.
+            before, aspired = None, self.poll(awaited)
+            while aspired != before:
+                self.manager.wait_until_settled()
+                before, aspired = aspired, self.poll(awaited)
             self.manager.wait_until_settled()
-            before, aspired = aspired, self.poll()
+            with self._polling:
+                self._require_open()
+                waiting = [x for x in awaited if self._needs_moving_files(x, has_paused)]
+            if not waiting:
+                return
+            if has_paused:
+                with self._reporting("some files are still being written"):
+                    raise ServingError(Code.UNAVAILABLE, f"waiting for {', '.join(waiting)}")
+            time.sleep(self._pause)
+            has_paused = True
+
+    def _needs_moving_files(self, name: str, has_paused: bool) -> bool:
+        """A long copy holds up no model that has another version to serve until a later poll."""
+        moving, model = self._watched[name].stillness.moving, self._watched[name].config
+        others = self._available(name) & self.manager.aspired(name).keys() - moving
+        can_do_without = has_paused and self._period and moving.isdisjoint(model.labels.values())
+        return bool(moving) and not (others and can_do_without)
+
+    def _require_open(self) -> None:
+        if self._closed.is_set():
+            raise ServingError(Code.UNAVAILABLE, "the server is shutting down")
 
     def _require_loaded(self, names: Collection[str], excusing: Code = Code.OK) -> None:
-        aspired = self.poll()
         for name in names:
             failures = self.manager.failures(name)
-            if failures and len(failures) >= len(aspired.get(name, ())):
+            if failures and len(failures) >= len(self.manager.aspired(name)):
                 error = next(iter(failures.values()))
                 if error.code is not excusing:
-                    raise ServingError(error.code, f"model {name} failed to load: {error}")
+                    raise error.within(f"model {name} failed to load")
+
+    def _available(self, name: str) -> set[int]:
+        return {x.version for x in self.manager.status(name) if x.state is State.AVAILABLE}
 
     def _check_labels(self, model: ModelConfig, before: Mapping[str, int]) -> None:
-        statuses = self.manager.status(model.name)
-        available = {each.version for each in statuses if each.state is State.AVAILABLE}
+        available = self._available(model.name)
         for label, version in model.labels.items():
             excused = self.options.allow_version_labels_for_unavailable_models
             if before.get(label) == version or (excused and label not in before):
@@ -262,6 +314,11 @@ class ServerCore:
         sizes = [each.memory_bytes for each in descriptions if each.name == name]
         sizes += [self.options.device_memory_bytes, host_memory_bytes() if name == HOST else 0]
         return min(filter(None, sizes), default=None)
+
+
+def _no_version(model: ModelConfig) -> ServingError:
+    problem = f"model {model.name} would have no version to serve in {model.base_path}"
+    return ServingError(Code.NOT_FOUND, problem)
 
 
 def _origin(watched: _Watched) -> ModelConfig:

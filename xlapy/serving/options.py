@@ -14,6 +14,10 @@ V = TypeVar("V")
 
 _MOST_THREADS = 4096
 _LARGEST_MESSAGE = (1 << 31) - 1
+#: In seconds, where requests have no deadline, and where it is shorter than a lost packet's delay.
+_USUAL_SILENCE, _SHORTEST_SILENCE = 30.0, 1.0
+#: Longer than proxies keep an idle connection, so that they close first and lose no request.
+IDLE_SECONDS = 650
 
 
 def _flag(default: V, text: str, least: float | None = 0, most: float = 1 << 62) -> V:
@@ -88,6 +92,13 @@ class ServerOptions:
         needs_batching = self.batching_parameters_file or self.enable_per_model_batching_parameters
         if needs_batching and not self.enable_batching:
             raise invalid("batching parameters are given, but not --enable_batching")
+        if self.ssl_config_file and not (self.port or self.grpc_socket_path):
+            raise invalid("--ssl_config_file covers only gRPC, which is off: REST has no TLS")
+
+    @property
+    def silence_seconds(self) -> float:
+        """How long a client may keep the server waiting for the rest of what it has begun."""
+        return max(self.rest_api_timeout_in_ms / 1000 or _USUAL_SILENCE, _SHORTEST_SILENCE)
 
 
 #: Flags of `tensorflow_model_server` that tune TensorFlow itself, and whether each is a switch.
@@ -110,7 +121,6 @@ IGNORED_FLAGS = {
     "tensorflow_session_config_file": False,
     "tensorflow_session_parallelism": False,
     "thread_pool_factory_config_file": False,
-    "use_alts_credentials": True,
     "use_tflite_model": True,
     "xla_cpu_compilation_enabled": True,
     "xla_gpu_compilation_enabled": True,

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Coroutine
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ import xlapy.serving.protocol  # noqa: F401  It names the extra if that is missi
 import uvicorn
 
 from xlapy.serving.core import ServerCore
-from xlapy.serving.options import ServerOptions
+from xlapy.serving.options import IDLE_SECONDS, ServerOptions
 from xlapy.serving.plugins import Plugins
 from xlapy.serving.ports import host_and_port, listen
 from xlapy.serving.protocol import rpc
@@ -26,12 +27,10 @@ from xlapy.serving.status import invalid, log
 #: How long requests in progress may take to finish, once the server is told to stop.
 DRAIN_SECONDS = 30
 _UNLOAD_SECONDS = 5.0
-#: Longer than proxies keep an idle connection, so that they close first and lose no request.
-_KEEP_ALIVE_SECONDS = 650
 
 
 class ModelServer:
-    """Loads the first versions, and then listens, until `stop` or the end of a `with` block."""
+    """Waits for a version of each model, then listens until `stop` or the end of a `with` block."""
 
     def __init__(
         self, options: ServerOptions, model: Path | None = None, plugins: Plugins | None = None
@@ -81,10 +80,13 @@ class ModelServer:
             await self._rpc.start()
             log.info("gRPC is at %s", " and ".join(self._rpc.addresses))
         if options.rest_api_port:
+            if credentials:
+                log.warning("--ssl_config_file covers only gRPC: the REST port has no TLS")
+            connection: Any = partial(HttpConnection, silence_seconds=options.silence_seconds)
             config = uvicorn.Config(
                 RestApplication(self.core),
                 interface="asgi3",
-                http=HttpConnection,
+                http=connection,
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -92,7 +94,7 @@ class ModelServer:
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_keep_alive=IDLE_SECONDS,
                 timeout_graceful_shutdown=DRAIN_SECONDS,
             )
             listener = listen(options.host, options.rest_api_port)

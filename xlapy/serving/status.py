@@ -11,6 +11,7 @@ from xlapy.errors import LimitError, UnsupportedError, XlapyError
 log = logging.getLogger("xlapy.serving")
 
 _LONGEST_MESSAGE = 2000
+SEE_THE_LOG = "the server's log has the cause"
 
 
 class Code(enum.IntEnum):
@@ -43,17 +44,26 @@ HTTP_STATUS = {
 
 
 class ServingError(XlapyError):
-    """The message may quote a client, so it is cut to fit a gRPC trailer and is valid UTF-8."""
+    """A client reads `public`, which is the message unless that may quote the operator's data."""
 
-    def __init__(self, code: Code, message: str) -> None:
-        data = message.encode(errors="backslashreplace")
-        if len(data) > _LONGEST_MESSAGE:
-            data = data[:_LONGEST_MESSAGE] + b"..."
-        self.code, self.message = code, data.decode(errors="ignore")
+    def __init__(self, code: Code, message: str, *, public: str | None = None) -> None:
+        self.code, self.message = code, _sendable(message)
+        self.public = self.message if public is None else _sendable(public)
         super().__init__(code, self.message)
 
     def __str__(self) -> str:
         return self.message
+
+    def within(self, place: str) -> ServingError:
+        return ServingError(self.code, f"{place}: {self}", public=f"{place}: {self.public}")
+
+
+def _sendable(message: str) -> str:
+    """A message may quote a client, so it is cut to fit a gRPC trailer and made valid UTF-8."""
+    data = message.encode(errors="backslashreplace")
+    if len(data) > _LONGEST_MESSAGE:
+        data = data[:_LONGEST_MESSAGE] + b"..."
+    return data.decode(errors="ignore")
 
 
 def invalid(message: str) -> ServingError:
@@ -76,10 +86,11 @@ _CODES: tuple[tuple[type[BaseException], Code], ...] = (
 def as_serving_error(error: BaseException) -> ServingError:
     """A new error with no traceback, whose frames would keep a servable's memory alive."""
     if isinstance(error, ServingError):
-        return ServingError(error.code, error.message)
+        return ServingError(error.code, error.message, public=error.public)
     for kind, code in _CODES:
         if isinstance(error, kind):
             lines = [str(error) or type(error).__name__, *getattr(error, "__notes__", ())]
             return ServingError(code, "\n".join(lines))
     log.error("unexpected error", exc_info=error)
-    return ServingError(Code.INTERNAL, describe_exception(error))
+    public = f"{type(error).__name__}: {SEE_THE_LOG}"
+    return ServingError(Code.INTERNAL, describe_exception(error), public=public)

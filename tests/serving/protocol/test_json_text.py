@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 
 from xlapy.serving import STRING, ServingError
 from xlapy.serving.protocol.json_tensors import to_array, write_outputs
-from xlapy.serving.protocol.json_text import MAX_NESTING, NestingGuard, dump
+from xlapy.serving.protocol.json_text import MAX_NESTING, NestingGuard
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -39,7 +39,7 @@ DTYPES = st.sampled_from(["?", "i1", "i8", "u2", "u8", "f2", "f4", "f8"]).map(np
 @seeded
 @given(arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0)))
 def test_an_array_survives_json_exactly(array):
-    text = dump(write_outputs({"y": array}, as_rows=False))
+    text = b"".join(write_outputs({"y": array}, as_rows=False))
     np.testing.assert_array_equal(
         to_array("y", json.loads(text)["outputs"], array.dtype), array, strict=True
     )
@@ -48,16 +48,20 @@ def test_an_array_survives_json_exactly(array):
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.int4, ml_dtypes.float8_e5m2])
 def test_narrow_types_are_plain_numbers(dtype):
     array = to_array("x", [1, -2], np.dtype(dtype))
-    assert json.loads(dump(write_outputs({"y": array}, True))) == {"predictions": [1, -2]}
+    assert json.loads(b"".join(write_outputs({"y": array}, True))) == {"predictions": [1, -2]}
 
 
 def test_a_name_that_ends_in_bytes_is_sent_as_base64():
-    outputs = {"text": np.array([b"hi"], STRING), "raw_bytes": np.array([b"hi"], STRING)}
-    expected = {"predictions": [{"text": "hi", "raw_bytes": {"b64": "aGk="}}]}
-    assert json.loads(dump(write_outputs(outputs, as_rows=True))) == expected
+    outputs = {
+        "text": np.array([b"hi", b"\xfe"], STRING),
+        "raw_bytes": np.array([b"hi"] * 2, STRING),
+    }
+    texts = "hi", {"b64": "/g=="}
+    expected = {"predictions": [{"text": x, "raw_bytes": {"b64": "aGk="}} for x in texts]}
+    assert json.loads(b"".join(write_outputs(outputs, as_rows=True))) == expected
 
 
 @pytest.mark.parametrize("other", [np.zeros(()), np.zeros(3)])
 def test_rows_need_one_leading_size(other):
     with pytest.raises(ServingError, match="Tensor name: b"):
-        write_outputs({"a": np.zeros(2), "b": other}, as_rows=True)
+        list(write_outputs({"a": np.zeros(2), "b": other}, as_rows=True))

@@ -19,7 +19,7 @@ def client(tmp_path_factory):
     publish(root / "pair", 7, identity(a="?x2xi8", b="?xi1"))
     publish(root / "one", 1, identity(v="?xf32"))
     publish(root / "scalar", 1, identity(v="f64"))
-    publish(root / "table", 1, b"cat,chat\n\xff\x00,\xfe\n", "words.csv")
+    publish(root / "table", 1, "cat,chat\ncafé,þ\n", "words.csv")
     others = "".join(
         f"config {{ name: '{name}' base_path: '{root / name}' }}"
         for name in ("pair", "one", "scalar", "table")
@@ -81,13 +81,14 @@ def test_metadata(client):
             {"inputs": {"a": [[1, 2]], "b": [True, False]}},
             {"outputs": {"output0": [[1, 2]], "output1": [True, False]}},
         ),
+        ("add:predict", {"inputs": {"x": [ROW], "id": None}}, {"outputs": [[3, 4, 5]]}),
         ("one:predict", {"inputs": []}, {"outputs": []}),
         ("one:predict", {"instances": [0.1, 1e-45]}, {"predictions": [0.1, 1e-45]}),
         ("scalar:predict", {"inputs": 0.1}, {"outputs": 0.1}),
         (
             "table:predict",
-            {"inputs": ["cat", {"b64": "/wA="}, "dog"]},
-            {"outputs": {"values": ["chat", {"b64": "/g=="}, ""], "found": [True, True, False]}},
+            {"inputs": ["cat", {"b64": "Y2Fmw6k="}, "dog"]},
+            {"outputs": {"values": ["chat", "þ", ""], "found": [True, True, False]}},
         ),
         (
             "add:classify",
@@ -137,7 +138,8 @@ def test_nan_and_infinity_are_bare_both_ways(client):
         ("add:predict", {"instances": [{"y": ROW}]}, 400, "must be equal to: x"),
         ("add:predict", {"instances": [{"x": ROW}, ROW]}, 400, "Expecting object"),
         ("add:predict", {"inputs": {"y": [ROW]}}, 400, "Missing named input: x"),
-        ("add:predict", {"inputs": {"x": [ROW], "\ud800": 1}}, 400, "Sent extra: {\\ud800}"),
+        ("add:predict", {"instances": [{"x": ROW, "y": 1}]}, 400, "must be equal to: x"),
+        ("add:predict", {"inputs": [ROW], "signature_name": "\ud800"}, 400, "\\ud800"),
         ("add:predict", {"inputs": [ROW], "signature_name": "s"}, 400, '"s" not found'),
         ("add:predict", {"inputs": [ROW], "signature_name": 1}, 400, "must be a string"),
         ("add:predict", {"inputs": [[1, 2, 10**400]]}, 400, "out of range"),

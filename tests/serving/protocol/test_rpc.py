@@ -94,7 +94,12 @@ def test_bytes_that_are_no_message_are_invalid(client):
 
 
 def test_health(client):
-    assert client.rpc(HEALTH, b"", "HealthCheckResponse").status == 1
+    for service in ("", "ModelService", "PredictionService", "tensorflow.serving.ModelService"):
+        request = TYPES["HealthCheckRequest"](service=service)
+        assert client.rpc(HEALTH, request, "HealthCheckResponse").status == 1
+    watch = client.channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
+    assert next(watch) == b"\x08\x01"
+    watch.cancel()
     with pytest.raises(grpc.RpcError) as caught:
         client.rpc(HEALTH, TYPES["HealthCheckRequest"](service="other"), "HealthCheckResponse")
     assert caught.value.code() == StatusCode.NOT_FOUND

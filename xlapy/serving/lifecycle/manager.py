@@ -124,6 +124,17 @@ class Manager(Generic[T]):
                 if each.aspired and each.error
             }
 
+    def aspired(self, name: str) -> dict[int, Loader[T]]:
+        with self._changed:
+            records = self._streams[name].records if name in self._streams else []
+            return {each.version: each.loader for each in records if each.aspired}
+
+    def has_given_up(self, name: str) -> bool:
+        """Whether no aspired version is available, or has an attempt under way or to come."""
+        with self._changed:
+            records = self._streams[name].records if name in self._streams else []
+            return all(x.state is State.END and not x.cancel_retry for x in records if x.aspired)
+
     def reserved_memory(self) -> dict[str, int]:
         with self._changed:
             return dict(self._reserved)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from xlapy.serving.calls import Budget, convert
-from xlapy.serving.protocol.json_text import NestingGuard, parse_object
+from xlapy.serving.protocol.json_parts import parse_object
+from xlapy.serving.protocol.json_text import NestingGuard
 from xlapy.serving.status import Code, ServingError, invalid
 
 Receive: TypeAlias = Callable[[], Awaitable[Mapping[str, Any]]]
 
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
+#: How much is taken in before other requests get a turn on the event loop.
+_STEP_BYTES = 256 << 10
 
 
 class BodyTooLargeError(ServingError):
@@ -40,18 +44,33 @@ async def read_object(
                 raise invalid("the connection closed before the body was whole")
             piece, more = event.get("body", b""), event.get("more_body", False)
             received += len(piece)
-            try:
-                piece = inflater.decompress(piece, limit - size + 1) if inflater else piece
-            except zlib.error as error:
-                raise invalid(f"the body is not valid gzip: {error}") from None
-            if max(received, size + len(piece)) > limit:
+            if received > limit:
                 raise BodyTooLargeError(limit)
-            budget.take(len(piece))
-            size += len(piece)
-            guard.feed(piece, is_last=not more)
-            text += piece
+            for index, part in enumerate(_inflate(inflater, piece) if inflater else _cut(piece)):
+                if index:
+                    await asyncio.sleep(0)
+                if size + len(part) > limit:
+                    raise BodyTooLargeError(limit)
+                budget.take(len(part))
+                size += len(part)
+                guard.feed(part, is_last=not more and part is piece)
+                text += part
         document = await convert(size, lambda: parse_object(text))
         text = bytearray()
         yield document, size
     finally:
         budget.give_back(size)
+
+
+def _cut(piece: bytes) -> Iterator[bytes]:
+    return (piece[start : start + _STEP_BYTES] for start in range(0, len(piece), _STEP_BYTES))
+
+
+def _inflate(inflater: Any, piece: bytes) -> Iterator[bytes]:
+    try:
+        for data in _cut(piece):
+            yield inflater.decompress(data, _STEP_BYTES)
+            while part := inflater.decompress(inflater.unconsumed_tail, _STEP_BYTES):
+                yield part
+    except zlib.error as error:
+        raise invalid(f"the body is not valid gzip: {error}") from None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,7 +13,8 @@ import ml_dtypes
 import numpy as np
 
 from xlapy.ir import Array
-from xlapy.serving.protocol.json_text import excerpt, numbers
+from xlapy.serving.protocol.json_parts import LargeList, stack
+from xlapy.serving.protocol.json_text import PIECE_VALUES, dump, excerpt, list_pieces, numbers
 from xlapy.serving.servables.interface import STRING, SignatureDef, Tensors
 from xlapy.serving.status import invalid
 
@@ -22,6 +25,7 @@ _JSON_TYPES = {
     str: "String",
     bytes: "String",
     list: "Array",
+    LargeList: "Array",
     dict: "Object",
     type(None): "Null",
 }
@@ -34,32 +38,40 @@ def read_inputs(document: Mapping[str, Any], signature: SignatureDef) -> Tensors
             raise invalid("Not formatted correctly expecting only one of 'inputs' or 'instances'")
         raise invalid("Missing 'inputs' or 'instances' key")
     if "instances" in document:
-        columns = _columns_of_rows(document["instances"], signature)
-    elif _is_named(columns := document["inputs"]):
+        return _read_rows(document["instances"], signature)
+    if _is_named(columns := document["inputs"]):
+        # TensorFlow Serving ignores other keys here, though not in a row.
         for name in signature.inputs.keys() - columns.keys():
             raise invalid(f"Missing named input: {name} in 'inputs' object.")
     else:
         columns = {_only_input(signature, "inputs is a plain value or list"): columns}
-    signature.check_names(columns)
     return {name: to_array(name, columns[name], x.dtype) for name, x in signature.inputs.items()}
 
 
-def _columns_of_rows(rows: Any, signature: SignatureDef) -> dict[str, Any]:
-    if not isinstance(rows, list):
+def _read_rows(rows: Any, signature: SignatureDef) -> Tensors:
+    if not isinstance(rows, list | LargeList):
         raise invalid(f"Expecting 'instances' to be a list, not {excerpt(rows)}")
     if not rows:
         raise invalid("No values in 'instances' array")
-    if not _is_named(rows[0]):
-        return {_only_input(signature, "instances is a plain list"): rows}
-    for index, row in enumerate(rows):
+    if not _is_named((rows if isinstance(rows, list) else next(rows.parts()))[0]):
+        name = _only_input(signature, "instances is a plain list")
+        return {name: to_array(name, rows, signature.inputs[name].dtype)}
+    if isinstance(rows, list):
+        return _read_named_rows(signature, rows, 0)
+    return stack(rows, partial(_read_named_rows, signature), len(rows.text))
+
+
+def _read_named_rows(signature: SignatureDef, rows: list[Any], start: int) -> Tensors:
+    specs = signature.inputs
+    for index, row in enumerate(rows, start):
         if not isinstance(row, dict):
             raise invalid(f"Expecting object but got {excerpt(row)} at item {index} of 'instances'")
-        if row.keys() != signature.inputs.keys():
+        if row.keys() != specs.keys():
             raise invalid(
                 f"Failed to process element: {index} of 'instances' list. Its keys are "
-                f"{excerpt(list(row))}, and must be equal to: {','.join(signature.inputs)}"
+                f"{excerpt(list(row))}, and must be equal to: {','.join(specs)}"
             )
-    return {name: [row[name] for row in rows] for name in signature.inputs}
+    return {name: to_array(name, [row[name] for row in rows], x.dtype) for name, x in specs.items()}
 
 
 def _only_input(signature: SignatureDef, found: str) -> str:
@@ -87,6 +99,9 @@ def to_array(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
             level = f"at level {len(shape) - 1}, expected a list of size {size}"
             raise invalid(f"input {name!r} is ragged: {level} but got {excerpt(odd)}")
         items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+    if len(items) == 1 and isinstance(large := items[0], LargeList):
+        arrays = stack(large, lambda part, _: {name: to_array(name, part, dtype)}, len(large.text))
+        return arrays[name].reshape(*shape, *arrays[name].shape)
     if dtype == STRING:
         return np.array([_to_bytes(name, item) for item in items], STRING).reshape(shape)
     is_integer = "int" in dtype.name
@@ -127,16 +142,63 @@ def _wrong_type(name: str, item: Any, dtype: np.dtype[Any]) -> Exception:
     )
 
 
-def write_outputs(outputs: Tensors, as_rows: bool) -> dict[str, Any]:
+def write_outputs(outputs: Tensors, as_rows: bool) -> Iterator[bytes]:
+    """The text of the reply, in pieces."""
     if as_rows:
         _check_rows(outputs)
+    yield b'{"predictions":' if as_rows else b'{"outputs":'
     if len(outputs) == 1:
-        ((name, array),) = outputs.items()
-        return {"predictions" if as_rows else "outputs": _to_json(name, array)}
-    if not as_rows:
-        return {"outputs": {name: _to_json(name, array) for name, array in outputs.items()}}
-    rows = range(min(map(len, outputs.values()), default=0))
-    return {"predictions": [{k: _to_json(k, v[i, ...]) for k, v in outputs.items()} for i in rows]}
+        yield from write_tensor(*next(iter(outputs.items())))
+    elif not as_rows:
+        yield from _write_named(outputs)
+    else:
+        yield from list_pieces(
+            min(map(len, outputs.values()), default=0),
+            sum(_values(array.shape[1:]) for array in outputs.values()),
+            lambda rows: _write_rows({name: array[rows] for name, array in outputs.items()}),
+            lambda row: _write_named({name: array[row, ...] for name, array in outputs.items()}),
+        )
+    yield b"}"
+
+
+def write_tensor(name: str, array: Array) -> Iterator[bytes]:
+    if _values(array.shape) <= PIECE_VALUES:
+        yield dump(_to_json(name, array))
+    else:
+        yield from list_pieces(
+            len(array),
+            _values(array.shape[1:]),
+            lambda rows: dump(_to_json(name, array[rows])),
+            lambda row: write_tensor(name, array[row]),
+        )
+
+
+def _values(shape: tuple[int, ...]) -> int:
+    """An empty list counts as one."""
+    return math.prod(filter(None, shape))
+
+
+def _write_named(tensors: Tensors) -> Iterator[bytes]:
+    yield b"{"
+    for index, (name, array) in enumerate(tensors.items()):
+        yield b"%b%b:" % (b"," if index else b"", dump(name))
+        yield from write_tensor(name, array)
+    yield b"}"
+
+
+def _write_rows(tensors: Tensors) -> bytes:
+    template = b"{%b}" % b",".join(dump(name).replace(b"%", b"%%") + b":%b" for name in tensors)
+    columns = [row_texts(name, array) for name, array in tensors.items()]
+    return b"[%b]" % b",".join([template % row for row in zip(*columns)])
+
+
+def row_texts(name: str, array: Array) -> list[bytes]:
+    if array.dtype == STRING or not array.size:
+        return [dump(_to_json(name, array[row, ...])) for row in range(len(array))]
+    # It is many times quicker to write all rows at once, and then cut between them.
+    end, start = b"]" * (array.ndim - 1), b"[" * (array.ndim - 1)
+    text = dump(_to_json(name, array))[1:-1]
+    return text.replace(end + b"," + start, end + b"\n" + start).split(b"\n")
 
 
 def _check_rows(outputs: Tensors) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from xlapy.ir import Array
 from xlapy.serving.status import invalid
 
 MAX_NESTING = 32
+#: About how many values are written at once. Between such pieces, other threads get their turn.
+PIECE_VALUES = 1 << 14
 
-_ESCAPE = re.compile(rb"\\.", re.DOTALL)
+ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_STEPS = np.zeros(256, np.int32)
-_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+DEPTH_STEPS = np.zeros(256, np.int32)
+DEPTH_STEPS[list(b"[{")], DEPTH_STEPS[list(b"]}")] = 1, -1
 
 
 class NestingGuard:
@@ -31,31 +34,34 @@ class NestingGuard:
         if self._in_escape and piece:
             piece, self._in_escape = piece[1:], False
         if b"\\" in piece:
-            piece = _ESCAPE.sub(b"", piece)
+            piece = ESCAPE.sub(b"", piece)
             self._in_escape = piece.endswith(b"\\")
         marks = np.frombuffer(piece.translate(None, _NOT_STRUCTURE), np.uint8)
         if not marks.size or (is_last and self._depth + marks.size <= MAX_NESTING):
             return
         quoted = np.logical_xor.accumulate(marks == ord('"')) ^ self._in_string
-        depths = self._depth + np.cumsum(np.where(quoted, 0, _STEPS[marks]))
+        depths = self._depth + np.cumsum(np.where(quoted, 0, DEPTH_STEPS[marks]))
         if depths.max() > MAX_NESTING:
             raise invalid(f"JSON Parse error: nested deeper than {MAX_NESTING} levels")
         self._depth, self._in_string = max(int(depths[-1]), 0), bool(quoted[-1])
 
 
-def parse_object(text: bytes | bytearray) -> dict[str, Any]:
-    if not text:
-        raise invalid("JSON Parse error: The document is empty")
+def parse(text: bytes | bytearray, offset: int = 0) -> Any:
+    """`offset` is where the text starts in its document."""
     try:
-        document = orjson.loads(text)
+        return orjson.loads(text)
     except orjson.JSONDecodeError:
         # The slower parser knows NaN and Infinity.
         try:
-            document = json.loads(text.decode("utf-8-sig"))
+            return json.loads(text.decode("utf-8" if offset else "utf-8-sig"))
         except json.JSONDecodeError as error:
-            raise invalid(f"JSON Parse error: {error.msg} at offset: {error.pos}") from None
+            problem = f"{error.msg} at offset: {offset + error.pos}"
+            raise invalid(f"JSON Parse error: {problem}") from None
         except (ValueError, RecursionError) as error:
             raise invalid(f"JSON Parse error: {error}") from None
+
+
+def as_object(document: Any) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise invalid(f"JSON Value: {excerpt(document)} Is not object")
     return document
@@ -86,3 +92,22 @@ def numbers(array: Array) -> orjson.Fragment:
 
 def dump(document: Any) -> bytes:
     return orjson.dumps(document)
+
+
+def list_pieces(
+    length: int,
+    item_values: int,
+    write_some: Callable[[slice], bytes],
+    write_large: Callable[[int], Iterable[bytes]] | None = None,
+) -> Iterator[bytes]:
+    """The text of a list. `write_some` gives a list of some items, and `write_large` one item."""
+    step = PIECE_VALUES // max(item_values, 1)
+    yield b"["
+    for start in range(0, length, step or 1):
+        if start:
+            yield b","
+        if write_large and not step:
+            yield from write_large(start)
+        else:
+            yield write_some(slice(start, start + (step or 1)))[1:-1]
+    yield b"]"

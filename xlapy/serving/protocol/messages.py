@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 
 from xlapy.errors import XlapyError
 from xlapy.files import decode_text
-from xlapy.serving.status import invalid
+from xlapy.serving.status import SEE_THE_LOG, Code, ServingError, invalid
 
 PACKAGE = "tensorflow.serving"
 _LARGEST_TEXT = 16 << 20
@@ -48,4 +48,6 @@ def read_text(type_name: str, path: str | Path) -> Message:
         # The parser quotes the line, which in an SSLConfig could be a private key.
         place, _, rest = str(error).partition(" : ")
         problem = rest.rpartition("': ")[2] if type_name == "SSLConfig" else rest
-        raise invalid(f"{path} is not a valid {type_name}: {place} {problem}".strip()) from None
+        verdict, line = f"{path} is not a valid {type_name}", place if rest else SEE_THE_LOG
+        message = f"{verdict}: {place} {problem}".strip()
+        raise ServingError(Code.INVALID_ARGUMENT, message, public=f"{verdict}: {line}") from None

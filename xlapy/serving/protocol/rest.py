@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
+from functools import partial
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
@@ -14,8 +15,9 @@ from google.protobuf.json_format import MessageToDict
 
 from xlapy.serving.calls import convert, total_bytes
 from xlapy.serving.core import ServerCore
-from xlapy.serving.protocol import examples, json_tensors, json_text, prediction
+from xlapy.serving.protocol import json_examples, json_tensors, json_text, prediction
 from xlapy.serving.protocol.bodies import BodyTooLargeError, Receive, read_object
+from xlapy.serving.servables.interface import Tensors
 from xlapy.serving.status import HTTP_STATUS, Code, ServingError, as_serving_error, invalid
 
 _Event: TypeAlias = MutableMapping[str, Any]
@@ -32,12 +34,18 @@ _CORS_HEADERS = [
     (b"access-control-allow-headers", b"Content-Type"),
 ]
 _PAYLOAD_TOO_LARGE = 413
+_EXAMPLE_WRITERS = {
+    "classify": json_examples.write_classifications,
+    "regress": json_examples.write_regressions,
+}
+#: A reply is sent in writes of about this size, so that the socket's buffer holds no copy of it.
+_WRITE_BYTES = 256 << 10
 
 
 @frozen
 class Reply:
     status: int
-    body: bytes
+    pieces: list[bytes]
     headers: _Headers
 
 
@@ -61,30 +69,38 @@ class RestApplication:
         send: Callable[[_Event], Awaitable[None]],
     ) -> None:
         reply = await self.answer(scope, receive)
-        headers = [*reply.headers, (b"content-length", b"%d" % len(reply.body))]
+        headers = [*reply.headers, (b"content-length", b"%d" % sum(map(len, reply.pieces)))]
         await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-        await send({"type": "http.response.body", "body": reply.body})
+        while len(reply.pieces) > 1:
+            await send(
+                {"type": "http.response.body", "body": reply.pieces.pop(0), "more_body": True}
+            )
+            await asyncio.sleep(0)
+        await send({"type": "http.response.body", "body": reply.pieces.pop()})
 
     async def answer(self, scope: _Event, receive: Receive) -> Reply:
         verb, path = scope["method"], scope["raw_path"].decode("latin-1").partition("?")[0]
         if path == self._core.metrics_path:
             media_type = b"text/plain; version=0.0.4; charset=utf-8"
-            return Reply(200, self._core.metrics.page(), [(b"content-type", media_type)])
+            return Reply(200, [self._core.metrics.page()], [(b"content-type", media_type)])
         if verb == "OPTIONS" and self._cors:
-            return Reply(200, b"", self._cors)
+            return Reply(200, [b""], self._cors)
         start, route, code, status = time.perf_counter(), _Route(), Code.OK, 200
+        headers = [(b"content-type", b"application/json"), *self._cors]
         try:
             route = _route(verb, path)
             async with asyncio.timeout(self._timeout):
                 body = await self._dispatch(route, dict(scope["headers"]), receive)
         except Exception as failure:
             error = self._explain(failure)
-            code, body = error.code, json_text.dump({"error": error.message})
+            code, body = error.code, [json_text.dump({"error": error.public})]
             too_large = isinstance(failure, BodyTooLargeError)
             status = _PAYLOAD_TOO_LARGE if too_large else HTTP_STATUS[code]
+            if isinstance(failure, TimeoutError):
+                headers.append((b"connection", b"close"))  # The body may never end.
         seconds = time.perf_counter() - start
         self._core.metrics.observe_request(route.model, route.method, "rest", code, seconds)
-        return Reply(status, body, [(b"content-type", b"application/json"), *self._cors])
+        return Reply(status, body, headers)
 
     def _explain(self, failure: Exception) -> ServingError:
         if isinstance(failure, TimeoutError):
@@ -94,56 +110,40 @@ class RestApplication:
 
     async def _dispatch(
         self, route: _Route, headers: Mapping[bytes, bytes], receive: Receive
-    ) -> bytes:
+    ) -> list[bytes]:
         if route.method == "status":
-            return json_text.dump(self._status(route))
+            return [json_text.dump(self._status(route))]
         if route.method == "metadata":
-            return json_text.dump(self._metadata(route))
+            return [json_text.dump(self._metadata(route))]
         limit = self._core.options.max_request_bytes
         async with read_object(headers, receive, limit, self._core.budget) as (document, size):
-            if not isinstance(name := document.get("signature_name", ""), str):
-                raise invalid("'signature_name' key must be a string value.")
-            method = self._predict if route.method == "predict" else self._run_examples
-            return await method(route, name, document, size)
+            outputs, write = await self._run(route, document, size)
+            return await convert(total_bytes(outputs), lambda: _gather(write(outputs)))
 
-    async def _predict(
-        self, route: _Route, name: str, document: dict[str, Any], size: int
-    ) -> bytes:
-        as_rows = "instances" in document
+    async def _run(
+        self, route: _Route, document: dict[str, Any], size: int
+    ) -> tuple[Tensors, Callable[[Tensors], Iterable[bytes]]]:
+        """The outputs, and what writes them."""
+        if not isinstance(name := document.get("signature_name", ""), str):
+            raise invalid("'signature_name' key must be a string value.")
         with self._core.call(route.model, route.version) as call:
-            signature = call.signature(name)
-            inputs = await convert(size, lambda: json_tensors.read_inputs(document, signature))
-            document.clear()  # Its lists take many times the memory of the arrays.
-            outputs = await call.predict(name, inputs)
-        return await convert(
-            total_bytes(outputs),
-            lambda: json_text.dump(json_tensors.write_outputs(outputs, as_rows)),
-        )
-
-    async def _run_examples(
-        self, route: _Route, name: str, document: dict[str, Any], size: int
-    ) -> bytes:
-        given, limit = examples.examples_from_json(document), self._core.options.max_request_bytes
-        count = len(given[0])
-        with self._core.call(route.model, route.version) as call:
-            signature = call.signature(name)
-            inputs = await convert(size, lambda: examples.example_inputs(*given, signature, limit))
-            outputs = await call.predict(name, inputs)
-        if route.method == "regress":
-            return json_text.dump(
-                {"results": json_text.numbers(examples.regressions(outputs, count))}
-            )
-        results = [
-            [[label, json_text.numbers(scores[index, ...])] for index, label in enumerate(labels)]
-            for labels, scores in zip(*examples.classifications(outputs, count))
-        ]
-        return json_text.dump({"results": results})
+            signature, limit = call.signature(name), self._core.options.max_request_bytes
+            if route.method == "predict":
+                inputs = await convert(size, lambda: json_tensors.read_inputs(document, signature))
+                write = partial(json_tensors.write_outputs, as_rows="instances" in document)
+            else:
+                inputs, count = await convert(
+                    size, lambda: json_examples.read_examples(document, signature, limit)
+                )
+                write = partial(_EXAMPLE_WRITERS[route.method], count=count)
+            document.clear()  # It holds the text, or lists that are larger still.
+            return await call.predict(name, inputs), write
 
     def _status(self, route: _Route) -> dict[str, Any]:
         entries = []
         for each in self._core.status(route.model, route.version):
             error = each.error or ServingError(Code.OK, "")
-            status = {"error_code": error.code.name, "error_message": error.message}
+            status = {"error_code": error.code.name, "error_message": error.public}
             entries.append(
                 {"version": str(each.version), "state": each.state.name, "status": status}
             )
@@ -158,6 +158,16 @@ class RestApplication:
             )
         spec = {"name": call.name, "signature_name": "", "version": str(call.version)}
         return {"model_spec": spec, "metadata": {prediction.SIGNATURE_DEF: signatures}}
+
+
+def _gather(pieces: Iterable[bytes]) -> list[bytes]:
+    writes, pending = [], bytearray()
+    for piece in pieces:
+        if len(pending) >= _WRITE_BYTES:
+            writes.append(bytes(pending))
+            pending.clear()
+        pending += piece
+    return [*writes, bytes(pending)]
 
 
 def _route(verb: str, path: str) -> _Route:

@@ -15,15 +15,19 @@ from google.protobuf.message import DecodeError
 from xlapy.serving.calls import Call
 from xlapy.serving.config import model_configs
 from xlapy.serving.core import ServerCore
-from xlapy.serving.options import ServerOptions
+from xlapy.serving.options import IDLE_SECONDS, ServerOptions
 from xlapy.serving.ports import host_and_port
 from xlapy.serving.protocol import prediction
 from xlapy.serving.protocol.messages import PACKAGE, TYPES, Message, read_text
-from xlapy.serving.status import Code, as_serving_error, invalid
+from xlapy.serving.status import Code, ServingError, as_serving_error, invalid
 
 _PREDICTION_SERVICE, _MODEL_SERVICE = f"{PACKAGE}.PredictionService", f"{PACKAGE}.ModelService"
+#: The whole server, TensorFlow Serving's names for its services, and their full names.
+_HEALTH_NAMES = ("", "PredictionService", "ModelService", _PREDICTION_SERVICE, _MODEL_SERVICE)
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _STATUS_CODES = {each.value[0]: each for each in grpc.StatusCode}
+#: An idle client may look at its connection only every 5 s.
+_SHORTEST_PING_MS = 10_000
 _NO_SPEC = TYPES["ModelSpec"]()
 #: Takes the model's spec, and the whole request.
 _Answer: TypeAlias = Callable[[Message, Message], Awaitable[Message]]
@@ -84,20 +88,19 @@ class RpcServer:
             },
         }
         if self._core.options.enable_grpc_healthcheck_service:
-            parse = TYPES["HealthCheckRequest"].FromString
             services["grpc.health.v1.Health"] = {
-                "Check": grpc.unary_unary_rpc_method_handler(self._check_health, parse),
-                "Watch": grpc.unary_stream_rpc_method_handler(self._watch_health, parse),
+                "Check": grpc.stream_unary_rpc_method_handler(self._check_health),
+                "Watch": grpc.stream_stream_rpc_method_handler(self._watch_health),
             }
         return services
 
     def _unary(self, request_type: str, label: str, answer: _Answer) -> Any:
         observe, loop = self._core.metrics.observe_request, asyncio.get_running_loop()
 
-        async def handle(data: bytes, context: Any) -> Any:
+        async def handle(_: Any, context: Any) -> Any:
             start, model, code = time.perf_counter(), "", Code.DEADLINE_EXCEEDED
             try:
-                request = _parse(request_type, data)
+                request = await self._receive(request_type, context)
                 spec = _NO_SPEC if label == "reload" else prediction.common_spec(request)
                 model = spec.name
                 reply = (await answer(spec, request)).SerializeToString()
@@ -108,13 +111,26 @@ class RpcServer:
                 code = error.code
                 # `abort` would raise, and its traceback would keep the request alive.
                 context.set_code(_STATUS_CODES[code])
-                context.set_details(error.message)
+                context.set_details(error.public)
                 return b""
             finally:
                 # The reply goes first.
                 loop.call_soon(observe, model, label, "grpc", code, time.perf_counter() - start)
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+    async def _receive(self, type_name: str, context: Any) -> Message:
+        """Requests are read as streams, since gRPC would wait for a unary one without end."""
+        seconds = self._core.options.silence_seconds if context.time_remaining() is None else None
+        try:
+            async with asyncio.timeout(seconds):
+                data = await context.read()
+        except TimeoutError:
+            problem = f"the request has no deadline, and was not whole after {seconds:g} s"
+            raise ServingError(Code.DEADLINE_EXCEEDED, problem) from None
+        if data is grpc.aio.EOF:
+            raise invalid(f"the call ended with no {type_name}")
+        return _parse(type_name, data)
 
     async def _with_version(
         self, answer: Callable[[Call, Message], Awaitable[Message]], spec: Message, request: Message
@@ -128,7 +144,7 @@ class RpcServer:
             status = reply.model_version_status.add(version=each.version, state=each.state).status
             status.SetInParent()
             if each.error:
-                status.error_code, status.error_message = each.error.code, each.error.message
+                status.error_code, status.error_message = each.error.code, each.error.public
         return reply
 
     async def _reload(self, spec: Message, request: Message) -> Message:
@@ -136,18 +152,22 @@ class RpcServer:
         await asyncio.wrap_future(self._reloads.submit(self._core.reload_for_client, models))
         return TYPES["ReloadConfigResponse"](status={})
 
-    def _health(self, request: Message) -> int:
-        if request.service not in ("", _PREDICTION_SERVICE, _MODEL_SERVICE):
+    async def _health(self, context: Any) -> int:
+        try:
+            request = await self._receive("HealthCheckRequest", context)
+        except ServingError as error:
+            await context.abort(_STATUS_CODES[error.code], error.public)
+        if request.service not in _HEALTH_NAMES:
             return _SERVICE_UNKNOWN
         return _NOT_SERVING if self._draining.is_set() else _SERVING
 
-    async def _check_health(self, request: Message, context: Any) -> bytes:
-        if (status := self._health(request)) == _SERVICE_UNKNOWN:
+    async def _check_health(self, _: Any, context: Any) -> bytes:
+        if (status := await self._health(context)) == _SERVICE_UNKNOWN:
             await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
         return _health_reply(status)
 
-    async def _watch_health(self, request: Message, context: Any) -> AsyncIterator[bytes]:
-        yield _health_reply(self._health(request))
+    async def _watch_health(self, _: Any, context: Any) -> AsyncIterator[bytes]:
+        yield _health_reply(await self._health(context))
         await self._draining.wait()
         yield _health_reply(_NOT_SERVING)
 
@@ -164,12 +184,19 @@ def _parse(type_name: str, data: bytes) -> Message:
 
 
 def channel_arguments(options: ServerOptions) -> list[tuple[str, int | str]]:
+    silence_ms = min(round(1000 * options.silence_seconds), (1 << 31) - 1)
     # With SO_REUSEPORT, a second server on a port would silently take half the connections.
     arguments: dict[str, int | str] = {
         "grpc.so_reuseport": 0,
         # Its statistics cost time at each call, and no service here shows them.
         "grpc.enable_channelz": 0,
         "grpc.max_receive_message_length": options.max_request_bytes,
+        "grpc.server_handshake_timeout_ms": silence_ms,
+        # A client that has stopped in the middle of a frame cannot answer a ping.
+        "grpc.keepalive_time_ms": silence_ms,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.ping_timeout_ms": max(silence_ms, _SHORTEST_PING_MS),
+        "grpc.max_connection_idle_ms": 1000 * IDLE_SECONDS,
     }
     for item in filter(None, options.grpc_channel_arguments.split(",")):
         key, separator, value = item.partition("=")

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from xlapy.serving.calls import Call
 from xlapy.serving.protocol import prediction
 from xlapy.serving.protocol.messages import TYPES
-from xlapy.serving.status import ServingError, as_serving_error, invalid
+from xlapy.serving.status import SEE_THE_LOG, ServingError, as_serving_error, invalid
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 MAX_RECORDS = 1000
@@ -39,7 +39,9 @@ async def replay(path: Path, call: Call) -> None:
         except Exception as failure:
             error = invalid(str(failure)) if isinstance(failure, DecodeError) else failure
             cause = as_serving_error(error)
-            raise ServingError(cause.code, f"{path}, record {index}: {cause}") from None
+            # Warm-up requests are often real ones, and their errors quote values.
+            hidden = ServingError(cause.code, cause.message, public=f"it failed; {SEE_THE_LOG}")
+            raise hidden.within(f"{path}, record {index}") from None
 
 
 def _records(path: Path) -> Iterator[bytes]:
