@@ -5,14 +5,23 @@ What is worked out from the bytes of a frozen array, its digest above all, is wo
 
 from __future__ import annotations
 
-import hashlib
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
+from blake3 import blake3
 
-from xlapy.ir.mapping import MIN_MAPPED_BYTES, chunks, evict, freeze, is_frozen, owner_of, store
+from xlapy.ir.mapping import (
+    MIN_MAPPED_BYTES,
+    chunks,
+    evict,
+    freeze,
+    is_frozen,
+    owner_of,
+    store,
+    stored_digest,
+)
 from xlapy.ir.types import Array
 
 T = TypeVar("T")
@@ -97,15 +106,15 @@ def same_bytes(one: Array, other: Array) -> bool:
 
 
 def digest(array: Array) -> str:
-    """The SHA-256 of a dense array's bytes."""
+    """The BLAKE3 of a dense array's bytes. With SHA-256, hashing would outlast compiling."""
 
     def compute() -> str:
-        total = hashlib.sha256()
+        total = blake3()
         for chunk in chunks(array):
             total.update(chunk.data)
         return total.hexdigest()
 
-    return _once(array, "digest", compute)
+    return stored_digest(array) or _once(array, "digest", compute)
 
 
 def share(array: Array) -> Array:
