@@ -193,4 +193,5 @@ def test_the_command_waits_with_its_port_shut_until_it_is_stopped(tmp_path, on_r
                 assert is_shut(port)
             finally:
                 process.send_signal(signal.SIGTERM)
-            assert process.wait(PATIENCE) == 0
+            log = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 0, log

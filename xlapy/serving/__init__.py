@@ -9,7 +9,13 @@ from xlapy.serving.lifecycle.loader import Loader
 from xlapy.serving.lifecycle.manager import Handle, Manager
 from xlapy.serving.lifecycle.policy import State, availability_preserving, resource_preserving
 from xlapy.serving.lifecycle.records import VersionStatus
-from xlapy.serving.lifecycle.sources import FileSystemSource, Source, VersionChoice, announce
+from xlapy.serving.lifecycle.sources import (
+    FileSystemSource,
+    Source,
+    Stillness,
+    VersionChoice,
+    announce,
+)
 from xlapy.serving.options import ServerOptions
 from xlapy.serving.plugins import hookimpl
 from xlapy.serving.servables.interface import (
@@ -47,6 +53,7 @@ __all__ = [
     "SignatureDef",
     "Source",
     "State",
+    "Stillness",
     "TableLoader",
     "TensorSpec",
     "VersionChoice",

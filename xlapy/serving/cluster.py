@@ -10,6 +10,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -161,13 +162,15 @@ def _check_locally(options: ServerOptions, models: Sequence[ModelConfig]) -> Non
 
 
 def _connect(stack: contextlib.ExitStack, address: str) -> None:
-    ray = import_extra("ray")
+    ray, on_sigterm = import_extra("ray"), signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address=address, logging_level=logging.WARNING)
     except (ConnectionError, ValueError) as error:
         problem = f"cannot join a Ray cluster at {address}: {describe_exception(error)}"
         raise ServingError(Code.UNAVAILABLE, problem) from None
     stack.callback(ray.shutdown)
+    if signal.getsignal(signal.SIGTERM) is not on_sigterm:
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler reports a failure.
 
 
 def _deploy(
@@ -185,7 +188,7 @@ def _deploy(
         # Ray's proxy listens, and calls itself healthy, before any replica has loaded anything.
         if APPLICATION not in serve.status().applications:
             trial = ray.remote(max_calls=1, max_retries=0, **_placement(options))(_load_once)
-            if refusal := ray.get(trial.remote(*_for_other_nodes(options, model))):
+            if refusal := trial.remote(*_for_other_nodes(options, model)).future().result():
                 raise refusal
         serve.start(
             proxy_location="HeadOnly",

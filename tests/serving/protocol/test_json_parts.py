@@ -125,7 +125,8 @@ def test_other_requests_are_answered_while_a_large_one_is_read(tmp_path, monkeyp
 #: The model's inputs, the key of the request, and one item of its list.
 BODIES = {
     "float rows": ({"x": "?x4xf32"}, "instances", b"[0.25,1.5,-2.125,3.0]"),
-    "integer column": ({"x": "?xi64"}, "inputs", b"1234567"),
+    "integer column": ({"x": "?xi64"}, "inputs", b"12345"),
+    "digits": ({"x": "?xi32"}, "instances", b"1"),
     "named rows": ({"output0": "?x2xi32", "output1": "?xf32"}, "instances", None),
 }
 

@@ -25,6 +25,8 @@ def test_quoted_fields(tmp_path):
         ("a;b,c\nd,e\n", {"a;b": "c", "d": "e"}),
         ("a\tb\n\t\n", {"a": "b"}),
         (";;\na;b;;\nc;;;\n", {"a": "b", "c": ""}),
+        ('a, b\nc, "d,e"\n', {"a": "b", "c": "d,e"}),
+        ("0, the\n1,ing\n", {"0": " the", "1": "ing"}),
         ("sep=x,y\n", {"sep=x": "y"}),
     ],
 )

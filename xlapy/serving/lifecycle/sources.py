@@ -72,9 +72,9 @@ class VersionChoice:
 class Stillness:
     """Remembers from poll to poll how long each version of a stream has stayed as it is."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float = 0.0) -> None:
         #: How long new contents must stay the same before they are loaded.
-        self.seconds = 0.0
+        self.seconds = seconds
         #: The wanted versions that the last poll held back.
         self.moving: set[int] = set()
         self._seen: dict[int, tuple[Hashable, float]] = {}

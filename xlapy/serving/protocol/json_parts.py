@@ -14,6 +14,7 @@ import numpy as np
 from attrs import define, field
 
 from xlapy.ir import Array
+from xlapy.ir.alignment import aligned_empty
 from xlapy.serving.protocol.json_text import DEPTH_STEPS, ESCAPE, as_object, parse
 from xlapy.serving.status import ServingError, invalid
 
@@ -55,7 +56,7 @@ class LargeList:
     def _items(self, part: slice | list[Any]) -> list[Any]:
         if isinstance(part, list):
             return part
-        items: list[Any] = parse(b"[%b]" % self.text[part], part.start - 1)
+        items: list[Any] = parse(b"[" + self.text[part] + b"]", part.start - 1)
         return items
 
 
@@ -91,7 +92,9 @@ def stack(
             if not start:
                 if len(items) * rows[:1].size > most_elements:
                     raise _ragged(name, rows)
-                whole[name] = np.empty((len(items), *rows.shape[1:]), rows.dtype)
+                # A device in host memory reads an aligned array with no copy.
+                empty: Any = np.empty if rows.dtype.hasobject else aligned_empty
+                whole[name] = empty((len(items), *rows.shape[1:]), rows.dtype)
             if rows.shape[1:] != whole[name].shape[1:]:
                 raise _ragged(name, whole[name])
             whole[name][start : start + len(part)] = rows

@@ -32,6 +32,7 @@ _TRIAL_SIZES = (1, 16, 224)
 QUICK_SECONDS = 0.0002
 #: The most that the estimate of a run's time grows by at once.
 _GROWTH = 1.2
+_LARGE_BYTES = 1 << 20
 #: With one of these, the time of a run depends on the values in it.
 _UNSTEADY_OPS = frozenset({"while", "case", "custom_call"})
 
@@ -53,8 +54,9 @@ class _Program:
     def __call__(self, arrays: Sequence[Array]) -> Sequence[Array]:
         start = time.perf_counter()
         try:
-            # Copies, so that a slow client holds no device memory.
-            return [np.array(each) for each in self.compiled(*arrays)]
+            # Copies, so that replies hold no device memory, but none that doubles a large result.
+            results = self.compiled(*arrays)
+            return [np.array(x) if x.nbytes < _LARGE_BYTES else np.asarray(x) for x in results]
         finally:
             # One slow run is more likely the machine's doing than the program's.
             self._seconds = min(time.perf_counter() - start, _GROWTH * self._seconds)
@@ -211,7 +213,9 @@ class Endpoint:
         self, types: Sequence[TensorType], statics: dict[int, Array], size: int
     ) -> _Program:
         program = self._compile(types, statics, size)
-        program.warm_up()
+        # Made-up inputs would double the memory of a large request that waits for this.
+        if size or sum(each.nbytes for each in types) < _LARGE_BYTES:
+            program.warm_up()
         return program
 
     def _compile(

@@ -6,6 +6,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,8 @@ class TableLoader(Loader[Servable]):
         for line, key, value in _rows(text, path):
             if key in entries:
                 first = next(number for number, other, _ in _rows(text, path) if other == key)
-                raise invalid(f"{path}:{line}: the key appears twice, first on line {first}")
+                what = "the key" if key else "an empty key"
+                raise invalid(f"{path}:{line}: {what} appears twice, first on line {first}")
             entries[key] = value
         if not entries:
             raise invalid(f"{path} is empty")
@@ -89,8 +91,12 @@ def _rows(text: str, path: Path) -> Iterator[tuple[int, bytes, bytes]]:
         separator, text = declared[2], text[declared.end() :]
     else:
         separator = _separator(text, path)
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
+    read = partial(csv.reader, delimiter=separator)
+    rows = read(io.StringIO(text, newline=""))
     try:
+        # A space after every separator is layout. After only some, it is part of those values.
+        is_spaced = all(row[1][0] == " " for row in rows if any(row[1:2]))
+        rows = read(io.StringIO(text, newline=""), skipinitialspace=is_spaced, strict=True)
         for row in filter(any, rows):
             if len(row) == 1 and row[0].isspace():
                 continue
