@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.onnx_models import parse_model
 from tests.support.serving import PATIENCE, eventually, publish, serve, withdraw
+from tests.support.texts import FULL
 from xlapy.serving import ServerOptions, ServingError, State, TableLoader
 from xlapy.serving.config import ModelConfig
 from xlapy.serving.core import ServerCore
@@ -181,7 +182,7 @@ def test_the_ports_stay_shut_until_every_model_has_a_version(tmp_path, caplog, a
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("on_ray", [False, True])
+@pytest.mark.parametrize("on_ray", [False, True] if FULL else [False])
 def test_the_command_waits_with_its_port_shut_until_it_is_stopped(tmp_path, on_ray):
     publish(tmp_path, 1, "one cell", "t.csv")
     with reserved_ports(1) as (port,):

@@ -137,6 +137,7 @@ class RayServer:
         for each in models:
             if each.backend and device_resource(each.backend) != device_resource(options.backend):
                 raise invalid(f"on Ray, model {each.name} must use the kind of device in --backend")
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         with contextlib.ExitStack() as stack:
             if not address:
                 _check_locally(options, models)
@@ -145,6 +146,8 @@ class RayServer:
                 nodes = [{device_resource(options.backend): count}]
                 address = stack.enter_context(ray_internals.local_cluster(nodes)).address
             _connect(stack, address)
+            if signal.getsignal(signal.SIGTERM) is not on_sigterm:
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler reports a failure.
             _deploy(stack, options, model, replicas)
             self._stack = stack.pop_all()
 
@@ -162,23 +165,20 @@ def _check_locally(options: ServerOptions, models: Sequence[ModelConfig]) -> Non
 
 
 def _connect(stack: contextlib.ExitStack, address: str) -> None:
-    ray, on_sigterm = import_extra("ray"), signal.getsignal(signal.SIGTERM)
+    ray = import_extra("ray")
     try:
         ray.init(address=address, logging_level=logging.WARNING)
     except (ConnectionError, ValueError) as error:
         problem = f"cannot join a Ray cluster at {address}: {describe_exception(error)}"
         raise ServingError(Code.UNAVAILABLE, problem) from None
     stack.callback(ray.shutdown)
-    if signal.getsignal(signal.SIGTERM) is not on_sigterm:
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler reports a failure.
 
 
 def _deploy(
     stack: contextlib.ExitStack, options: ServerOptions, model: Path | None, replicas: int | None
 ) -> None:
     serve, resource = import_extra("ray.serve"), device_resource(options.backend)
-    ray = import_extra("ray")
-    devices = int(ray.cluster_resources().get(resource, 0))
+    devices = int(import_extra("ray").cluster_resources().get(resource, 0))
     if devices < (replicas or 1):
         advice = f"""start nodes with --resources='{{"{resource}": N}}'"""
         raise invalid(
@@ -187,9 +187,7 @@ def _deploy(
     try:
         # Ray's proxy listens, and calls itself healthy, before any replica has loaded anything.
         if APPLICATION not in serve.status().applications:
-            trial = ray.remote(max_calls=1, max_retries=0, **_placement(options))(_load_once)
-            if refusal := trial.remote(*_for_other_nodes(options, model)).future().result():
-                raise refusal
+            _wait_for_models(options, model)
         serve.start(
             proxy_location="HeadOnly",
             http_options={"host": options.host, "port": options.rest_api_port},
@@ -206,6 +204,19 @@ def _deploy(
     # A Serve that was running already keeps the address that it has.
     if address := ray_internals.http_address():
         log.info("REST is at http://%s/v1/models", host_and_port(*address))
+
+
+def _wait_for_models(options: ServerOptions, model: Path | None) -> None:
+    ray = import_extra("ray")
+    task = ray.remote(max_calls=1, max_retries=0, **_placement(options))(_load_once)
+    trial = task.remote(*_for_other_nodes(options, model))
+    try:
+        # Not `ray.get`, in which an exit from a signal's handler aborts the process.
+        refusal = trial.future().result()
+    finally:
+        ray.cancel(trial, force=True)
+    if refusal:
+        raise refusal
 
 
 def _load_once(options: ServerOptions, model: Path | None) -> ServingError | None:

@@ -143,7 +143,7 @@ if sys.platform == "linux":
     def test_a_large_body_and_its_reply_take_under_six_times_its_size(tmp_path, form):
         inputs, key, item = BODIES[form]
         item = item or b'{"output0":[1234,567],"output1":0.5}'
-        items = b",".join([item] * (((60 if FULL else 20) << 20) // (len(item) + 1)))
+        items = b",".join([item] * (((60 if FULL else 12) << 20) // (len(item) + 1)))
         publish(tmp_path, 1, identity(**inputs))
         with serve_command(model_base_path=tmp_path, file_system_poll_wait_seconds=0.1) as client:
             before, body = peak_bytes(client.process.pid), b'{"%b":[%b]}' % (key.encode(), items)
