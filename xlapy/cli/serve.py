@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -113,12 +112,13 @@ def serve(
 
 def _serve_until_signal(start: Callable[[], Callable[[], bool]]) -> None:
     """`start` returns what stops the server. It may wait for a model without end."""
-    before = {x: signal.signal(x, lambda *_: sys.exit(0)) for x in (signal.SIGTERM, signal.SIGINT)}
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         stop = start()
+    except KeyboardInterrupt:
+        os._exit(0)  # A plain exit would wait for the load that is under way.
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        signal.signal(signal.SIGTERM, before)
     # Not an Event: a handler that interrupts the holder of its lock would deadlock.
     asked: list[bool] = []
     for number in (signal.SIGTERM, signal.SIGINT):

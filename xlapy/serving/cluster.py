@@ -211,7 +211,7 @@ def _wait_for_models(options: ServerOptions, model: Path | None) -> None:
     task = ray.remote(max_calls=1, max_retries=0, **_placement(options))(_load_once)
     trial = task.remote(*_for_other_nodes(options, model))
     try:
-        # Not `ray.get`, in which an exit from a signal's handler aborts the process.
+        # Not `ray.get`, in which an error from a signal's handler can abort the process.
         refusal = trial.future().result()
     finally:
         ray.cancel(trial, force=True)
