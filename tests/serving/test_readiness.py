@@ -14,12 +14,15 @@ import pytest
 from tests.support.onnx_models import parse_model
 from tests.support.serving import PATIENCE, eventually, publish, serve, withdraw
 from tests.support.texts import FULL
-from xlapy.serving import ServerOptions, ServingError, State, TableLoader
+from xlapy.serving import ServerOptions
 from xlapy.serving.config import ModelConfig
 from xlapy.serving.core import ServerCore
+from xlapy.serving.lifecycle.policy import State
 from xlapy.serving.lifecycle.sources import revision_of
 from xlapy.serving.ports import reserved_ports
+from xlapy.serving.servables.table import TableLoader
 from xlapy.serving.server import ModelServer
+from xlapy.serving.status import ServingError
 
 HOUR = 3600
 

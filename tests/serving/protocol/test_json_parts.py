@@ -14,9 +14,10 @@ from hypothesis.extra import numpy as arrays
 
 from tests.support.serving import identity, publish, serve, serve_command
 from tests.support.texts import FULL
-from xlapy.serving import ServingError, SignatureDef, TensorSpec
+from xlapy.serving import SignatureDef, TensorSpec
 from xlapy.serving.protocol import json_examples, json_parts, json_tensors, json_text
 from xlapy.serving.protocol.json_parts import expand, parse_object
+from xlapy.serving.status import ServingError
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 TEXTS = st.text('[]{},:"\\é ', max_size=12)
