@@ -207,7 +207,7 @@ class Gated(serving.Servable, serving.Loader):
     def __init__(self, path, plugin):
         self.path, self.plugin, self.gate = path, plugin, plugin.gate
         tensors = {"x": serving.TensorSpec(np.bool_, ())}
-        self.signatures = {serving.DEFAULT_SIGNATURE: serving.SignatureDef(tensors, tensors)}
+        self.signatures = {"serving_default": serving.SignatureDef(tensors, tensors)}
 
     def load(self):
         if self.path.name == "2":

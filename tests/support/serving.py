@@ -166,7 +166,9 @@ def serve(model=None, plugins=None, **flags):
     """A client, whose `server` runs in this process."""
     flags = {k: str(v) if isinstance(v, os.PathLike) else v for k, v in flags.items()}
     with _new_client() as (client, usual):
-        options = ServerOptions(**usual | {"file_system_poll_wait_seconds": 0.02} | flags)
+        # With retries, a model that fails to load would hold the start up for minutes.
+        quick = {"file_system_poll_wait_seconds": 0.02, "max_num_load_retries": 0}
+        options = ServerOptions(**usual | quick | flags)
         with ModelServer(options, model, plugins) as client.server, contextlib.closing(client):
             yield client
 
