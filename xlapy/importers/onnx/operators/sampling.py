@@ -48,14 +48,19 @@ _TAPS = {
 }
 
 
-def _sample(images: Tensor, image: Tensor, taps: Sequence[_Taps]) -> Tensor:
-    """Blend the pixels of `images[image]` that the taps name. Channels come last in the result."""
+def _sample(images: Tensor, taps: Sequence[_Taps], image: Tensor | None = None) -> Tensor:
+    """Blend the pixels that the taps name, in `images[image]` or else in each row's own image.
+
+    Channels come last in the result.
+    """
     pixels, terms = images.move_axis(1, -1), []
+    chosen = [] if image is None else [image]
     for corner in itertools.product(*taps):
         places = [place.clip(0, size - 1) for (place, _), size in zip(corner, images.shape[2:])]
-        coordinates = stack(broadcast(image.to(I32), *[place.to(I32) for place in places]), -1)
+        coordinates = stack(broadcast(*[each.to(I32) for each in (*chosen, *places)]), -1)
         weight = functools.reduce(Tensor.__mul__, [weight for _, weight in corner]).unsqueeze(-1)
-        terms.append(where(weight.equals(0), 0, gather_nd(pixels, coordinates) * weight))
+        found = gather_nd(pixels, coordinates, batch_dims=int(image is None))
+        terms.append(where(weight.equals(0), 0, found * weight))
     return functools.reduce(Tensor.__add__, terms)
 
 
@@ -88,8 +93,7 @@ def grid_sample(
         elif padding_mode == "reflection":
             found = [(_reflected(tap, low, high), weight) for tap, weight in found]
         taps.append(found)
-    image = x.like(np.arange(x.shape[0]), I32).along(0, x.rank - 1)
-    return _sample(x.to(grid.element), image, taps).move_axis(-1, 1).to(x.element)
+    return _sample(x.to(grid.element), taps).move_axis(-1, 1).to(x.element)
 
 
 @operator("AffineGrid")
@@ -135,7 +139,7 @@ def roi_align(
         taps.append(
             [(tap, where(inside, w, 0)) for tap, w in _linear_taps(place.clip(0, size - 1))]
         )
-    samples = _sample(x.widened(), image.along(0, 3), taps)
+    samples = _sample(x.widened(), taps, image.along(0, 3))
     shape = (
         boxes.shape[0],
         output_height,
@@ -172,7 +176,7 @@ def deformable_conv(
     ]
     taps = [_zero_outside(_linear_taps(place), size) for place, size in zip(places, lengths)]
     images = x.widened().reshape((grid[0], channels // offset_group, *lengths))
-    samples = _sample(images, x.like(np.arange(grid[0]), I32).along(0, 3), taps).move_axis(-1, 1)
+    samples = _sample(images, taps).move_axis(-1, 1)
     samples = samples if mask is None else samples * mask.widened().reshape(grid).unsqueeze(1)
     columns = samples.reshape((batch, group, channels // group * grid[1], grid[2]))
     y = matmul(w.widened().reshape((group, outputs // group, columns.shape[2])), columns)
