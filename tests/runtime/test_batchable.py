@@ -98,6 +98,7 @@ SIZES_AS_VALUES = {
     "the size of a slice": "p = Slice(x, first, up_to_8) c = Size(p) " + times("c"),
     "a mean": "m = ReduceMean(x, first) y = Sub(x, m)",
     "the last row": "m = Gather(x, last) y = Sub(x, m)",
+    "a list with the last row": "m = Gather(x, rest) y = Sub(x, m)",
     "a squeeze of every axis": "p = Squeeze(x) y = Neg(p)",
     "an end that is clamped": """p = Slice(x, first, ns, second)
         m = ReduceSum(p, second) y = Add(x, m)""",
@@ -131,6 +132,11 @@ def test_the_objection_names_the_node():
         "c = Expand(unit, ns) m = ReduceSum(c) y = Mul(x, m)",
         "k = Min(ns, up_to_8) c = Expand(unit, k) m = ReduceSum(c) y = Mul(x, m)",
         "y = Slice(x, first, up_to_8)",
+        "r = Range(zero, n, eight) c = ReduceSum(r) " + times("c"),
+        "k = Sub(three, n) r = Range(zero, k, one) c = ReduceSum(r) " + times("c"),
+        "k = Sub(two, ns) p = Slice(unit, first, k) c = ReduceSum(p) y = Add(x, c)",
+        "w = Tile(up_to_8, up_to_8) t = Tile(w, up_to_8) p = Slice(t, first, ns, first, up_to_8) "
+        "c = ReduceSum(p) " + times("c"),
         "t = Concat<axis = 0>(two, rest) p = Reshape(x, t) q = Softmax(p) y = Reshape(q, s)",
     ],
 )
@@ -146,6 +152,8 @@ def test_a_size_that_shapes_what_is_then_counted_or_cut_stops_batching(body):
         "k = Mul(ns, two) t = Concat<axis = 0>(k, two) p = Reshape(x, t) y = Reshape(p, s)",
         "e = Equal(s, rest) t = Where(e, second, s) c = Expand(unit, t) y = Add(x, c)",
         "y = Slice(x, first, ns)",
+        "t = Concat<axis = 0>(rest, second, two, two) p = Reshape(x, t) q = GridSample(p, p) "
+        "y = Flatten(q)",
         "i = Cast<to = 7>(x) y = GatherElements<axis = 1>(x, i)",
         "i = Cast<to = 7>(x) y = ScatterElements<axis = 1>(x, i, x)",
     ],
@@ -205,6 +213,19 @@ def test_padding_cannot_fail_a_check(tmp_path):
     assert run(np.full((3, 4), 4, "f"))[0].tolist() == [[2] * 4] * 3
     with pytest.raises(CheckError, match="must be positive"):
         run(np.full((3, 4), -4, "f"))
+
+
+def test_a_check_must_judge_each_row_alone():
+    def checked(fold, start):
+        def body(b, x):
+            holds = b.reduce(fold, b.compare("GT", x, 0), start, (0, 1))
+            b.apply_all(ops.Check("it must be positive"), holds)
+            return x
+
+        return open_model(body)
+
+    assert objection(checked(ops.And(), True)) is None
+    assert "mixes rows" in objection(checked(ops.Or(), False))
 
 
 def test_a_file_holds_every_shape_that_the_cache_has_dropped(tmp_path):

@@ -73,6 +73,7 @@ def test_jax_sizes():
         lambda x: jnp.take_along_axis(x, ids(x), 1),
         lambda x: jnp.arange(9.0)[ids(x)] + jnp.cumsum(x, 1) + jnp.sort(x, 1),
         lambda x: x.at[:, 1].set(x[:, 2]) + jnp.argmax(x, 1)[:, None],
+        lambda x: x[jnp.arange(x.shape[0]), ids(x[:, 0])],
         jax.vmap(lambda row: row.at[ids(row[0])].add(row[ids(row[1])])),
     ):
         assert objection(exported(function, "b, 4")) is None
@@ -122,6 +123,13 @@ def test_tensorflow_sizes():
     def times(x, number):
         return x * tf.cast(number, tf.float32)
 
+    def asserting(holds):
+        def function(x):
+            tf.debugging.Assert(holds(x), ["no"])
+            return -x
+
+        return function
+
     def checked(x):
         tf.debugging.assert_positive(x)
         tf.debugging.assert_greater(rows(x), 0)
@@ -137,9 +145,13 @@ def test_tensorflow_sizes():
     for function in (
         lambda x: times(x, tf.minimum(rows(x), 2)),
         lambda x: times(x, rows(x[:2])),
+        lambda x: x + tf.reduce_sum(tf.ones([rows(x)])[:2]),
         lambda x: tf.cond(tf.equal(rows(x), 3), lambda: -x, lambda: x),
     ):
         assert VALUE in objection(model(function))
     with pytest.raises(XlapyError, match=VALUE):
         xlapy.compile(model(lambda x: x - tf.reduce_mean(x, 0)), buckets={"0:0": [4]}, padding=0)
     assert objection(model(lambda x: x + tf.random.normal([])))
+    assert objection(model(lambda x: times(x, tf.reduce_sum(tf.range(0, rows(x), 8)))))
+    assert "mixes rows" in objection(model(asserting(lambda x: tf.reduce_sum(x) > 0)))
+    assert "fails its check" in objection(model(asserting(lambda x: rows(x) < 4)))

@@ -90,7 +90,9 @@ class _Flow:
             if numbers := operands[0]:
                 if np.any(numbers.varies.ravel() & ~np.array(op.is_shaping, bool)):
                     raise NotProvenError(node, BECOMES_A_VALUE)
-                self.irregular = self.irregular or (node if numbers.is_irregular.any() else None)
+                is_rounded = np.any(numbers.varies.ravel() & np.array(op.is_rounded, bool))
+                if is_rounded or numbers.is_irregular.any():
+                    self.irregular = self.irregular or node
             return ()
         if isinstance(op, ops.While):
             return self._loop(node, op, operands)

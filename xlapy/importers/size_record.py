@@ -30,6 +30,8 @@ class Read(MultiResultOp):
 
     #: For each element, or one for all: whether it did no more than set the length of an axis.
     is_shaping: tuple[bool, ...]
+    #: Likewise: whether that length is no sum of it, since a stride rounds it or it stops at 0.
+    is_rounded: tuple[bool, ...] = (False,)
 
     @property
     def has_effects(self) -> bool:
@@ -89,6 +91,12 @@ def note_read(build: Builder, value: Value, array: Array, shaping: Shaping = Fal
     if current_record():
         flags = np.ravel(shaping(np.asarray(array)) if callable(shaping) else shaping)
         build.apply_all(Read(tuple(flags.tolist())), value)
+
+
+def note_rounded(build: Builder, ends: Value, is_rounded: Sequence[bool]) -> None:
+    """Of the ends of ranges. A length that is the same at two sizes may then differ at others."""
+    if current_record() and any(is_rounded):
+        build.apply_all(Read((True,), tuple(is_rounded)), ends)
 
 
 def note_size_as_value(build: Builder, size: int) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import permutations
 from typing import TypeAlias
 
 import attrs
@@ -16,11 +17,13 @@ import numpy as np
 from attrs import evolve, frozen
 
 from xlapy.errors import XlapyError
-from xlapy.ir import Array, Function, Node, TensorType, Value, ops
+from xlapy.ir import Array, Builder, Function, Node, TensorType, Value, ops
 from xlapy.ir.axes import AxisLoop
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.hidden import drop_checks
 from xlapy.passes.inlining import inline_calls
+from xlapy.passes.matching import number_of
+from xlapy.passes.rewrite import Replacement, rewrite
 from xlapy.passes.tuples import flatten_tuples
 
 BECOMES_A_VALUE = "uses an open size as a value"
@@ -28,6 +31,7 @@ BECOMES_A_VALUE = "uses an open size as a value"
 MAX_SHAPE_ELEMENTS = 256
 _MIXES = "mixes rows"
 _DIFFERS = "changes with the number of rows"
+_FAILS = "fails its check at some number of rows"
 _COUNTS = "uses the position of a row"
 
 
@@ -36,8 +40,11 @@ class NotProvenError(XlapyError):
 
     def __init__(self, node: Node | str, problem: str) -> None:
         if isinstance(node, Node):
-            node = f"the node at {node.location}" if node.location else f"the node {node!r}"
+            place = node.location
+            which = "" if place and place.name else f" {node!r}"
+            node = f"the node{which} at {place}" if place else f"the node{which}"
         super().__init__(f"{node} {problem}")
+        self.problem = problem
 
 
 @frozen
@@ -57,10 +64,27 @@ _Pair: TypeAlias = tuple[Array, Array]
 _Numbers: TypeAlias = Sequence[_Pair | None]
 
 
-def for_proof(function: Function) -> Function:
-    """With no calls and tuples, and no checks: a batch that fails one is run again in parts."""
+def for_proof(function: Function, keep_checks: bool = False) -> Function:
+    """With no calls and tuples, and by default no checks."""
     whole = inline_calls(function, (ops.Call, ops.NamedComposite, ops.Fusion))
-    return eliminate_dead_code(flatten_tuples(drop_checks(whole)))
+    flat = flatten_tuples(whole if keep_checks else drop_checks(whole))
+    return eliminate_dead_code(rewrite(flat, [_plain_iota]))
+
+
+def _plain_iota(node: Node, build: Builder) -> Replacement:
+    """A range is `0 + 1 * iota`, and indexing then adds the length wherever it is negative."""
+
+    def is_iota_with(operands: Sequence[Value], number: int) -> bool:
+        first, second = operands
+        is_iota = isinstance(first.op, ops.Iota) and _holds_any_row(first)
+        return is_iota and number_of(second) == number
+
+    if isinstance(node.op, ops.Add | ops.Multiply):
+        neutral, orders = int(isinstance(node.op, ops.Multiply)), permutations(node.operands)
+        return next((each[0] for each in orders if is_iota_with(each, neutral)), None)
+    if isinstance(node.op, ops.Select) and (test := node.operands[0]).op == ops.Compare("LT"):
+        return node.operands[2] if is_iota_with(test.operands, 0) else None
+    return None
 
 
 def prove_rows(function: Function, twin: Function, rows: int) -> list[int | None]:
@@ -68,18 +92,29 @@ def prove_rows(function: Function, twin: Function, rows: int) -> list[int | None
 
     Gives the axis of each result that has one position for each row, or raises `NotProvenError`.
     """
-    prover, (function, twin) = _Prover(rows), map(for_proof, (function, twin))
-    axes = map(prover.axis_of, function.parameters, twin.parameters)
-    states = prover.visit(function, twin, [x if x is None else _Rows(x, 1) for x in axes])
-    for result, state in zip(function.results, states):
+    plain = for_proof(function)
+    states = _Prover(rows).walk(plain, for_proof(twin))
+    if function.has_effects:
+        # A batch that fails a check runs again in parts, so a check need only judge each row alone.
+        try:
+            checked = (for_proof(each, keep_checks=True) for each in (function, twin))
+            _Prover(rows, in_checks=True).walk(*checked)
+        except NotProvenError as error:
+            if error.problem in (_MIXES, _FAILS):
+                raise
+    for result, state in zip(plain.results, states):
         if state and result.shape[state.axis] != rows:
             raise NotProvenError(result.node, "gives more than one row for each")
     return [state.axis if state else None for state in states]
 
 
 class _Prover:
-    def __init__(self, rows: int) -> None:
-        self._rows = rows
+    def __init__(self, rows: int, in_checks: bool = False) -> None:
+        self._rows, self._in_checks = rows, in_checks
+
+    def walk(self, function: Function, twin: Function) -> _State:
+        axes = map(self.axis_of, function.parameters, twin.parameters)
+        return self.visit(function, twin, [x if x is None else _Rows(x, 1) for x in axes])
 
     def axis_of(self, value: Value, twin: Value) -> int | None:
         if value.any_type == twin.any_type:
@@ -132,6 +167,14 @@ class _Prover:
         op = node.op
         if isinstance(op, ops.While):
             return self._loop(node, twin, operands, numbers)
+        if isinstance(op, ops.Check):
+            if numbers[0] and not np.all(numbers[0]):
+                raise NotProvenError(node, _FAILS)
+            return ()
+        if self._in_checks and isinstance(op, ops.Reduce) and op.combiner == ops.And():
+            # Whether every row passes.
+            if self.axis_of(node.result, twin.result) is None:
+                return [None]
         _refuse_sizes(node, numbers)
         if isinstance(op, ops.Case):
             if len(op.regions) != len(twin.op.regions):

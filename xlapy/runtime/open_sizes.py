@@ -49,6 +49,7 @@ class OpenSize:
             raise NotProvenError(place, BECOMES_A_VALUE)
         single, twin, function = map(self._graph, sizes)
         axes = prove_rows(function, twin, largest)
+        self._refuse_changing_numbers([1, largest])
         for result, alone, axis in zip(function.results, single.result_types, axes):
             if alone != (result.any_type if axis is None else _resized(result.type, axis, 1)):
                 raise NotProvenError(result.node, "has another shape for a single row")
@@ -121,7 +122,7 @@ class OpenSize:
         return len(set(map(len, lengths))) == 1 and bool(is_linear(sizes, lengths).all())
 
     def _refuse_changing_numbers(self, sizes: Sequence[int]) -> None:
-        """Find a divisor that no importer recorded, as in a model that Python code builds."""
+        """Find a divisor that no importer recorded, as when Python code or TensorFlow folds it."""
         last, other = (for_proof(self._graph(size)) for size in sizes[:-3:-1])
         numbers = {node.op for node in other.walk() if _is_float_scalar(node)}
         for node in last.walk():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xlapy.errors import LimitError
-from xlapy.importers.size_record import size_constant
+from xlapy.importers.size_record import note_rounded, size_constant
 from xlapy.importers.stablehlo import core
 from xlapy.importers.stablehlo.site import Converted, Converter, Site
 from xlapy.ir import I32, TensorType, Value, ops
@@ -69,6 +69,7 @@ def _real_dynamic_slice(
     complete = start.shape == limit.shape == strides.shape == (rank,)
     site.require(complete, "give one start, limit and stride per axis")
     steps = site.known_ints(strides, "the strides")
+    note_rounded(build, limit, [step != 1 for step in steps])
     is_known = site.known(start) is not None and site.known(limit) is not None
     spans = None if is_known else _spans(site, start, limit, steps)
     if spans is None:

@@ -46,7 +46,7 @@ class SizeUses:
     dependents: dict[Any, str] = field(factory=dict)
     #: The same for a shape that a slice may have limited, so that it is no multiple of the size.
     limited: dict[Any, str] = field(factory=dict)
-    #: The nodes at which the size is the end of a slice.
+    #: The nodes at which the size is the end of a slice, or of a range with a stride.
     slice_ends: list[str] = field(factory=list)
     #: The means along an axis that may have the size.
     means: list[str] = field(factory=list)
@@ -74,7 +74,7 @@ class SizeUses:
             masks = [self.sizes.get(key, np.asarray(False)) for key in keys]
             for index, result in enumerate(results):
                 self._hold(result, _mask_of(step, inputs, masks, index, result))
-        elif step.op == "StridedSlice" and held == {2}:
+        elif (step.op == "StridedSlice" and held == {2}) or _rounds_a_size(step, inputs, held):
             self.slice_ends.append(step.name)
         elif held - set(_SHAPE_INPUTS.get(step.op, ())) or _drops_open_axes(step, inputs):
             causes.append(step.name)
@@ -155,6 +155,10 @@ def _mask_of(
 
 def _is_set(step: Step, *names: str) -> bool:
     return any(step.attributes[name].i for name in names)
+
+
+def _rounds_a_size(step: Step, inputs: Sequence[Any], held: set[int]) -> bool:
+    return step.op == "Range" and held == {1} and tf.get_static_value(inputs[2]) != 1
 
 
 def _drops_open_axes(step: Step, inputs: Sequence[Any]) -> bool:

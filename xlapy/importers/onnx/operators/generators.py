@@ -10,6 +10,7 @@ import numpy as np
 from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.onnx.weights import element_of
+from xlapy.importers.size_record import note_rounded
 from xlapy.importers.tracing.tensor import Tensor, integer, ints, require, where, widened
 from xlapy.ir import F32, I64, Array
 
@@ -49,6 +50,7 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     else:
         # In f64, as in ONNX Runtime and NumPy. A narrower quotient can round to a whole number.
         count = max(math.ceil((high - low) / step), 0)
+    note_rounded(limit.build, limit.value, [abs(step) != 1 or not count])
     # The distance from the start may not fit a type that both ends fit.
     wide = I64 if start.element.is_integer else widened(start.element)
     first, stride = start.to(wide).reshape(()), delta.to(wide).reshape(())

@@ -22,6 +22,9 @@ _REDUCTIONS: dict[str, Op | None] = {
 def _wrapped(indices: Tensor, sizes: int | Array) -> Tensor:
     """A negative index counts from the end."""
     require(indices.element.is_integer, f"indices must be integers, not {indices.element}")
+    if isinstance(op := indices.value.op, ops.Constant):
+        for size in np.unique(np.broadcast_to(sizes, indices.shape)[op.value < 0]):
+            indices.relies_on(size)
     return where(indices < 0, indices + sizes, indices)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
+from xlapy.importers.size_record import note_rounded
 from xlapy.importers.tracing.tensor import (
     Ints,
     Tensor,
@@ -122,6 +123,9 @@ def strided_slice(
             x = x.slice(axis, kept[0], kept[-1] + 1, min(step, length))
         else:
             x = x.slice(axis, kept[-1], kept[0] + 1, min(-step, length)).reverse(axis)
+    if isinstance(ends, Tensor):
+        is_rounded = [abs(step) != 1 or not x.shape[axis] for axis, step in zip(chosen, strides)]
+        note_rounded(ends.build, ends.value, is_rounded)
     return x
 
 
