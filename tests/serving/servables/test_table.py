@@ -29,6 +29,8 @@ def test_quoted_fields(tmp_path):
         (";;\na;b;;\nc;;;\n", {"a": "b", "c": ""}),
         ('a, b\nc, "d,e"\n', {"a": "b", "c": "d,e"}),
         ("0, the\n1,ing\n", {"0": " the", "1": "ing"}),
+        ("0,\n1,the\n", {"0": "", "1": "the"}),
+        ("Ann,\nBob,1\n", {"Ann": "", "Bob": "1"}),
         ("sep=x,y\n", {"sep=x": "y"}),
     ],
 )
@@ -49,6 +51,8 @@ def test_a_spreadsheets_table(tmp_path, text, entries):
         ("a,b\nsecret,b\nsecret,c\n", "t.csv:3: the key appears twice, first on line 2"),
         ("\nsecret;1,5\n", "t.csv:2: every row has a comma and a semicolon"),
         ("a,b\ncafé,secret\n", "t.csv:2: this is not UTF-8"),
+        ("Title,\na,b\n", "t.csv:1: this row looks like a title"),
+        (";\nOur secret;\n;\nAnn;1,5\nBob;2\n", "t.csv:2: this row looks like a title"),
         ('a,"secret', "t.csv:1: unexpected end"),
     ],
 )

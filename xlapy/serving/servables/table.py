@@ -7,6 +7,7 @@ import io
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,9 @@ class TableLoader(Loader[Servable]):
             entries[key] = value
         if not entries:
             raise invalid(f"{path} is empty")
+        if _starts_with_a_title(entries):
+            line, advice = next(_rows(text, path))[0], "delete it, or move it down if it is a key"
+            raise invalid(f"{path}:{line}: this row looks like a title, so {advice}")
         return LookupTable(entries)
 
     def _file(self) -> Path:
@@ -83,6 +87,15 @@ class TableLoader(Loader[Servable]):
         if len(found) != 1:
             raise invalid(f"{self._path} must hold one .csv file, and holds {len(found)}")
         return found[0]
+
+
+def _starts_with_a_title(entries: Mapping[bytes, bytes]) -> bool:
+    """Whether only the first row has no value, and only its key has a space or a capital."""
+    title = next(iter(entries))
+    if entries[title] or len(entries) == 1 or not all(islice(entries.values(), 1, None)):
+        return False
+    marks = (lambda key: b" " in key, lambda key: key.decode()[:1].isupper())
+    return any(has(title) and not any(map(has, islice(entries, 1, None))) for has in marks)
 
 
 def _rows(text: str, path: Path) -> Iterator[tuple[int, bytes, bytes]]:
