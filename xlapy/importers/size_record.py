@@ -48,13 +48,13 @@ class Read(MultiResultOp):
 class SizeRecord:
     """Of one `Model.specialize`."""
 
-    #: The axes that vary, each as the position of an input and one of its axes.
+    #: For an importer that follows sizes itself: the axes to follow, as an input and an axis.
     places: Sequence[tuple[int, int]]
     #: The constants that hold sizes, in the order in which they were made.
     sizes: list[ops.Constant] = field(factory=list)
     #: The graphs as the importers made them, with each `Read`.
     graphs: list[Function] = field(factory=list)
-    #: From an importer that follows sizes itself: the nodes at which one becomes a value.
+    #: From such an importer: the nodes at which one becomes a value.
     value_uses: list[str] = field(factory=list)
     #: From the same: the nodes at which one is the end of a slice.
     slice_ends: list[str] = field(factory=list)

@@ -171,10 +171,9 @@ class _Prover:
             if numbers[0] and not np.all(numbers[0]):
                 raise NotProvenError(node, _FAILS)
             return ()
-        if self._in_checks and isinstance(op, ops.Reduce) and op.combiner == ops.And():
-            # Whether every row passes.
-            if self.axis_of(node.result, twin.result) is None:
-                return [None]
+        is_all = self._in_checks and isinstance(op, ops.Reduce) and op.combiner == ops.And()
+        if is_all and node.result_types == twin.result_types:
+            return [None]  # Whether every row passes.
         _refuse_sizes(node, numbers)
         if isinstance(op, ops.Case):
             if len(op.regions) != len(twin.op.regions):

@@ -45,11 +45,10 @@ class OpenSize:
                 raise NotProvenError("it", f"cannot take {size} row(s): {error}") from None
         if irregular := self._follow(sizes):
             raise NotProvenError(irregular, "has a shape that is no multiple of the rows")
-        for place in self._built[largest][1].slice_ends:
+        for place in self._first_record.slice_ends:
             raise NotProvenError(place, BECOMES_A_VALUE)
         single, twin, function = map(self._graph, sizes)
         axes = prove_rows(function, twin, largest)
-        self._refuse_changing_numbers([1, largest])
         for result, alone, axis in zip(function.results, single.result_types, axes):
             if alone != (result.any_type if axis is None else _resized(result.type, axis, 1)):
                 raise NotProvenError(result.node, "has another shape for a single row")
@@ -73,7 +72,7 @@ class OpenSize:
         sizes = sorted(self._built)
         is_regular = not self._follow(sizes) and self._has_linear_shapes(middle)
         self._refuse_changing_numbers(sizes)
-        for place in self._built[largest][1].means:
+        for place in self._first_record.means:
             raise NotProvenError(place, BECOMES_A_VALUE)
         results = {size: self._graph(size).result_types for size in sizes}
         places = _following(results)
@@ -104,9 +103,14 @@ class OpenSize:
 
     def _graph(self, size: int) -> Function:
         if size not in self._built:
-            with recording(self._places) as record:
+            with recording(() if self._built else self._places) as record:
                 self._built[size] = self._specialize(size), record
         return self._built[size][0]
+
+    @property
+    def _first_record(self) -> SizeRecord:
+        """An importer that follows sizes itself finds the same at each, so it is asked once."""
+        return next(iter(self._built.values()))[1]
 
     def _follow(self, sizes: Sequence[int]) -> Node | None:
         return follow_sizes(sizes, [self._built[size][1] for size in sizes])
@@ -122,7 +126,7 @@ class OpenSize:
         return len(set(map(len, lengths))) == 1 and bool(is_linear(sizes, lengths).all())
 
     def _refuse_changing_numbers(self, sizes: Sequence[int]) -> None:
-        """Find a divisor that no importer recorded, as when Python code or TensorFlow folds it."""
+        """Find a divisor that no importer recorded, as in a model that Python code builds."""
         last, other = (for_proof(self._graph(size)) for size in sizes[:-3:-1])
         numbers = {node.op for node in other.walk() if _is_float_scalar(node)}
         for node in last.walk():

@@ -211,7 +211,7 @@ class _Source:
         with explained(origin):
             specs = [tf.TensorSpec(each.shape, tf.as_dtype(each.dtype)) for each in tensors]
             text, captured = self._translate(specs, known, markers)
-            if record := current_record():
+            if (record := current_record()) and record.places:
                 computation.record_sizes(record, specs)
         weights = list(map(held.array, captured))
         build = Builder()

@@ -46,7 +46,7 @@ class SizeUses:
     dependents: dict[Any, str] = field(factory=dict)
     #: The same for a shape that a slice may have limited, so that it is no multiple of the size.
     limited: dict[Any, str] = field(factory=dict)
-    #: The nodes at which the size is the end of a slice, or of a range with a stride.
+    #: The nodes at which the size, or a cut of it, is the end of a slice or of a strided range.
     slice_ends: list[str] = field(factory=list)
     #: The means along an axis that may have the size.
     means: list[str] = field(factory=list)
@@ -82,6 +82,8 @@ class SizeUses:
             self.means.append(step.name)
         elif step.op == "StridedSlice" and _cuts_open_rows(step, inputs[0]):
             limits.append(step.name)
+            # If no input is behind the tensor, the bridge folds the slice away.
+            self.slice_ends.append(step.name)
         for table, names in ((self.dependents, causes), (self.limited, limits)):
             table.update((each.ref(), names[0]) for each in made if names)
 

@@ -227,13 +227,14 @@ class Endpoint:
             types = [_filled(spec, trial) for spec in specs]
             try:
                 if self._batching:
-                    # Sizes that the model cannot take say nothing about its rows.
-                    self._model.specialize(types)
-                    self._prove(types)
+                    try:
+                        self._prove(types)
+                    except NotProvenError as error:
+                        # Sizes that the model cannot take say nothing about its rows.
+                        program = self._compile(types, {}, 0)
+                        self._stop_batching(error)
+                        return [program]
                 return [self._compile(types, {}, size) for size in sizes]
-            except NotProvenError as error:
-                self._stop_batching(error)
-                return self._compile_ahead()
             except (UnsupportedError, LimitError):
                 raise
             except XlapyError as error:
