@@ -164,6 +164,13 @@ def test_a_request_that_fails_a_check_fails_alone(tmp_path):
     assert good == [[10], [20, 30]] and "7" in bad["error"]
 
 
+def test_a_request_with_large_tensors_waits_for_no_batch(tmp_path):
+    onnx_file(tmp_path, "g (int64[n, m] x) => (int64[n, m] y) { y = Neg(x) }")
+    flags = batching(tmp_path, FOUR_ROWS)
+    with serve(model_base_path=tmp_path, max_request_bytes=500, **flags) as client:
+        assert together(client, [[1] * 100]) == [[[-1] * 100]]
+
+
 def test_a_released_file_has_no_verdict_and_is_not_batched(tmp_path, caplog):
     source = onnx_file(tmp_path, "g (float[n] x) => (float[n] y) { y = Neg(x) }") / "m.onnx"
     xlapy.compile(xlapy.load(source), buckets={"n": [4]}, padding=0).save(tmp_path / "m.xlapy")

@@ -112,7 +112,7 @@ class Endpoint:
         arrays = [inputs[name] for name in self._tensors.inputs]
         if self._batching and (rows := common_rows(arrays)):
             self._batching.check_request(rows)
-            if not self._file or rows <= self._file.batchable_rows:
+            if self._may_share(arrays, rows):
                 padded, finish = self._pad(arrays, keep_rows=True)
                 size = self._batching.padded_size(rows)
                 family, after = self._find(padded, min(rows, size) if self._file else size)
@@ -137,6 +137,14 @@ class Endpoint:
     @property
     def _name(self) -> str:
         return f"the model {self._model.name}".strip()
+
+    def _may_share(self, arrays: Sequence[Array], rows: int) -> bool:
+        assert self._batching is not None
+        if self._file:
+            return rows <= self._file.batchable_rows
+        # Padding would triple the memory of so large a request. One that is split takes less.
+        is_large = sum(x.nbytes for x in arrays) > self._context.options.max_request_bytes
+        return not is_large or rows > self._batching.largest_batch
 
     def _stop_batching(self, problem: object) -> None:
         log.warning("%s is not batched: %s", self._name, problem)
