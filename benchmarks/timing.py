@@ -11,6 +11,9 @@ from attrs import frozen
 
 T = TypeVar("T")
 
+_CPU_SECONDS_PER_TURN = 0.008
+_CPU_SECONDS_PER_ENGINE = 0.1
+
 
 @frozen
 class Timing:
@@ -74,3 +77,19 @@ def _take_turn(call: Callable[[], Any], seconds: float) -> list[float]:
     while len(samples) < 2 or time.perf_counter() < deadline:
         samples.append(timed(call)[1])
     return samples
+
+
+def least_cpu_seconds(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
+    """For work on one core. Other processes hardly change it, so a few calls are enough."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, seconds in zip(calls, samples):
+            if sum(seconds) > _CPU_SECONDS_PER_ENGINE:
+                continue
+            turn: list[float] = []
+            while sum(turn) < _CPU_SECONDS_PER_TURN:
+                start = time.process_time()
+                call()
+                turn.append(time.process_time() - start)
+            seconds += turn
+    return list(map(min, samples))

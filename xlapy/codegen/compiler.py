@@ -42,6 +42,7 @@ from xlapy.passes import (
     pad_images,
     split_reductions,
 )
+from xlapy.passes.lowering.overlap_add import is_mostly_zeros
 
 _EntryFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64)
@@ -171,7 +172,7 @@ class JitCompiler(KernelCompiler):
         self.target = target
 
     def supports(self, node: Node) -> bool:
-        return is_byte_product(node) or super().supports(node)
+        return (is_byte_product(node) and not is_mostly_zeros(node)) or super().supports(node)
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         # The pieces do not depend on the number of threads, so neither do the results.

@@ -15,12 +15,15 @@ from xlapy.kernels.elemental import (
     indices_of,
     literal,
     new_axes,
+    skips_holes,
     window_element,
 )
 from xlapy.kernels.index import Axis, Index, flatten, within
 from xlapy.kernels.kernel import Kernel, Read, Write
 from xlapy.kernels.scalar import mark_fusible_products, trace_scalar_function
 from xlapy.passes import rewrite
+from xlapy.passes.lowering.overlap_add import is_mostly_zeros
+from xlapy.passes.lowering.scan import scanned_axis
 
 _MOVES = (
     ops.Iota,
@@ -38,21 +41,28 @@ _MOVES = (
     ops.Put,
 )
 #: A kernel folds every window afresh. Past this much overlap, a lowering that shares work wins.
-_MAX_WINDOW_OVERLAP = 64
+_MAX_WINDOW_OVERLAP = 16
+#: Less work than this does not repay a lowering's further kernels.
+_MIN_SHARED_WORK = 1 << 16
 
 
 def has_kernel(node: Node) -> bool:
     """Whether `describe` can express the node. Scalar ops and types are the renderer's affair."""
     op = node.op
     if isinstance(op, ops.DotGeneral | ops.Convolution):
-        return len(node.elements) == 1
+        return len(node.elements) == 1 and not _multiplies_zeros(node)
     if isinstance(op, ops.ReduceWindow):
         work = node.type.size * math.prod(op.window_dimensions)
-        if work > _MAX_WINDOW_OVERLAP * max(node.operands[0].type.size, 1024):
+        overlaps = work > _MAX_WINDOW_OVERLAP * node.operands[0].type.size
+        if work > _MIN_SHARED_WORK and (overlaps or scanned_axis(node) is not None):
             return False
     if isinstance(op, ops.Reduce | ops.ReduceWindow | ops.Scatter):
         return is_scalar_function(op.body)
     return isinstance(op, (ops.Elementwise, *_MOVES))
+
+
+def _multiplies_zeros(node: Node) -> bool:
+    return isinstance(node.op, ops.Convolution) and is_mostly_zeros(node) and not skips_holes(node.op, node.operands[1].shape)
 
 
 def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:

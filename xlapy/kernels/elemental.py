@@ -279,6 +279,17 @@ def _dot(
     return _sum_of_products(op.element, depth, *factors)
 
 
+def skips_holes(op: ops.Convolution, kernel_shape: tuple[int, ...]) -> bool:
+    """Whether each result is summed over only those taps that meet a pixel.
+
+    Then the taps differ from place to place, which suits only what is no matrix product anyway: a
+    depthwise convolution, with enough features to fill a vector.
+    """
+    features, depth = (kernel_shape[axis] for axis in op.kernel_axes[:2])
+    is_depthwise = depth == 1 and features == op.feature_group_count >= 8
+    return is_depthwise and set(op.rhs_dilation) == {1} and max(op.lhs_dilation) > 1
+
+
 def _convolution(
     op: ops.Convolution, operands: Sequence[Value], at: Coordinates, guard: Guard
 ) -> Recipe[Expr]:
@@ -288,22 +299,30 @@ def _convolution(
     batch, feature, *spots = (at[axis] for axis in op.output_axes)
     batch_size, _, *lengths = (image.shape[axis] for axis in op.input_axes)
     features, depth_size, *window = (weights.shape[axis] for axis in op.kernel_axes)
-    taps, depth = new_axes(window), Axis(depth_size)
+    hops = op.lhs_dilation if skips_holes(op, weights.shape) else (1,) * len(window)
+    taps, depth = new_axes(-(-size // hop) for size, hop in zip(window, hops)), Axis(depth_size)
 
     batch += (feature // (features // op.batch_group_count)) * (batch_size // op.batch_group_count)
     channel = (feature // (features // op.feature_group_count)) * depth_size + depth.index
-    steps = zip(spots, op.window_strides, indices_of(taps), op.rhs_dilation, op.padding_low)
-    shifted = [spot * stride + tap * gap - low for spot, stride, tap, gap, low in steps]
+    shifted, flipped = [], []
+    in_window: Guard = ()
+    motion = zip(spots, indices_of(taps), op.window(weights.shape), hops, op.window_reversal)
+    for spot, step, axis, hop, flip in motion:
+        # Round the window's start up to a multiple of the hop, where the first pixel lies.
+        start = spot * axis.stride - axis.low + (hop - 1)
+        tap = step * hop + (hop - 1) - start % hop
+        shifted.append((start // hop + step * axis.dilation) * hop)
+        flipped.append(Index.of(axis.size - 1) - tap if flip else tap)
+        in_window += within(tap, axis.size)
     sources, present = _unpad(shifted, lengths, op.lhs_dilation)
+    present += in_window
     pixel = yield _place(
         image, _arrange((batch, channel, *sources), op.input_axes), guard + present
     )
-
-    flips = zip(indices_of(taps), window, op.window_reversal)
-    flipped = [Index.of(size - 1) - tap if flip else tap for tap, size, flip in flips]
     weight = yield _place(
-        weights, _arrange((feature, depth.index, *flipped), op.kernel_axes), guard
+        weights, _arrange((feature, depth.index, *flipped), op.kernel_axes), guard + in_window
     )
+    weight = _or_else(weight, in_window, zero(weight.element))
     in_image_order = sorted(zip(op.input_axes[1:], (depth, *taps)), key=lambda pair: pair[0])
     axes = [axis for _, axis in in_image_order]
     return _sum_of_products(op.element, axes, _or_else(pixel, present, zero(pixel.element)), weight)

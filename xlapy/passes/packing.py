@@ -73,9 +73,9 @@ def pack_weights(function: Function, panel_width: PanelWidth) -> Function:
 
 
 def _constant_behind(value: Value) -> tuple[Array | None, tuple[Op, ...]]:
-    """A constant's array, and the reshapes and transposes that make `value` of it."""
+    """A constant's array, and the rearrangements that make `value` of it."""
     views: tuple[Op, ...] = ()
-    while isinstance(value.op, ops.Reshape | ops.Transpose):
+    while isinstance(value.op, ops.Reshape | ops.Transpose | ops.Reverse):
         views, value = (value.op, *views), value.operands[0]
     return value.op.value if isinstance(value.op, ops.Constant) else None, views
 
@@ -87,7 +87,7 @@ def _viewed(array: Array, views: Sequence[Op]) -> Array:
 
 
 def known_array(value: Value) -> Array | None:
-    """The array behind a constant, or behind a few reshapes and transposes of one."""
+    """The array behind a constant, or behind a few rearrangements of one."""
     array, views = _constant_behind(value)
     return None if array is None else _viewed(array, views)
 

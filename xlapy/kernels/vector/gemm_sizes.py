@@ -89,7 +89,7 @@ def panel_width(element: ElementType, columns: int, machine: Machine) -> int:
     """The width to pack a constant to. It ignores the rows, so every batch size shares one copy."""
     lanes = _lanes(element, machine)
     if columns < MIN_COLUMNS:
-        return columns
+        return 1
     # Tiles of any height divide this many rows, so that none is charged for padding.
     rows = math.lcm(*range(1, _MAX_TILE_ROWS + 1))
     return lanes * _register_tile(rows, ceil_div(columns, lanes), None, machine)[1]

@@ -20,8 +20,9 @@ from xlapy.kernels.space import Span, ceil_div, power_of_two_above
 from xlapy.kernels.vector.loop_sizes import LoopSizes, Rows, Strips, Tiles
 from xlapy.kernels.vector.prefetching import prefetch, streamed
 from xlapy.kernels.vector.reuse import Reuse, find_reuse
+from xlapy.kernels.vector.shuffled_loads import ShufflingWriter
 from xlapy.kernels.vector.staging import stage_transposed
-from xlapy.kernels.writer import Lane, Writer
+from xlapy.kernels.writer import Lane
 
 
 class LoopEmitter:
@@ -29,7 +30,7 @@ class LoopEmitter:
         self.kernel, self.nest = kernel, sizes.nest
         self.span = Span.of(kernel.axes, kernel.expressions)
         self.fold_lanes = dict(zip(kernel.reductions, sizes.fold_lanes))
-        self.writer = Writer(operands, self.nest.tasks, narrow_indices=sizes.narrow_indices)
+        self.writer = ShufflingWriter(operands, self.nest.tasks, narrow_indices=sizes.narrow_indices)
         self.scope = Scope(self.writer, self._reduce)
         #: A row of values that a reduction leaves in local memory for the writes.
         self.kept: tuple[Reuse, Memory] | None = None

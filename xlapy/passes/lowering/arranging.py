@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from xlapy.ir import I32, Builder, Node, Value, ops
 from xlapy.ir.ops.contraction import pick
@@ -33,6 +33,19 @@ def unmerge_axes(
 
 def slice_all(build: Builder, values: Sequence[Value], axis: int, where: slice) -> list[Value]:
     return [build.slice_axis(x, axis, *where.indices(x.shape[axis])) for x in values]
+
+
+def pad_axes(
+    build: Builder, operand: Value, fill: Value | float, amounts: Mapping[int, Sequence[int]]
+) -> Value:
+    """For some axes: the padding before, after and, if given, between the elements."""
+    per_axis = [(*amounts.get(axis, ()), 0, 0, 0)[:3] for axis in range(operand.type.rank)]
+    return build.pad(operand, fill, *zip(*per_axis)) if any(map(any, per_axis)) else operand
+
+
+def stored(build: Builder, operand: Value) -> Value:
+    """The same value, kept out of its readers' fusions."""
+    return build.apply(ops.OptimizationBarrier(), operand)
 
 
 def flatten(build: Builder, operand: Value) -> Value:

@@ -16,6 +16,7 @@ MODULES: tuple[str, ...] = (
     "convolution",
     "reduction",
     "mapping",
+    "scan",
     "window",
     "indexing",
     "sort",

@@ -23,6 +23,7 @@ from xlapy.passes.lowering.contraction import (
     count_true_products,
     sum_of_no_products,
 )
+from xlapy.passes.lowering.overlap_add import convolve_by_overlap_add
 from xlapy.passes.rewrite import Replacement, Rule
 
 #: A window of up to this many places is cut out with one slice for each; a larger one is gathered.
@@ -167,6 +168,7 @@ def _multiply(build: Builder, patches: Value, weights: Value, element: ElementTy
 LOWERINGS: dict[type[Op], tuple[Rule, ...]] = {
     ops.Convolution: (
         sum_of_no_products,
+        convolve_by_overlap_add,
         convert_to_one_element_type,
         count_true_products,
         make_convolution_plain,

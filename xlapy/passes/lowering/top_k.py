@@ -1,4 +1,4 @@
-"""Lowers top-k to sorts of a small part of each row."""
+"""Lowers top-k to a selection, so that only the elements that are wanted are sorted."""
 
 from __future__ import annotations
 
@@ -7,79 +7,175 @@ from collections.abc import Sequence
 from typing import cast
 
 from xlapy.ir import I32, Builder, Node, Op, TensorType, Value, ops
-from xlapy.passes.lowering.arranging import flatten, is_too_large_to_index, scaled, slice_all
+from xlapy.passes.lowering.arranging import (
+    flatten,
+    is_too_large_to_index,
+    pad_axes,
+    repeat,
+    scaled,
+    slice_all,
+)
 from xlapy.passes.lowering.sort import RANKED_FLOATS, flip_negatives, total_order_rank
 from xlapy.passes.rewrite import Replacement, Rule
 
-#: Top-k sorts blocks of about this many times `k` elements, and no smaller than `MIN_BLOCK`.
-BLOCK_PER_K = 8
-MIN_BLOCK = 64
-#: With fewer elements than this for each one wanted, block maxima rule out too few.
-MIN_LENGTH_PER_K = 256
+#: Up to this many elements are found one after another, each with a pass over the row.
+_MAX_ROUNDS = 8
+#: With fewer elements than this for each one wanted, sorting the whole row is as quick.
+_MIN_LENGTH_PER_K = 3
+#: Shorter blocks rule out too little to repay a selection among their maxima.
+_MIN_BLOCK = 8
 
 
-def top_k_from_best_blocks(node: Node, build: Builder) -> Replacement:
-    """The best `k` elements lie in the `k` blocks with the best maxima: sort only those."""
+def top_k_by_selection(node: Node, build: Builder) -> Replacement:
     k, (operand,) = cast(ops.TopK, node.op).k, node.operands
     element, length = operand.element, operand.shape[-1]
     ranked = element in RANKED_FLOATS or element.is_integer
-    if not ranked or not 0 < k <= length // MIN_LENGTH_PER_K or is_too_large_to_index(node):
+    if not ranked or length < _MIN_LENGTH_PER_K * k or is_too_large_to_index(node):
         return None
-    rows, size = operand.type.size // length, 1 << math.isqrt(length // k).bit_length() - 1
-    blocks = -(-length // size)
-    ranks = build.reshape(operand, (rows, length))
+    ranks = build.reshape(operand, (operand.type.size // length, length))
     ranks = total_order_rank(build, ranks) if element.is_float else ranks
-    # Padding has the lowest rank and the highest positions, so it loses every tie too.
-    ranks = build.pad(ranks, ranks.element.integer_range[0], (0, 0), (0, blocks * size - length))
-    table = build.reshape(ranks, (rows * blocks, size))
-    maxima = build.reshape(build.reduce_max(table, 1), (rows, blocks))
-    _, chosen = build.apply_all(ops.TopK(k), maxima)
-
-    in_table = build.add(chosen, scaled(build, build.iota((rows, k), I32), blocks))
-    candidates = build.apply(ops.Take(), table, flatten(build, in_table))
-    starts = build.broadcast_in_dim(scaled(build, chosen, size), (rows, k, size), (0, 1))
-    positions = build.add(starts, build.iota(starts.shape, I32, 2))
-    scalars = [table.type.with_shape(())] * 2 + [TensorType((), I32)] * 2
-    sort = ops.Sort(1, Builder.trace(scalars, _greater_or_earlier))
-    lines = [build.reshape(each, (rows, k * size)) for each in (candidates, positions)]
-    best, places = slice_all(build, build.apply_all(sort, *lines), 1, slice(k))
+    # This size of block leaves about as many maxima as candidates.
+    size = 1 << math.isqrt(length // k).bit_length() - 1
+    if k == 1 or size < _MIN_BLOCK:
+        best, places = _best(build, ranks, k)
+    else:
+        candidates, blocks = _best_blocks(build, ranks, k, size)
+        best, at = _best(build, candidates, k)
+        starts = scaled(build, _pick(build, blocks, build.divide(at, size)), size)
+        places = build.add(starts, build.remainder(at, size))
     best = build.bitcast(flip_negatives(build, best), element) if element.is_float else best
     return [build.reshape(each, node.type.shape) for each in (best, places)]
 
 
-def _greater_or_earlier(build: Builder, a: Value, b: Value, a_at: Value, b_at: Value) -> Value:
-    tie = build.compare("EQ", a, b)
-    return build.select(tie, build.compare("LT", a_at, b_at), build.compare("GT", a, b))
+def _best_blocks(build: Builder, ranks: Value, k: int, size: int) -> tuple[Value, Value]:
+    """The best `k` elements lie in the `k` blocks with the best maxima: those, and their numbers."""
+    (rows, length), lowest = ranks.shape, ranks.element.integer_range[0]
+    count = -(-length // size)
+    # Padding has the lowest rank and the highest positions, so it loses every tie too.
+    padded = pad_axes(build, ranks, lowest, {1: (0, count * size - length)})
+    table = build.reshape(padded, (rows * count, size))
+    maxima = build.reshape(build.reduce_max(table, 1), (rows, count))
+    if k <= _MAX_ROUNDS:
+        (chosen,) = _sort_rows(build, "LT", _best_in_rounds(build, maxima, k)[1])
+    else:
+        chosen = _places_above_threshold(build, maxima, k)
+    candidates = build.apply(ops.Take(), table, _flat_places(build, chosen, count))
+    return build.reshape(candidates, (rows, k * size)), chosen
+
+
+def _best(build: Builder, ranks: Value, k: int) -> Sequence[Value]:
+    """The `k` greatest of each row, greatest first, and their places."""
+    if k <= _MAX_ROUNDS:
+        return _best_in_rounds(build, ranks, k)
+    places = _places_above_threshold(build, ranks, k)
+    return _sort_rows(build, "GT", _pick(build, ranks, places), places)
+
+
+def _best_in_rounds(build: Builder, ranks: Value, k: int) -> Sequence[Value]:
+    """Each round finds the best of the elements that come after the last round's in the order."""
+    (rows, length), (lowest, highest) = ranks.shape, ranks.element.integer_range
+
+    def first_place(inner: Builder, found: Value) -> Value:
+        return inner.reduce_min(inner.select(found, inner.iota(found.shape, I32, 1), length), 1)
+
+    if k == 1:
+        best = build.reduce_max(ranks, 1)
+        place = first_place(build, _against(build, "EQ", ranks, best))
+        return [build.reshape(each, (rows, 1)) for each in (best, place)]
+
+    def round_(inner: Builder, i: Value, held: Sequence[Value], fixed: Sequence[Value]) -> list[Value]:
+        (last, last_place, *lists), (ranks,) = held, fixed
+
+        def later(rank: Value) -> Value:
+            """Where an element of this rank would not have been found yet."""
+            is_tie = inner.compare("EQ", rank, last)
+            start = inner.select(is_tie, last_place, -1)
+            return _against(inner, "GT", inner.iota(ranks.shape, I32, 1), start)
+
+        ties = inner.and_(_against(inner, "EQ", ranks, last), later(last))
+        is_left = inner.or_(_against(inner, "LT", ranks, last), ties)
+        best = inner.reduce_max(inner.select(is_left, ranks, lowest), 1)
+        place = first_place(inner, inner.and_(_against(inner, "EQ", ranks, best), later(best)))
+        corner = i, inner.constant(0, I32)
+        news = [inner.reshape(each, (1, rows)) for each in (best, place)]
+        longer = [inner.apply(ops.DynamicUpdateSlice(), *x, *corner) for x in zip(lists, news)]
+        return [best, place, *longer]
+
+    starts = (ranks.element, highest), (I32, -1)
+    state = [build.full(TensorType(s, e), x) for s in ((rows,), (k, rows)) for e, x in starts]
+    return [build.transpose(each, (1, 0)) for each in repeat(build, k, state, [ranks], round_)[2:]]
+
+
+def _places_above_threshold(build: Builder, ranks: Value, k: int) -> Value:
+    """The places of the `k` greatest of each row, in the row's order."""
+    (rows, length), element = ranks.shape, ranks.element
+
+    def count(inner: Builder, flags: Value) -> Value:
+        return inner.reduce_sum(inner.convert(flags, I32), 1)
+
+    def try_bit(inner: Builder, _: Value, held: Sequence[Value], fixed: Sequence[Value]) -> list[Value]:
+        threshold, bit = held
+        # Flipping the top bit of the lowest signed value raises it too.
+        raised = inner.xor(threshold, inner.broadcast_to(bit, (rows,)))
+        enough = inner.compare("GE", count(inner, _against(inner, "GE", fixed[0], raised)), k)
+        return [inner.select(enough, raised, threshold), inner.shift_right_logical(bit, 1)]
+
+    # The rank of the k-th greatest is the highest that k elements reach. Find it bit by bit.
+    lowest, highest = element.integer_range
+    top_bit = build.constant(lowest or highest // 2 + 1, element)
+    start = build.full(TensorType((rows,), element), lowest), top_bit
+    threshold = repeat(build, element.bits, start, [ranks], try_bit)[0]
+
+    # Those above the threshold take the first slots. Ties follow, until the slots run out.
+    above, tied = (_against(build, direction, ranks, threshold) for direction in ("GT", "EQ"))
+    room = build.subtract(k, count(build, above))
+    kept = build.or_(above, build.and_(tied, _against(build, "LE", _running_count(build, tied), room)))
+    slots = _flat_places(build, build.subtract(_running_count(build, kept), 1), k)
+    slots = build.select(flatten(build, kept), slots, -1)
+    places = build.reshape(build.iota(ranks.shape, I32, 1), (rows * length, 1))
+    blank = build.full(TensorType((rows * k, 1), I32), 0)
+    return build.reshape(build.apply(ops.Put(), blank, slots, places), (rows, k))
+
+
+def _running_count(build: Builder, flags: Value) -> Value:
+    length, ones = flags.shape[1], (1, 1)
+    add = Builder.trace([TensorType((), I32)] * 2, Builder.add)
+    scan = ops.ReduceWindow((1, length), ones, ones, ones, (0, length - 1), (0, 0), add)
+    return build.apply(scan, build.convert(flags, I32), build.constant(0, I32))
+
+
+def _against(build: Builder, direction: str, rows: Value, bounds: Value) -> Value:
+    """Compares each row's elements with that row's bound."""
+    return build.compare(direction, rows, build.broadcast_in_dim(bounds, rows.shape, (0,)))
+
+
+def _flat_places(build: Builder, places: Value, length: int) -> Value:
+    """Places in rows of `length`, as places in all the rows laid end to end."""
+    return flatten(build, build.add(places, scaled(build, build.iota(places.shape, I32), length)))
+
+
+def _pick(build: Builder, rows: Value, places: Value) -> Value:
+    column = build.reshape(rows, (rows.type.size, 1))
+    picked = build.apply(ops.Take(), column, _flat_places(build, places, rows.shape[1]))
+    return build.reshape(picked, places.shape)
+
+
+def _sort_rows(build: Builder, direction: str, keys: Value, *others: Value) -> Sequence[Value]:
+    before = ops.Compare(direction, total_order=keys.element.is_float)
+    scalars = [each.type.with_shape(()) for each in (keys, *others) for _ in range(2)]
+    comparator = Builder.trace(scalars, lambda inner, a, b, *_: inner.apply(before, a, b))
+    return build.apply_all(ops.Sort(1, comparator), keys, *others)
 
 
 def top_k_by_sorting(node: Node, build: Builder) -> Replacement:
-    """Only the best `k` of each block go on to the next round, so a long axis is never sorted."""
     if is_too_large_to_index(node):
         return None
     k, (operand,) = cast(ops.TopK, node.op).k, node.operands
-    greater = ops.Compare("GT", total_order=operand.element.is_float)
-    scalars = [operand.type.with_shape(())] * 2 + [TensorType((), I32)] * 2
-    sort = ops.Sort(1, Builder.trace(scalars, lambda inner, a, b, *_: inner.apply(greater, a, b)))
-
-    def best(lines: Sequence[Value]) -> list[Value]:
-        return slice_all(build, build.apply_all(sort, *lines), 1, slice(k))
-
-    rows = operand.type.size // operand.shape[-1]
-    values = build.reshape(operand, (rows, operand.shape[-1]))
-    left = [values, build.iota(values.shape, I32, 1)]
-    block = max(MIN_BLOCK, BLOCK_PER_K << (k - 1).bit_length())
-    while (blocks := left[0].shape[1] // block) > 1:
-        whole = slice_all(build, left, 1, slice(blocks * block))
-        winners = best([build.reshape(x, (rows * blocks, block)) for x in whole])
-        # The tail that fills no block goes on as it is. Equal elements stay in index order.
-        tails = slice_all(build, left, 1, slice(blocks * block, None))
-        winners = [build.reshape(x, (rows, blocks * k)) for x in winners]
-        left = [
-            build.concatenate([x for x in pair if x.shape[1]], 1) for pair in zip(winners, tails)
-        ]
-    return [build.reshape(x, node.type.shape) for x in best(left)]
+    rows = build.reshape(operand, (operand.type.size // operand.shape[-1], operand.shape[-1]))
+    in_order = _sort_rows(build, "GT", rows, build.iota(rows.shape, I32, 1))
+    return [build.reshape(x, node.type.shape) for x in slice_all(build, in_order, 1, slice(k))]
 
 
 LOWERINGS: dict[type[Op], tuple[Rule, ...]] = {
-    ops.TopK: (top_k_from_best_blocks, top_k_by_sorting),
+    ops.TopK: (top_k_by_selection, top_k_by_sorting),
 }
