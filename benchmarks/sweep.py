@@ -35,6 +35,7 @@ CLIFF_RATIO = 3
 @frozen
 class Result:
     name: str
+    case: Case
     seconds: Mapping[str, float]
     error: float
 
@@ -45,7 +46,9 @@ class Result:
     @property
     def ratio(self) -> float:
         """Our slower route against the faster peer."""
-        return max(self.seconds.get(route, 0) for route in PEER_OF) / self.peer_seconds
+        peer_of_jax = self.seconds["XLA"] if self.case.differs_in_jax else self.peer_seconds
+        from_onnx = self.seconds.get("from ONNX", 0) / self.peer_seconds
+        return max(from_onnx, self.seconds["from JAX"] / peer_of_jax)
 
 
 def _write_onnx(case: Case, arrays: Sequence[Array], results: int, path: Path) -> None:
@@ -89,7 +92,7 @@ def measure(name: str, case: Case, rounds: int) -> Result:
         calls = prepare(case, Path(folder))
         pairs = [(calls[ours], calls[peer]) for ours, peer in PEER_OF.items() if ours in calls]
         error = float(np.max([relative_error(ours(), peer()) for ours, peer in pairs]))
-        return Result(name, dict(zip(calls, least_cpu_seconds(list(calls.values()), rounds))), error)
+        return Result(name, case, dict(zip(calls, least_cpu_seconds(list(calls.values()), rounds))), error)
 
 
 def print_results(results: Sequence[Result]) -> None:

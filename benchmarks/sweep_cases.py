@@ -44,6 +44,8 @@ class Case:
     attributes: Mapping[str, Any] = field(factory=dict)
     #: The node's further inputs, which are constants. None leaves one out.
     settings: tuple[Any, ...] = ()
+    #: Whether the function asks for other work than the node, so that only XLA is its peer.
+    differs_in_jax: bool = False
 
 
 def _products() -> Iterator[Case]:
@@ -279,7 +281,9 @@ def _resizes() -> Iterator[Case]:
         function = partial(jax.image.resize, shape=shape, method=mode, antialias=False)
         attributes = {"mode": mode, "nearest_mode": "round_prefer_ceil"}
         attributes |= {"cubic_coeff_a": -0.5, "exclude_outside": 1} if mode == "cubic" else {}
-        yield Case(name, (Operand(image),), function, "Resize", attributes, (None, None, shape))
+        # JAX interpolates by multiplying with dense matrices.
+        settings, is_dense = (None, None, shape), mode != "nearest"
+        yield Case(name, (Operand(image),), function, "Resize", attributes, settings, is_dense)
 
 
 def _scans() -> Iterator[Case]:

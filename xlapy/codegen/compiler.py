@@ -34,7 +34,6 @@ from xlapy.kernels import has_kernel, panel_width
 from xlapy.lazy import lazy
 from xlapy.passes import (
     PassOptions,
-    channels_last,
     fit_byte_products,
     fuse,
     is_byte_product,
@@ -43,6 +42,8 @@ from xlapy.passes import (
     split_reductions,
 )
 from xlapy.passes.lowering.overlap_add import is_mostly_zeros
+from xlapy.passes.scans import is_recurrence, split_scans
+from xlapy.passes.layout import layout_for_vectors
 
 _EntryFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64)
@@ -64,7 +65,7 @@ class KernelCompiler(Compiler):
 
 def prepare_products(function: Function, target: Target, options: PassOptions) -> Function:
     """The passes that suit the vector schedules. They come just before fusion."""
-    return options.run_stage("backend", function, layout=channels_last, pack=partial(_pack, target))
+    return options.run_stage("backend", function, layout=layout_for_vectors, pack=partial(_pack, target))
 
 
 def _pack(target: Target, function: Function) -> Function:
@@ -172,17 +173,19 @@ class JitCompiler(KernelCompiler):
         self.target = target
 
     def supports(self, node: Node) -> bool:
+        if is_recurrence(node):
+            return node.elements <= NATIVE_ELEMENTS
         return (is_byte_product(node) and not is_mostly_zeros(node)) or super().supports(node)
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         # The pieces do not depend on the number of threads, so neither do the results.
         # Down columns, a thread gets whole rows: parts of rows would fill only part of its cache.
-        split = partial(
-            split_reductions, results=1024, column_results=16384, packed=True, min_elements=1 << 18
-        )
+        def split(function: Function) -> Function:
+            return split_reductions(split_scans(function), results=1024, column_results=16384, packed=True, min_elements=1 << 18)
+
         packing = partial(_pack, self.target)
         function = options.run_stage(
-            "backend", function, layout=channels_last, split=split, pack=packing
+            "backend", function, layout=layout_for_vectors, split=split, pack=packing
         )
         return super().run_passes(function, options)
 

@@ -18,6 +18,7 @@ from xlapy.compiler.quantized import integer_lowerings
 from xlapy.ir import Builder, Function, Node, Op, TensorType, ops
 from xlapy.lazy import lazy
 from xlapy.passes import PassOptions, Replacement, Rule
+from xlapy.passes.long_sums import sum_in_pieces
 from xlapy.passes.pipeline import clean_ups
 
 
@@ -179,6 +180,7 @@ class Target:
             declared_layout=relayout if limits.convolution_layout else None,
             patterns=self.apply_patterns,
             lower=lower_declined,
+            sum_in_pieces=partial(sum_in_pieces, supports=self.supports) if tidy else None,
             **(clean_ups(options, self.supports) if tidy else {}),
         )
 

@@ -19,11 +19,11 @@ from xlapy.kernels.elemental import (
     window_element,
 )
 from xlapy.kernels.index import Axis, Index, flatten, within
-from xlapy.kernels.kernel import Kernel, Read, Write
+from xlapy.kernels.kernel import Holds, Kernel, Read, Write
 from xlapy.kernels.scalar import mark_fusible_products, trace_scalar_function
 from xlapy.passes import rewrite
 from xlapy.passes.lowering.overlap_add import is_mostly_zeros
-from xlapy.passes.lowering.scan import scanned_axis
+from xlapy.passes.scans import MIN_SHARED_WORK, is_recurrence, scanned_axis
 
 _MOVES = (
     ops.Iota,
@@ -42,8 +42,6 @@ _MOVES = (
 )
 #: A kernel folds every window afresh. Past this much overlap, a lowering that shares work wins.
 _MAX_WINDOW_OVERLAP = 16
-#: Less work than this does not repay a lowering's further kernels.
-_MIN_SHARED_WORK = 1 << 16
 
 
 def has_kernel(node: Node) -> bool:
@@ -54,7 +52,7 @@ def has_kernel(node: Node) -> bool:
     if isinstance(op, ops.ReduceWindow):
         work = node.type.size * math.prod(op.window_dimensions)
         overlaps = work > _MAX_WINDOW_OVERLAP * node.operands[0].type.size
-        if work > _MIN_SHARED_WORK and (overlaps or scanned_axis(node) is not None):
+        if (overlaps and work > MIN_SHARED_WORK) or scanned_axis(node) is not None:
             return False
     if isinstance(op, ops.Reduce | ops.ReduceWindow | ops.Scatter):
         return is_scalar_function(op.body)
@@ -84,6 +82,8 @@ def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
             kernels = _update_slice(root, elements, output)
         case ops.Scatter():
             kernels = _scatter(root, root.op, elements, output)
+        case ops.ReduceWindow() if is_recurrence(root):
+            kernels = _recurrence(root, root.op, elements, output)
         case _:
             kernels = _whole_results(function, elements, output)
     return tuple(
@@ -150,6 +150,26 @@ def _update_slice(root: Node, elements: Elements, output: int) -> _Parts:
     _, update, *starts = root.operands
     corner = elements.run(clamped_starts(starts, root.type.shape, update.shape))
     return _copy_into(update, corner, root, elements, output)
+
+
+def _recurrence(root: Node, op: ops.ReduceWindow, elements: Elements, output: int) -> _Parts:
+    """A scan that reads each result back for the next."""
+    (operand, init), shape, along = root.operands, root.type.shape, scanned_axis(root)
+    assert along is not None
+    axes = [Axis(extent, ordered=number == along) for number, extent in enumerate(shape)]
+
+    def position(step: Index) -> Position:
+        at = list(indices_of(axes))
+        at[along] = Index.of(shape[along] - 1) - step if any(op.padding_high) else step
+        return Position(tuple(at), shape)
+
+    step, moving = axes[along].index, tuple(axis for axis in axes if axis.extent > 1)
+    has_begun = within(step - 1, shape[along])
+    previous = Read(operand.element, output, position(step - 1).offset, has_begun, moving)
+    held = apply(ops.Select(), Holds(has_begun), previous, elements.at(init, Position((), ())))
+    new = elements.at(operand, position(step))
+    (total,) = trace_scalar_function(op.body, [held, new], literal, apply)
+    yield axes, [Write(total.element, output, position(step).offset, total)]
 
 
 def _scatter(root: Node, op: ops.Scatter, elements: Elements, output: int) -> _Parts:

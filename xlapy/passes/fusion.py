@@ -14,6 +14,7 @@ from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Builder, Function, Node, Value, ops
 from xlapy.passes.int8_dot import is_byte_product
+from xlapy.passes.scans import is_recurrence
 
 #: Bounds the size of one kernel's code, and the cost of copying cheap nodes into many fusions.
 MAX_FUSED_NODES = 192
@@ -144,7 +145,7 @@ def _may_be_root(node: Node) -> bool:
 
 def _may_join(group: _Group, node: Node, accesses: set[_Access]) -> bool:
     op, kinds = node.op, {access.kind for access in accesses}
-    if len(node.results) != 1 or _reads_what_is_updated(node, group.root):
+    if len(node.results) != 1 or is_recurrence(node) or _reads_what_is_updated(node, group.root):
         return False
     # A scalar constant adds no operand to the fusion, so it needs no room.
     if isinstance(op, ops.Constant):
@@ -228,7 +229,7 @@ def _rereads(node: Node, slot: int) -> bool:
     op, size = node.op, node.operands[slot].type.size
     if isinstance(op, ops.BroadcastInDim):
         return size < node.type.size
-    if isinstance(op, ops.Reduce):
+    if isinstance(op, ops.Reduce) or is_recurrence(node):
         return slot >= len(node.results)
     if isinstance(op, ops.Scatter | ops.Put):
         return slot == len(node.results)

@@ -6,7 +6,9 @@ ops between two convolutions therefore run channels-last too, with no transposes
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import partial
 
 from attrs import evolve
 
@@ -18,6 +20,11 @@ from xlapy.ir.ops.reduction import COMMUTATIVE
 from xlapy.passes.rebuild import bottom_up
 
 Order = tuple[int, ...]
+
+#: Fewer features than this fill no vector.
+_FEW = 8
+#: A shorter row of pixels wastes too much of its last vector.
+_SHORT_ROW = 14
 
 #: The attributes that hold one entry for each axis, of ops that work on any order of axes.
 _PER_AXIS: dict[type[Op], tuple[str, ...]] = {
@@ -39,22 +46,42 @@ def is_convolution(node: Node) -> bool:
 
 
 def channels_last(function: Function) -> Function:
-    if not any(map(is_convolution, function.walk())):
-        return function
-    return bottom_up(function, _relayout)
+    return bottom_up(function, partial(_relayout, thin_first=False))
 
 
-def _relayout(function: Function) -> Function:
+def layout_for_vectors(function: Function) -> Function:
+    """`channels_last`, but channels-first where there are too few features to fill a vector."""
+    return bottom_up(function, partial(_relayout, thin_first=True))
+
+
+def _is_thin(node: Node, comes_last: bool) -> bool:
+    """Whether vectors are better used along the rows of a convolution's result."""
+    op = node.op
+    if not isinstance(op, ops.Convolution) or not op.element.is_float or not op.window_strides:
+        return False
+    features, depth, *window = pick(node.operands[1].shape, op.kernel_axes)
+    per_group, width = features // op.feature_group_count, node.type.shape[op.output_axes[-1]]
+    if per_group >= _FEW or width < _SHORT_ROW or op.batch_group_count > 1 or max(op.lhs_dilation) > 1:
+        return False
+    # With one feature to a group, vectors may also run across the groups or along the depth.
+    if per_group == 1 and (features >= _FEW if depth == 1 else comes_last and depth >= 2 * _FEW):
+        return False
+    # Each pixel must be used often enough to repay transposing it.
+    return not comes_last or per_group * math.prod(window) >= 2 * _FEW * math.prod(op.window_strides)
+
+
+def _relayout(function: Function, thin_first: bool) -> Function:
     if not any(map(is_convolution, function.nodes)):
         return function
-    layouts = _Layouts(function)
+    layouts = _Layouts(function, thin_first)
     for node in function.nodes:
         layouts.visit(node)
     return layouts.build.finish(*map(layouts.plain, function.results))
 
 
 class _Layouts:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, thin_first: bool) -> None:
+        self.thin_first = thin_first
         self.build = Builder(function.name)
         self.build.parameters.extend(function.parameters)
         #: Each old value is `transpose(new, inverse(order))`. No order means the plain one.
@@ -98,6 +125,13 @@ class _Layouts:
 
     def _convolution(self, node: Node, op: ops.Convolution) -> None:
         batch, feature, *spatial = op.input_axes
+        held_order = self.held[node.operands[0]][1] or range(node.type.rank)
+        if self.thin_first and _is_thin(node, comes_last=held_order[-1] == feature):
+            axes = range(node.type.rank)
+            factors = list(map(self.ordered, node.operands, (op.input_axes, op.kernel_axes)))
+            first = evolve(op, input_axes=axes, kernel_axes=axes, output_axes=axes)
+            self.emit(node, first, factors, op.output_axes)
+            return
         image = self.ordered(node.operands[0], (batch, *spatial, feature))
         outputs, inputs, *spatial = op.kernel_axes
         weights = self.ordered(node.operands[1], (*spatial, inputs, outputs))

@@ -21,7 +21,7 @@ PIPELINE = {
     ),
     "narrow": ("group_quantized", "precision"),
     # The backend's declared layout, its own patterns, and lowerings of whatever it declines.
-    "lower": ("declared_layout", "patterns", "lower", *_TIDY),
+    "lower": ("declared_layout", "patterns", "lower", "sum_in_pieces", *_TIDY),
     # The graph is partitioned here. For each partition: `Compiler.run_passes`, `build_program`.
     "backend": ("layout", "split", "pack", "fuse"),
     "instructions": ("schedule", "share_buffers"),
@@ -41,6 +41,7 @@ PASS_NAMES = {
     "cse": "compute repeated expressions once",
     "dce": "remove unused nodes, loop state and branch results",
     "group_quantized": "make dequantize, compute and quantize one op, on backends that take it",
+    "sum_in_pieces": "add up long f32 sums and dots piece by piece, so that they do not drift",
     "layout": "run convolutions channels-last, on backends that do so",
     "pack": "store weights as panels and pad images, on backends that do so",
     "split": "cut long sums with few results in two, on backends that do so",

@@ -149,9 +149,11 @@ def pad_images(function: Function) -> Function:
         modest = all(
             min(ends) >= 0 and sum(ends) <= 2 * n for n, *ends in zip(image.shape, low, high)
         )
-        # With few features to a group, the copy would cost as much as the products.
+        # With few features to a group, the copy would cost as much as the products. But where
+        # vectors run along the rows, each would need a mask.
         features = weights.shape[op.kernel_axes[0]] // op.feature_group_count
-        if not modest or features < 8 or any(step != 1 for step in op.lhs_dilation):
+        repays = features >= 8 or op.input_axes[1] != image.type.rank - 1
+        if not modest or not repays or any(step != 1 for step in op.lhs_dilation):
             return None
         none = [0] * len(op.padding_low)
         unpadded = evolve(op, padding_low=none, padding_high=none)

@@ -66,7 +66,7 @@ def _piece_count(length: int, wanted: _Wanted, along_memory: bool) -> int | None
     return next((count for count in range(most, most // 2, -1) if length % count == 0), most)
 
 
-def _cut(build: Builder, value: Value, axis: int, pieces: int, fill: Value) -> Value:
+def cut_axis(build: Builder, value: Value, axis: int, pieces: int, fill: Value) -> Value:
     """`value` with `axis` replaced by two: the piece, and the place in it."""
     shape = value.shape
     if missing := -shape[axis] % pieces:
@@ -88,7 +88,7 @@ def _split_reduce(op: ops.Reduce, node: Node, wanted: _Wanted, build: Builder) -
     if pieces is None:
         return None
     neutral = build.constant(identity(op.combiner, operand.element))
-    cut = _cut(build, build.reshape(operand, shape), first, pieces, neutral)
+    cut = cut_axis(build, build.reshape(operand, shape), first, pieces, neutral)
     partials = build.apply(ops.Reduce([axis + 1 for axis in axes], op.body), cut, neutral)
     return build.apply(ops.Reduce([first], op.body), partials, initial)
 
@@ -105,6 +105,6 @@ def _split_dot(op: ops.DotGeneral, node: Node, wanted: _Wanted, build: Builder) 
     if pieces is None:
         return None
     zero = build.constant(0, op.element)
-    factors = [_cut(build, value, axis, pieces, zero) for value, axis in zip(node.operands, axes)]
+    factors = [cut_axis(build, value, axis, pieces, zero) for value, axis in zip(node.operands, axes)]
     by_piece = ops.DotGeneral([axes[0]], [axes[1]], [axes[0] + 1], [axes[1] + 1], op.element)
     return build.reduce_sum(build.apply(by_piece, *factors), 0)

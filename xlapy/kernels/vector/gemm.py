@@ -24,6 +24,7 @@ from xlapy.kernels.writer import Lane
 
 #: How far ahead of the row being packed the right factor is fetched.
 _ROWS_AHEAD = 12
+_MAX_UNROLLED_RUN = 3
 
 
 class GemmEmitter:
@@ -176,6 +177,16 @@ class GemmEmitter:
         if self.packed_lhs or run == depth.extent:
             with writer.loop(back, front) as step:
                 yield step
+            return
+        if self.slabs == 1 and self.blocking.reads_rhs_by_rows and len(depth.runs) == 3:
+            # A loop for each run spares every step a division.
+            taps = depth.outer.inner.extent
+            with writer.loop(depth.outer.outer.extent) as plane, writer.loop(taps) as row:
+                if run <= _MAX_UNROLLED_RUN:
+                    yield from ((plane * taps + row) * run + inner for inner in range(run))
+                    return
+                with writer.loop(run) as inner:
+                    yield (plane * taps + row) * run + inner
             return
         runs = self.blocking.slab_depth // run
         last = writer.at_most(slab * runs + runs, depth.extent // run)

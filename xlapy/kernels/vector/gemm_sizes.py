@@ -122,9 +122,11 @@ def choose_blocking(
     deepest_slab = max(budget // panel_row_bytes, lanes)
 
     # The left factor is read where it lies if each slab holds whole runs of its depth.
+    # Short runs are worth their loops only to an image, whose taps lie irregularly anyway.
     run = product.depth.inner.extent
+    shortest_run = 2 if tiles == 1 and len(product.columns.runs) == 1 else 4
     regular = isinstance(lhs, Read) and not lhs.guard and product.depth.stride(lhs) is not None
-    packs_lhs = not regular or (run < depth and not 4 <= run <= deepest_slab)
+    packs_lhs = not regular or (run < depth and not shortest_run <= run <= deepest_slab)
     # The right one is if its rows are contiguous, and too few tiles read it to repay a copy.
     one_run = isinstance(rhs, Read) and len(product.columns.runs) == 1
     dense = one_run and product.columns.is_dense_for([rhs])

@@ -13,6 +13,7 @@ from xlapy.kernels.reductions import span_of
 from xlapy.kernels.routine import Memory
 from xlapy.kernels.space import Span, ceil_div, widest_itemsize
 from xlapy.kernels.transposition import Transposition, find_transposition
+from xlapy.kernels.vector.order import carried_read, split_at_order
 from xlapy.kernels.vector.prefetching import LINE_BYTES, far_operands, streamed
 from xlapy.kernels.vector.reuse import find_reuse, is_costly
 
@@ -22,6 +23,9 @@ _CHAINS = 4
 _MIN_STRIP_DEPTH = 32
 #: A point of fewer instructions than this is unrolled over two vectors.
 _MAX_UNROLLED_COST = 100
+
+#: Threads that write shorter pieces of the same rows would take cache lines from each other.
+_MIN_PIECE = 256
 
 
 @frozen
@@ -38,6 +42,21 @@ class Rows:
     @property
     def tasks(self) -> int:
         return self.row_tasks * self.pieces
+
+
+@frozen
+class InOrder:
+    """The axes before the first ordered one are dealt out, and each row is cut into `pieces`."""
+
+    lanes: int
+    outer_tasks: int
+    pieces: int
+    #: Whether each vector of a row is taken down the ordered axis alone, its total in a register.
+    carries_total: bool
+
+    @property
+    def tasks(self) -> int:
+        return self.outer_tasks * self.pieces
 
 
 @frozen
@@ -65,7 +84,7 @@ class Tiles:
 
 @frozen
 class LoopSizes:
-    nest: Rows | Strips | Tiles
+    nest: Rows | InOrder | Strips | Tiles
     #: For each reduction: the lanes to spread it over if its result is a scalar, or 0 for none.
     fold_lanes: tuple[int, ...]
     narrow_indices: bool
@@ -106,9 +125,9 @@ class _Chooser:
         self.is_ordered = any(axis.ordered for axis in kernel.axes)
         self.kept, self.kept_size = self._kept_row()
 
-    def nest(self) -> Rows | Strips | Tiles:
+    def nest(self) -> Rows | InOrder | Strips | Tiles:
         if self.is_ordered:
-            return Rows(self.lanes)
+            return self._in_order()
         if not self.span.runs or any(map(self._prefers_own_lanes, self.moving)):
             return self._rows(1)
         if len(self.kernel.reductions) == len(self.moving) == 1 and self._is_deep(self.moving[0]):
@@ -162,6 +181,14 @@ class _Chooser:
         pieces = _evened(max(self.span.inner.extent // lanes, 1), most_pieces)
         prefetched = self.far if self.per_row and lanes > 1 else frozenset()
         return Rows(lanes, row_tasks, pieces, self.kept_size, prefetched)
+
+    def _in_order(self) -> InOrder:
+        outer, _, row = split_at_order(self.span)
+        outer_tasks = _evened(outer.extent, self.tasks)
+        threads_per_row = min(self.tasks, self.machine.threads) // outer_tasks
+        pieces = _evened(max(row.extent // self.lanes, 1), min(threads_per_row, row.extent // _MIN_PIECE))
+        is_narrow = row.extent <= _CHAINS * self.lanes
+        return InOrder(self.lanes, outer_tasks, pieces, is_narrow and bool(carried_read(self.kernel, self.span)))
 
     def _strips(self, reduction: Reduction) -> Strips:
         machine, rows, length = self.machine, self.span.outer.extent, self.span.inner.extent

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from xlapy.kernels.index import Index, within
 from xlapy.kernels.kernel import Kernel, Read, Reduction
@@ -17,7 +17,8 @@ from xlapy.kernels.reductions import (
 from xlapy.kernels.routine import Memory, Register, Routine
 from xlapy.kernels.scope import Scope
 from xlapy.kernels.space import Span, ceil_div, power_of_two_above
-from xlapy.kernels.vector.loop_sizes import LoopSizes, Rows, Strips, Tiles
+from xlapy.kernels.vector.loop_sizes import InOrder, LoopSizes, Rows, Strips, Tiles
+from xlapy.kernels.vector.order import carried_read, split_at_order
 from xlapy.kernels.vector.prefetching import prefetch, streamed
 from xlapy.kernels.vector.reuse import Reuse, find_reuse
 from xlapy.kernels.vector.shuffled_loads import ShufflingWriter
@@ -37,8 +38,8 @@ class LoopEmitter:
 
     def emit(self) -> Routine:
         match self.nest:
-            case Rows() if any(axis.ordered for axis in self.kernel.axes):
-                self._in_order()
+            case InOrder():
+                self._in_order(self.nest)
             case Rows():
                 self._rows(self.nest)
             case Strips():
@@ -66,14 +67,28 @@ class LoopEmitter:
         size = ceil_div(count, tasks)
         return self.writer.at_most(task * size + size, count), task * size
 
-    def _in_order(self) -> None:
-        if self.kernel.axes[-1].ordered:
-            points = each_point(self.scope, self.span)
-        else:
-            rows = each_point(self.scope, self.span.outer)
-            points = (point for row in rows for point in self._along_row(row, Index.of(0), 1))
-        for point in points:
-            point.write(self.kernel.writes)
+    def _in_order(self, sizes: InOrder) -> None:
+        writer, writes, (outer, steps, row) = self.writer, self.kernel.writes, split_at_order(self.span)
+        carried = carried_read(self.kernel, self.span) if sizes.carries_total else None
+
+        def vectors(scope: Scope) -> Iterable[Scope]:
+            piece = writer.task % sizes.pieces
+            return self._along_row(scope, piece, sizes.pieces) if row.runs else [scope]
+
+        share = self._share(writer.task // sizes.pieces, sizes.outer_tasks, outer.extent)
+        with writer.loop(*share) as position:
+            plane = self.scope.bind(outer.at(position))
+            if not carried:
+                for step in each_point(plane, steps):
+                    for point in vectors(step):
+                        point.write(writes)
+                return
+            for column in vectors(plane):
+                total = writer.variable(writer.constant(0, carried.element), column.lanes(row.axes))
+                for point in each_point(column, steps):
+                    point.provide(carried, writer.get(total))
+                    point.write(writes)
+                    writer.set(total, point.value(writes[0].value))
 
     def _along_row(self, row: Scope, piece: Index, pieces: int) -> Iterator[Scope]:
         """The vectors of one of `pieces` parts of a row. The last part takes the ragged end."""

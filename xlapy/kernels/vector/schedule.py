@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from xlapy.kernels.contraction import find_contraction
+from xlapy.kernels.contraction import Contraction, find_contraction
 from xlapy.kernels.kernel import Kernel
 from xlapy.kernels.machine import Machine
 from xlapy.kernels.routine import Memory, Routine
+from xlapy.kernels.space import Span
 from xlapy.kernels.vector.gemm import GemmEmitter
 from xlapy.kernels.vector.gemm_sizes import MIN_COLUMNS, choose_blocking, stored_panel_vectors
 from xlapy.kernels.vector.int8_dot import as_word_product
@@ -17,11 +18,15 @@ from xlapy.kernels.vector.loop_sizes import choose_loops
 from xlapy.kernels.vector.loops import LoopEmitter
 
 _SMALLEST_CACHE = 256
+#: A product with fewer rows does not repay packing its right factor.
+_FEW_ROWS = 8
+_MIN_ROW = 8
 
 
 def schedule_vectors(kernel: Kernel, operands: Sequence[Memory], machine: Machine) -> Routine:
     """For a SIMD processor: one thread to a task, with explicit vectors."""
     product = find_contraction(kernel, needs_rows=False)
+    product = product and _one_row_at_a_time(product)
     wide = product and product.columns.extent >= MIN_COLUMNS
     if product and wide and product.columns.axes[-1] is kernel.axes[-1]:
         words = as_word_product(kernel, product, operands) if machine.multiplies_bytes else None
@@ -30,6 +35,17 @@ def schedule_vectors(kernel: Kernel, operands: Sequence[Memory], machine: Machin
             blocking = choose_blocking(kernel, product, operands, machine)
             return GemmEmitter(kernel, product, operands, blocking).emit()
     return LoopEmitter(kernel, operands, choose_loops(kernel, operands, machine)).emit()
+
+
+def _one_row_at_a_time(product: Contraction) -> Contraction:
+    """Where the columns are the pixels of an image, each row of it is a product of its own.
+
+    Its columns then lie side by side in memory, and are read in place.
+    """
+    columns = product.columns
+    if len(columns.runs) < 2 or columns.inner.extent < _MIN_ROW or product.rows.extent >= _FEW_ROWS:
+        return product
+    return evolve(product, batch=Span(product.batch.runs + columns.outer.runs), columns=columns.inner)
 
 
 def schedule_within(

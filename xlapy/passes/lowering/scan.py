@@ -7,26 +7,11 @@ from typing import cast
 
 from xlapy.ir import I32, Builder, Node, Op, Value, ops
 from xlapy.ir.algebra import identity
-from xlapy.ir.ops.reduction import COMMUTATIVE
-from xlapy.ir.ops.window import WindowAxis
 from xlapy.passes.lowering.arranging import is_too_large_to_index, pad_axes
 from xlapy.passes.rewrite import Replacement, Rule
+from xlapy.passes.scans import SHORT_SCAN, scan_along, scanned_axis
 
-#: In a block each element folds all those before it afresh.
-_BLOCK = 8
 _IDEMPOTENT = (ops.Maximum, ops.Minimum, ops.And, ops.Or)
-
-
-def scanned_axis(node: Node) -> int | None:
-    """The axis of a long window that folds all up to each element, or all from it on."""
-    op = node.op
-    if not isinstance(op, ops.ReduceWindow) or not isinstance(op.combiner, COMMUTATIVE):
-        return None
-    moving = [axis for axis, window in enumerate(op.window) if window != WindowAxis(1)]
-    if len(moving) != 1 or (length := node.operands[0].shape[moving[0]]) <= _BLOCK:
-        return None
-    scans = WindowAxis(length, low=length - 1), WindowAxis(length, high=length - 1)
-    return moving[0] if op.window[moving[0]] in scans else None
 
 
 def scan_in_blocks(node: Node, build: Builder) -> Replacement:
@@ -38,7 +23,7 @@ def scan_in_blocks(node: Node, build: Builder) -> Replacement:
         return None
     length, backward = shape[axis], op.padding_high[axis] > 0
     lines = build.reshape(operand, (math.prod(shape[:axis]), length, math.prod(shape[axis + 1 :])))
-    totals = _scan(build, op, lines, backward)
+    totals = _scan(build, op, lines)
     # The init counts once, and once more for each place of padding in the window.
     inits = build.broadcast_to(init, (1, length, 1))
     if isinstance(combiner, ops.Add) and not init.element.is_complex:
@@ -46,24 +31,21 @@ def scan_in_blocks(node: Node, build: Builder) -> Replacement:
         repeats = build.add(place, 1) if backward else build.subtract(length, place)
         inits = build.multiply(inits, build.convert(repeats, init.element))
     elif not isinstance(combiner, _IDEMPOTENT):
-        inits = _scan(build, op, inits, not backward)
+        inits = build.apply(ops.Reverse((1,)), _scan(build, op, inits))
     return build.reshape(build.apply(combiner, build.broadcast_to(inits, lines.shape), totals), shape)
 
 
-def _scan(build: Builder, op: ops.ReduceWindow, lines: Value, backward: bool) -> Value:
+def _scan(build: Builder, op: ops.ReduceWindow, lines: Value) -> Value:
     """Along the middle one of three axes: within each block, plus a scan of the blocks' totals."""
     outer, length, inner = lines.shape
-    combiner, size = cast(Op, op.combiner), min(length, _BLOCK)
+    combiner, size = cast(Op, op.combiner), min(length, SHORT_SCAN)
     neutral, count = build.constant(identity(combiner, lines.element)), -(-length // size)
     padded = pad_axes(build, lines, neutral, {1: (0, count * size - length)})
     blocks = build.reshape(padded, (outer, count, size, inner))
-    ones, none, reach = (1,) * 4, (0,) * 4, (0, 0, size - 1, 0)
-    ends = (none, reach) if backward else (reach, none)
-    within = ops.ReduceWindow((1, 1, size, 1), ones, ones, ones, *ends, op.body)
-    running = build.apply(within, blocks, neutral)
+    running = build.apply(scan_along(op, blocks.shape, 2), blocks, neutral)
     if count > 1:
-        totals = _scan(build, op, build.apply(ops.Reduce((2,), op.body), blocks, neutral), backward)
-        carried = pad_axes(build, totals, neutral, {1: (-1, 1) if backward else (1, -1)})
+        totals = _scan(build, op, build.apply(ops.Reduce((2,), op.body), blocks, neutral))
+        carried = pad_axes(build, totals, neutral, {1: (-1, 1) if any(op.padding_high) else (1, -1)})
         running = build.apply(combiner, build.broadcast_in_dim(carried, blocks.shape, (0, 1, 3)), running)
     return build.slice_axis(build.reshape(running, padded.shape), 1, 0, length)
 
