@@ -58,7 +58,9 @@ def supports(node: Node) -> bool:
     if isinstance(op, ops.DotGeneral | ops.Convolution):
         lhs, rhs = (operand.element for operand in node.operands)
         # Types that the matrix unit lacks are multiplied and summed on the vector unit.
-        return lhs == rhs and SUM_TYPES.get(lhs, lhs) == op.element
+        if lhs != rhs or SUM_TYPES.get(lhs, lhs) != op.element:
+            return False
+        return has_kernel(Node(evolve(op, element=lhs), node.operands))
     if isinstance(op, ops.Convert):
         return BF16 not in elements or elements <= {BF16, F32}
     if isinstance(op, ops.Rsqrt | ops.Exp | ops.Log | ops.Tanh):

@@ -42,6 +42,7 @@ from xlapy.passes import (
     split_reductions,
 )
 from xlapy.passes.lowering.overlap_add import is_mostly_zeros
+from xlapy.passes.maxima import negate_maxima
 from xlapy.passes.scans import is_recurrence, split_scans
 from xlapy.passes.layout import layout_for_vectors
 
@@ -185,7 +186,7 @@ class JitCompiler(KernelCompiler):
 
         packing = partial(_pack, self.target)
         function = options.run_stage(
-            "backend", function, layout=layout_for_vectors, split=split, pack=packing
+            "backend", function, layout=layout_for_vectors, split=split, negate_maxima=negate_maxima, pack=packing
         )
         return super().run_passes(function, options)
 

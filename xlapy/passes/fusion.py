@@ -21,6 +21,7 @@ MAX_FUSED_NODES = 192
 #: The longest row that a kernel may read several times over, counting on it to stay in cache.
 MAX_FUSED_ROW = 32768
 _MAX_SWEEPS = 3
+_LONG_ROW = 8
 #: Each reshape between two other moves can multiply the size of an index expression by the rank.
 _MAX_RESHAPES = 4
 
@@ -103,7 +104,7 @@ def _plan(function: Function) -> tuple[dict[Node, _Group], set[Node]]:
         must_store = node.op.has_effects or not stored.isdisjoint(node.results)
         for result in node.results:
             consumers = wanted.pop(result, {})
-            shareable = _is_cheap(node) or (len(consumers) == 1 and not must_store)
+            shareable = _is_cheap(node) or _takes_long_rows(node) or (len(consumers) == 1 and not must_store)
             for group, accesses in consumers.items():
                 if shareable and _may_join(group, node, accesses):
                     join(group, node, accesses)
@@ -135,6 +136,11 @@ def _is_cheap(node: Node) -> bool:
     return isinstance(node.op, _VIEWS) or (
         isinstance(node.op, ops.Constant) and node.type.size == 1
     )
+
+
+def _takes_long_rows(node: Node) -> bool:
+    """Looking each row up again in each consumer costs less than copying it once."""
+    return isinstance(node.op, ops.Take) and node.type.shape[-1] >= _LONG_ROW
 
 
 def _may_be_root(node: Node) -> bool:

@@ -25,6 +25,8 @@ Order = tuple[int, ...]
 _FEW = 8
 #: A shorter row of pixels wastes too much of its last vector.
 _SHORT_ROW = 14
+#: With no more products than this for each result, transposing the results costs as much again.
+_SHALLOW = 64
 
 #: The attributes that hold one entry for each axis, of ops that work on any order of axes.
 _PER_AXIS: dict[type[Op], tuple[str, ...]] = {
@@ -54,15 +56,21 @@ def layout_for_vectors(function: Function) -> Function:
     return bottom_up(function, partial(_relayout, thin_first=True))
 
 
-def _is_thin(node: Node, comes_last: bool) -> bool:
-    """Whether vectors are better used along the rows of a convolution's result."""
+def _is_thin(node: Node, comes_last: bool, is_final: bool) -> bool:
+    """Whether vectors are better used along the rows of a convolution's result.
+
+    Its image `comes_last` if that is held channels-last. It `is_final` if no convolution follows.
+    """
     op = node.op
     if not isinstance(op, ops.Convolution) or not op.element.is_float or not op.window_strides:
         return False
     features, depth, *window = pick(node.operands[1].shape, op.kernel_axes)
     per_group, width = features // op.feature_group_count, node.type.shape[op.output_axes[-1]]
-    if per_group >= _FEW or width < _SHORT_ROW or op.batch_group_count > 1 or max(op.lhs_dilation) > 1:
+    if width < _SHORT_ROW or op.batch_group_count > 1 or max(op.lhs_dilation) > 1:
         return False
+    if per_group >= _FEW:
+        stays_first = is_final and not comes_last and op.output_axes[-1] == node.type.rank - 1
+        return stays_first and depth * math.prod(window) <= _SHALLOW
     # With one feature to a group, vectors may also run across the groups or along the depth.
     if per_group == 1 and (features >= _FEW if depth == 1 else comes_last and depth >= 2 * _FEW):
         return False
@@ -82,6 +90,7 @@ def _relayout(function: Function, thin_first: bool) -> Function:
 class _Layouts:
     def __init__(self, function: Function, thin_first: bool) -> None:
         self.thin_first = thin_first
+        self.final = next(filter(is_convolution, reversed(function.nodes)))
         self.build = Builder(function.name)
         self.build.parameters.extend(function.parameters)
         #: Each old value is `transpose(new, inverse(order))`. No order means the plain one.
@@ -126,7 +135,7 @@ class _Layouts:
     def _convolution(self, node: Node, op: ops.Convolution) -> None:
         batch, feature, *spatial = op.input_axes
         held_order = self.held[node.operands[0]][1] or range(node.type.rank)
-        if self.thin_first and _is_thin(node, comes_last=held_order[-1] == feature):
+        if self.thin_first and _is_thin(node, held_order[-1] == feature, node is self.final):
             axes = range(node.type.rank)
             factors = list(map(self.ordered, node.operands, (op.input_axes, op.kernel_axes)))
             first = evolve(op, input_axes=axes, kernel_axes=axes, output_axes=axes)

@@ -23,20 +23,21 @@ def top_k(rows, k):
     return Builder.trace([TensorType.of(rows)], lambda b, x: b.apply_all(ops.TopK(k), x))
 
 
-@pytest.mark.parametrize(("length", "k"), [(256, 1), (1283, 5), (70001, 1)])
+@pytest.mark.parametrize(("length", "k"), [(256, 1), (30, 7), (1283, 5), (333, 40), (1283, 9), (1300, 600)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16, np.int8, np.uint32])
 def test_long_rows_keep_their_order_of_ties(dtype, length, k):
     rows = awkward_rows(dtype, length)
     function = top_k(rows, k)
     lowered = lower(function, lambda node: not isinstance(node.op, ops.TopK))
     sorted_sizes = [n.type.shape[1] for n in lowered.nodes if isinstance(n.op, ops.Sort)]
-    assert 0 < sum(sorted_sizes) < length / 4
+    assert sum(sorted_sizes) <= k
     assert_same_bits(evaluate(lowered, [rows]), evaluate(function, [rows]))
 
 
+@pytest.mark.parametrize("k", [5, 12])
 @pytest.mark.parametrize("backend", ["cpu", "npu"])
-def test_a_long_row_on_a_backend(backend):
+def test_a_long_row_on_a_backend(backend, k):
     rows = awkward_rows(np.float32, 1283)
-    function = top_k(rows, 5)
+    function = top_k(rows, k)
     actual = xlapy.compile(function, backend, fallback=False)(rows)
     assert_same_bits(actual, evaluate(function, [rows]))

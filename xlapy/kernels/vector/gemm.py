@@ -18,7 +18,7 @@ from xlapy.kernels.scope import Scope
 from xlapy.kernels.space import ceil_div
 from xlapy.kernels.vector.gemm_sizes import Blocking
 from xlapy.kernels.vector.prefetching import prefetch, streamed
-from xlapy.kernels.vector.shuffled_loads import ShufflingWriter
+from xlapy.kernels.vector.accesses import VectorWriter
 from xlapy.kernels.vector.staging import stage_transposed
 from xlapy.kernels.writer import Lane
 
@@ -39,7 +39,7 @@ class GemmEmitter:
         row_blocks = ceil_div(self.tiles, blocking.tiles_per_task)
         column_blocks = ceil_div(self.panels, blocking.panels_per_task)
         tasks = product.batch.extent * row_blocks * column_blocks
-        writer = self.writer = ShufflingWriter(operands, tasks, narrow_indices=blocking.narrow_indices)
+        writer = self.writer = VectorWriter(operands, tasks, narrow_indices=blocking.narrow_indices)
         self.first_panel = writer.task % column_blocks * blocking.panels_per_task
         self.first_tile = writer.task // column_blocks % row_blocks * blocking.tiles_per_task
         batch = product.batch.at(writer.task // (row_blocks * column_blocks))

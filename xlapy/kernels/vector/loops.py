@@ -21,7 +21,7 @@ from xlapy.kernels.vector.loop_sizes import InOrder, LoopSizes, Rows, Strips, Ti
 from xlapy.kernels.vector.order import carried_read, split_at_order
 from xlapy.kernels.vector.prefetching import prefetch, streamed
 from xlapy.kernels.vector.reuse import Reuse, find_reuse
-from xlapy.kernels.vector.shuffled_loads import ShufflingWriter
+from xlapy.kernels.vector.accesses import VectorWriter
 from xlapy.kernels.vector.staging import stage_transposed
 from xlapy.kernels.writer import Lane
 
@@ -31,7 +31,7 @@ class LoopEmitter:
         self.kernel, self.nest = kernel, sizes.nest
         self.span = Span.of(kernel.axes, kernel.expressions)
         self.fold_lanes = dict(zip(kernel.reductions, sizes.fold_lanes))
-        self.writer = ShufflingWriter(operands, self.nest.tasks, narrow_indices=sizes.narrow_indices)
+        self.writer = VectorWriter(operands, self.nest.tasks, narrow_indices=sizes.narrow_indices)
         self.scope = Scope(self.writer, self._reduce)
         #: A row of values that a reduction leaves in local memory for the writes.
         self.kept: tuple[Reuse, Memory] | None = None

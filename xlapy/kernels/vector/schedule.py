@@ -18,8 +18,10 @@ from xlapy.kernels.vector.loop_sizes import choose_loops
 from xlapy.kernels.vector.loops import LoopEmitter
 
 _SMALLEST_CACHE = 256
-#: A product with fewer rows does not repay packing its right factor.
+#: A product with fewer rows, or no more depth, does not repay gathering its right factor.
 _FEW_ROWS = 8
+_SHALLOW = 64
+#: A shorter row of an image fills no vector.
 _MIN_ROW = 8
 
 
@@ -43,7 +45,8 @@ def _one_row_at_a_time(product: Contraction) -> Contraction:
     Its columns then lie side by side in memory, and are read in place.
     """
     columns = product.columns
-    if len(columns.runs) < 2 or columns.inner.extent < _MIN_ROW or product.rows.extent >= _FEW_ROWS:
+    is_small = product.rows.extent < _FEW_ROWS or product.depth.extent <= _SHALLOW
+    if len(columns.runs) < 2 or columns.inner.extent < _MIN_ROW or not is_small:
         return product
     return evolve(product, batch=Span(product.batch.runs + columns.outer.runs), columns=columns.inner)
 

@@ -21,9 +21,12 @@ from xlapy.passes.rewrite import Replacement, Rule
 #: Up to this many elements are found one after another, each with a pass over the row.
 _MAX_ROUNDS = 8
 #: With fewer elements than this for each one wanted, sorting the whole row is as quick.
-_MIN_LENGTH_PER_K = 3
+_MIN_LENGTH_PER_K = 2
 #: Shorter blocks rule out too little to repay a selection among their maxima.
-_MIN_BLOCK = 8
+_MIN_BLOCK = 4
+#: Comparing all pairs beats a sorting network up to this length. Unfused, the pairs take memory.
+_MAX_COUNTED = 512
+_MAX_PAIRS = 1 << 22
 
 
 def top_k_by_selection(node: Node, build: Builder) -> Replacement:
@@ -56,7 +59,8 @@ def _best_blocks(build: Builder, ranks: Value, k: int, size: int) -> tuple[Value
     table = build.reshape(padded, (rows * count, size))
     maxima = build.reshape(build.reduce_max(table, 1), (rows, count))
     if k <= _MAX_ROUNDS:
-        (chosen,) = _sort_rows(build, "LT", _best_in_rounds(build, maxima, k)[1])
+        chosen = _best_in_rounds(build, maxima, k)[1]
+        chosen = _order_by(build, "LT", chosen, chosen)
     else:
         chosen = _places_above_threshold(build, maxima, k)
     candidates = build.apply(ops.Take(), table, _flat_places(build, chosen, count))
@@ -68,7 +72,23 @@ def _best(build: Builder, ranks: Value, k: int) -> Sequence[Value]:
     if k <= _MAX_ROUNDS:
         return _best_in_rounds(build, ranks, k)
     places = _places_above_threshold(build, ranks, k)
-    return _sort_rows(build, "GT", _pick(build, ranks, places), places)
+    places = _order_by(build, "GT", _pick(build, ranks, places), places)
+    return _pick(build, ranks, places), places
+
+
+def _order_by(build: Builder, direction: str, keys: Value, values: Value) -> Value:
+    """Each row of values in the order of its integer keys. Ties keep their order."""
+    rows, length = keys.shape
+    pairs = (rows, length, length)
+    if length > _MAX_COUNTED or math.prod(pairs) > _MAX_PAIRS:
+        return _sort_rows(build, direction, keys, values)[1]
+    # An element's slot is the number of elements that go before it.
+    other, own = (build.broadcast_in_dim(keys, pairs, (0, axis)) for axis in (1, 2))
+    is_earlier = build.compare("LT", build.iota(pairs, I32, 1), build.iota(pairs, I32, 2))
+    wins_tie = build.and_(is_earlier, build.compare("EQ", other, own))
+    goes_before = build.or_(build.compare(direction, other, own), wins_tie)
+    slots = build.reduce_sum(build.convert(goes_before, I32), 1)
+    return _place(build, values, _flat_places(build, slots, length), length)
 
 
 def _best_in_rounds(build: Builder, ranks: Value, k: int) -> Sequence[Value]:
@@ -108,7 +128,7 @@ def _best_in_rounds(build: Builder, ranks: Value, k: int) -> Sequence[Value]:
 
 def _places_above_threshold(build: Builder, ranks: Value, k: int) -> Value:
     """The places of the `k` greatest of each row, in the row's order."""
-    (rows, length), element = ranks.shape, ranks.element
+    rows, element = ranks.shape[0], ranks.element
 
     def count(inner: Builder, flags: Value) -> Value:
         return inner.reduce_sum(inner.convert(flags, I32), 1)
@@ -132,9 +152,15 @@ def _places_above_threshold(build: Builder, ranks: Value, k: int) -> Value:
     kept = build.or_(above, build.and_(tied, _against(build, "LE", _running_count(build, tied), room)))
     slots = _flat_places(build, build.subtract(_running_count(build, kept), 1), k)
     slots = build.select(flatten(build, kept), slots, -1)
-    places = build.reshape(build.iota(ranks.shape, I32, 1), (rows * length, 1))
-    blank = build.full(TensorType((rows * k, 1), I32), 0)
-    return build.reshape(build.apply(ops.Put(), blank, slots, places), (rows, k))
+    return _place(build, build.iota(ranks.shape, I32, 1), slots, k)
+
+
+def _place(build: Builder, values: Value, slots: Value, length: int) -> Value:
+    """Rows of `length` that hold each value at its flat slot, unless that is -1."""
+    rows = values.shape[0]
+    blank = build.full(values.type.with_shape((rows * length, 1)), 0)
+    column = build.reshape(values, (values.type.size, 1))
+    return build.reshape(build.apply(ops.Put(), blank, slots, column), (rows, length))
 
 
 def _running_count(build: Builder, flags: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Reads lanes that lie close together with whole vectors and shuffles, in place of a gather."""
+"""Turns gathers and masked stores whose lanes are known into plain accesses and shuffles."""
 
 from __future__ import annotations
 
@@ -11,7 +11,23 @@ from xlapy.kernels.writer import Lane, Writer, lanes_of
 _MAX_VECTORS = 4
 
 
-class ShufflingWriter(Writer):
+class VectorWriter(Writer):
+    def store(self, memory: Memory, offset: Index, value: Register, guard: Guard = ()) -> None:
+        """The ragged end of a row is stored in ever shorter vectors, as masked stores are slow."""
+        lane = Lane(lanes_of(offset)).index
+        ends = [bound for bound in guard if lane.terms and bound.index.terms == lane.terms]
+        others, start = tuple(bound for bound in guard if bound not in ends), offset - lane
+        is_prefix = bool(ends) and all(bound.index.low >= 0 for bound in ends)
+        if not is_prefix or any(lanes_of(x) > 1 for x in (start, *[b.index for b in others])):
+            super().store(memory, offset, value, guard)
+            return
+        count, done = min(lane.high + 1, *[bound.limit - bound.index.low for bound in ends]), 0
+        while done < count:
+            width = 1 << (count - done).bit_length() - 1
+            part = self.shuffle([value], range(done, done + width)) if value.lanes > 1 else value
+            super().store(memory, start + done + Lane(width).index, part, others)
+            done += width
+
     def load_once(self, memory: Memory, offset: Index, guard: Guard = ()) -> Register:
         lanes, pattern = lanes_of(offset), _pattern(offset)
         if pattern is None or pattern[1] == list(range(lanes)):
@@ -48,5 +64,9 @@ def _pattern(offset: Index) -> tuple[Index, list[int]] | None:
         return None
     if varying == Lane(lanes).index:
         return None
-    steps = [varying.substitute(lambda _, at=at: Index.of(at)).constant for at in range(lanes)]  # type: ignore[misc]
+
+    def step(lane: int) -> int:
+        return varying.substitute(lambda _: Index.of(lane)).constant
+
+    steps = list(map(step, range(lanes)))
     return offset - varying + min(steps), [step - min(steps) for step in steps]
