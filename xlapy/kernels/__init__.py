@@ -9,9 +9,11 @@ from xlapy.kernels.contraction import Contraction, find_contraction
 from xlapy.kernels.describe import describe, has_kernel
 from xlapy.kernels.grid.schedule import schedule_grid
 from xlapy.kernels.index import Atom, Index, Modulo, Quotient
+from xlapy.kernels.interpreter import RoutineError, interpret_kernel, interpret_routine
 from xlapy.kernels.kernel import Kernel
 from xlapy.kernels.launches import Launch, RoutineTable, Schedule
 from xlapy.kernels.machine import GridMachine, Machine
+from xlapy.kernels.printer import print_kernel, print_routine
 from xlapy.kernels.reductions import each_point, fold_in_order
 from xlapy.kernels.routine import Memory, Routine
 from xlapy.kernels.scope import Scope
@@ -37,6 +39,7 @@ __all__ = [
     "Modulo",
     "Quotient",
     "Routine",
+    "RoutineError",
     "RoutineTable",
     "Schedule",
     "Scope",
@@ -50,8 +53,12 @@ __all__ = [
     "find_contraction",
     "fold_in_order",
     "has_kernel",
+    "interpret_kernel",
+    "interpret_routine",
     "kernel",
     "panel_width",
+    "print_kernel",
+    "print_routine",
     "routine",
     "schedule_grid",
     "schedule_tiles",

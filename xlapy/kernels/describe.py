@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from xlapy.ir import F32, Builder, Function, Node, Op, TensorType, Value, is_scalar_function, ops
+from xlapy.ir.algebra import scatters_narrow_sums, sums_narrow_floats
 from xlapy.kernels.elemental import (
     Elements,
     Position,
@@ -47,6 +48,8 @@ _MAX_WINDOW_OVERLAP = 16
 def has_kernel(node: Node) -> bool:
     """Whether `describe` can express the node. Scalar ops and types are the renderer's affair."""
     op = node.op
+    if scatters_narrow_sums(node):
+        return False
     if isinstance(op, ops.DotGeneral | ops.Convolution):
         return len(node.elements) == 1 and not _multiplies_zeros(node)
     if isinstance(op, ops.ReduceWindow):
@@ -82,7 +85,7 @@ def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
             kernels = _update_slice(root, elements, output)
         case ops.Scatter():
             kernels = _scatter(root, root.op, elements, output)
-        case ops.ReduceWindow() if is_recurrence(root):
+        case ops.ReduceWindow() if is_recurrence(root) and not sums_narrow_floats(root.op.body):
             kernels = _recurrence(root, root.op, elements, output)
         case _:
             kernels = _whole_results(function, elements, output)

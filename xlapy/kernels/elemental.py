@@ -9,6 +9,7 @@ import numpy as np
 from attrs import frozen
 
 from xlapy.ir import (
+    F32,
     I32,
     I64,
     Array,
@@ -21,6 +22,7 @@ from xlapy.ir import (
     element_type,
     ops,
 )
+from xlapy.ir.algebra import sums_narrow_floats, total_type
 from xlapy.ir.ops.indexing import Addressing
 from xlapy.ir.ops.reduction import COMMUTATIVE, combiner_of
 from xlapy.kernels.index import Axis, Guard, Index, flatten, unflatten, within
@@ -247,7 +249,21 @@ def _reduction(
 ) -> Sequence[Expr]:
     combiner = _commutative_combiner(body)
     moving = tuple(axis for axis in axes if axis.extent > 1)
-    return Reduction(moving, tuple(initial), tuple(inputs), body, combiner).results
+    if not sums_narrow_floats(body):
+        return Reduction(moving, tuple(initial), tuple(inputs), body, combiner).results
+    assert combiner
+    start, term = (_converted(each, F32) for each in (*initial, *inputs))
+    (total,) = _reduction(axes, [start], [term], _body_of(combiner, F32))
+    return [_converted(total, inputs[0].element)]
+
+
+def _converted(value: Expr, element: ElementType) -> Expr:
+    return value if value.element == element else apply(ops.Convert(element), value)
+
+
+def _body_of(combiner: Op, element: ElementType) -> Function:
+    scalar = TensorType((), element)
+    return Builder.trace((scalar, scalar), lambda build, *pair: build.apply(combiner, *pair))
 
 
 def _commutative_combiner(body: Function) -> Op | None:
@@ -256,10 +272,10 @@ def _commutative_combiner(body: Function) -> Op | None:
 
 
 def _sum_of_products(element: ElementType, axes: Sequence[Axis], *factors: Expr) -> Expr:
-    lhs, rhs = (x if x.element == element else apply(ops.Convert(element), x) for x in factors)
-    scalar = TensorType((), lhs.element)
-    add = Builder.trace((scalar, scalar), Builder.add)
-    return _reduction(axes, [zero(lhs.element)], [apply(FusibleProduct(), lhs, rhs)], add)[0]
+    wide = total_type(element)
+    product = apply(FusibleProduct(), *[_converted(factor, wide) for factor in factors])
+    (total,) = _reduction(axes, [zero(wide)], [product], _body_of(ops.Add(), wide))
+    return _converted(total, element)
 
 
 def _dot(

@@ -2,13 +2,34 @@
 
 from __future__ import annotations
 
+from numbers import Real
+
 from attrs import frozen
+
+from xlapy.errors import XlapyError
+from xlapy.kernels.space import power_of_two_below
+
+
+def require(machine: object, name: str, holds: bool, rule: str) -> None:
+    if not holds:
+        value = getattr(machine, name)
+        raise XlapyError(f"{type(machine).__name__}.{name} must be {rule}, not {value!r}")
+
+
+def require_whole(machine: object, **least: int) -> None:
+    """Each named field is a whole number from its least value up. `1.5 * 1024` becomes an int."""
+    for name, bound in least.items():
+        value = getattr(machine, name)
+        is_whole = isinstance(value, Real) and value % 1 == 0 and int(value) >= bound  # type: ignore[call-overload]
+        require(machine, name, is_whole, f"a whole number of at least {bound}")
+        object.__setattr__(machine, name, int(value))
 
 
 @frozen
 class Machine:
     """A processor with SIMD registers and caches. The defaults are cautious."""
 
+    #: The schedules use the greatest power of two within it.
     vector_bytes: int = 16
     vector_registers: int = 16
     l1_bytes: int = 32 * 1024
@@ -19,8 +40,11 @@ class Machine:
     #: Whether scalar indices should be 32 bits wide where they fit.
     narrow_indices: bool = False
 
+    def __attrs_post_init__(self) -> None:
+        require_whole(self, vector_bytes=0, vector_registers=0, l1_bytes=0, l2_bytes=0, threads=1)
+
     def lanes(self, itemsize: int) -> int:
-        return max(self.vector_bytes // itemsize, 1)
+        return power_of_two_below(self.vector_bytes // itemsize)
 
     def task_count(self, work: int) -> int:
         """How many tasks to cut about `work` scalar operations into.
@@ -36,12 +60,19 @@ class Machine:
 class GridMachine:
     """A GPU-like processor: it runs many blocks of threads, each block with a shared memory."""
 
+    #: The most threads in a block.
     block_threads: int = 256
-    #: The widest access that one thread can make.
+    #: The widest access that one thread can make. A single element is never cut, and from 16
+    #: bytes up nor is a vector of four: four 8-byte elements are then the renderer's to halve.
     access_bytes: int = 16
+    #: The most shared memory in a block.
     shared_bytes: int = 48 * 1024
     #: How many blocks it takes to occupy every multiprocessor once.
     resident_blocks: int = 128
+
+    def __attrs_post_init__(self) -> None:
+        require_whole(self, block_threads=1, access_bytes=1, shared_bytes=0, resident_blocks=0)
+        require(self, "access_bytes", self.access_bytes.bit_count() == 1, "a power of two")
 
     @property
     def busy_threads(self) -> int:

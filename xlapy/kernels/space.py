@@ -93,5 +93,10 @@ def power_of_two_above(amount: int) -> int:
     return 1 << max(amount - 1, 0).bit_length()
 
 
+def power_of_two_below(amount: int) -> int:
+    """The greatest power of two that is at most `amount`, or else 1."""
+    return 1 << max(amount, 1).bit_length() - 1
+
+
 def widest_itemsize(expressions: Sequence[Expr]) -> int:
     return max(each.element.itemsize for each in expressions)

@@ -7,6 +7,7 @@ Strides and offsets count elements.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import ClassVar, TypeAlias
 
 from attrs import frozen
@@ -14,6 +15,7 @@ from attrs import frozen
 from xlapy.instructions.program import Buffer
 from xlapy.ir import ElementType, Op
 from xlapy.kernels.index import Atom, Index
+from xlapy.kernels.machine import require, require_whole
 
 Shape: TypeAlias = tuple[Index, ...]
 Strides: TypeAlias = tuple[int, ...]
@@ -30,11 +32,36 @@ class TileMachine:
     latency: int
     burst: int
     lanes: int
-    #: The side of the matrix unit, and how many sums it holds.
+    #: The side of the matrix unit, and how many sums it holds. With no `products` they may be 0.
     array: int
     accumulators: int
     #: For each type of factor that the matrix unit takes: the sums' type, and cycles per row.
+    #: Floats are never summed in less than f32, so an entry with narrower sums goes unused.
     products: Mapping[ElementType, tuple[ElementType, int]]
+
+    def __attrs_post_init__(self) -> None:
+        is_table = isinstance(self.products, Mapping) and all(
+            map(_is_product, self.products.items())
+        )
+        rule = "a mapping from each type of factor to (the type of its sums, cycles per row)"
+        require(self, "products", is_table, rule)
+        least = 1 if self.products else 0
+        require_whole(self, local_bytes=1, alignment=1, burst=1, lanes=1)
+        require_whole(self, array=least, accumulators=least)
+        require(self, "bandwidth", _is_amount(self.bandwidth) and self.bandwidth > 0, "above 0")
+        require(self, "latency", _is_amount(self.latency), "at least 0")
+
+
+def _is_amount(value: object) -> bool:
+    """A speed only steers the choice of tiles, so it need not be whole."""
+    return isinstance(value, Real) and float(value) >= 0
+
+
+def _is_product(entry: object) -> bool:
+    match entry:
+        case ElementType(), [ElementType(), cycles]:
+            return _is_amount(cycles)
+    return False
 
 
 @frozen(cache_hash=True)

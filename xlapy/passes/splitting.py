@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from xlapy.ir import Builder, Function, Node, Value, ops
-from xlapy.ir.algebra import identity
+from xlapy.ir.algebra import identity, sums_narrow_floats, total_type
 from xlapy.ir.ops.reduction import COMMUTATIVE
 from xlapy.passes.packing import known_array
 from xlapy.passes.rewrite import rewrite
@@ -87,10 +87,16 @@ def _split_reduce(op: ops.Reduce, node: Node, wanted: _Wanted, build: Builder) -
     pieces = _piece_count(shape[first], wanted, along_memory=first == len(shape) - 1)
     if pieces is None:
         return None
+    element, body = operand.element, op.body
+    if sums_narrow_floats(body):
+        wide = total_type(element)
+        operand, initial = build.convert(operand, wide), build.convert(initial, wide)
+        combiner = op.combiner
+        body = Builder.trace([initial.type] * 2, lambda b, *pair: b.apply(combiner, *pair))
     neutral = build.constant(identity(op.combiner, operand.element))
     cut = cut_axis(build, build.reshape(operand, shape), first, pieces, neutral)
-    partials = build.apply(ops.Reduce([axis + 1 for axis in axes], op.body), cut, neutral)
-    return build.apply(ops.Reduce([first], op.body), partials, initial)
+    partials = build.apply(ops.Reduce([axis + 1 for axis in axes], body), cut, neutral)
+    return build.convert(build.apply(ops.Reduce([first], body), partials, initial), element)
 
 
 def _split_dot(op: ops.DotGeneral, node: Node, wanted: _Wanted, build: Builder) -> Value | None:
@@ -106,5 +112,6 @@ def _split_dot(op: ops.DotGeneral, node: Node, wanted: _Wanted, build: Builder) 
         return None
     zero = build.constant(0, op.element)
     factors = [cut_axis(build, value, axis, pieces, zero) for value, axis in zip(node.operands, axes)]
-    by_piece = ops.DotGeneral([axes[0]], [axes[1]], [axes[0] + 1], [axes[1] + 1], op.element)
-    return build.reduce_sum(build.apply(by_piece, *factors), 0)
+    wide = total_type(op.element)
+    by_piece = ops.DotGeneral([axes[0]], [axes[1]], [axes[0] + 1], [axes[1] + 1], wide)
+    return build.convert(build.reduce_sum(build.apply(by_piece, *factors), 0), op.element)

@@ -45,18 +45,20 @@ class GemmEmitter:
         self.scope = Scope(writer, fold_in_order).bind(product.batch.at(batch))
 
         def factor(expr: Expr, span: Span, tile: Index, fetch: Fetch) -> _Factor:
-            shared = writer.local(expr.element, 2 * sizes.slab_depth * sizes.pitch)
+            shared = writer.local(expr.element, sizes.staged_elements)
             return _Factor(expr, span, tile * sizes.side, shared, fetch)
 
         self.lhs = factor(product.lhs, product.rows, down, sizes.lhs)
         self.rhs = factor(product.rhs, product.columns, across, sizes.rhs)
         # A warp covers 4 by 8 threads, so that each of its reads of shared memory is one line.
+        side = sizes.threads_across
+        high, wide = min(side, 4), min(side, 8)
         warp_row, warp_column, row, column = unflatten(
-            writer.thread, (sizes.threads_across // 4, sizes.threads_across // 8, 4, 8)
+            writer.thread, (side // high, side // wide, high, wide)
         )
         starts = range(0, sizes.side, sizes.threads_across * QUAD)
-        self.tops = [(warp_row * 4 + row) * QUAD + start for start in starts]
-        self.lefts = [(warp_column * 8 + column) * QUAD + start for start in starts]
+        self.tops = [(warp_row * high + row) * QUAD + start for start in starts]
+        self.lefts = [(warp_column * wide + column) * QUAD + start for start in starts]
         initial = self.scope.value(product.total.reduction.initial[0])
         self.sums = {
             (top + each, left): writer.variable(initial, QUAD)

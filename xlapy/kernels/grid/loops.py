@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from xlapy.kernels.grid.sizes import Points, Teams, Tiles
+from xlapy.kernels.grid.sizes import Points, Teams, Tiles, team_bytes
 from xlapy.kernels.index import Index, within
 from xlapy.kernels.kernel import Kernel, Reduction
 from xlapy.kernels.reductions import (
@@ -64,8 +64,7 @@ def _tiles(kernel: Kernel, operands: Sequence[Memory], sizes: Tiles) -> Routine:
     blocks = math.prod(found.tile_counts(side, side))
     writer = Writer(operands, blocks, threads, narrow_indices=True)
     point = found.tile(Scope(writer, fold_in_order), writer.task, side, side)
-    # With an odd pitch, a column of the tile lies in all different banks.
-    pitch = side + 1
+    pitch = sizes.pitch
     tiles = [writer.local(read.element, side * pitch) for read in found.reads]
     fast = writer.thread % side
     slows = [writer.thread // side + start for start in range(0, side, threads // side)]
@@ -126,8 +125,7 @@ class _TeamEmitter:
     def _reduce(self, scope: Scope, reduction: Reduction) -> Sequence[Register]:
         writer, team, combiner = self.writer, self.team, reduction.combiner
         span, own_lanes = span_of(reduction), scope.lanes(reduction.free_axes)
-        # Every round together takes under twice the first one's room.
-        room = 2 * self.teams * team.size * own_lanes * 8
+        room = team_bytes(self.teams * team.size * own_lanes, reduction.inputs[0].element.itemsize)
         lanes = self.fold_lanes[reduction]
         if not combiner or not lanes or room > self.spare_bytes:
             return fold_in_order(scope, reduction)

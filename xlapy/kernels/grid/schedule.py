@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xlapy.kernels.contraction import find_contraction
+from xlapy.kernels.grid.accesses import narrow_accesses
 from xlapy.kernels.grid.gemm import GemmEmitter
 from xlapy.kernels.grid.loops import emit_loops
-from xlapy.kernels.grid.sizes import choose_gemm, choose_loops
+from xlapy.kernels.grid.sizes import QUAD, choose_gemm, choose_loops
 from xlapy.kernels.kernel import Kernel
 from xlapy.kernels.machine import GridMachine
 from xlapy.kernels.routine import Memory, Routine
@@ -16,6 +17,9 @@ from xlapy.kernels.routine import Memory, Routine
 def schedule_grid(kernel: Kernel, operands: Sequence[Memory], machine: GridMachine) -> Routine:
     """For a GPU: a task is a block, whose neighbouring threads touch neighbouring memory."""
     product = find_contraction(kernel)
-    if product and min(product.rows.extent, product.columns.extent) >= 8:
-        return GemmEmitter(product, operands, choose_gemm(product, machine)).emit(kernel)
-    return emit_loops(kernel, operands, choose_loops(kernel, machine))
+    if product and (sizes := choose_gemm(product, machine)):
+        routine = GemmEmitter(product, operands, sizes).emit(kernel)
+    else:
+        routine = emit_loops(kernel, operands, choose_loops(kernel, machine))
+    takes_quads = machine.access_bytes >= 4 * QUAD
+    return routine if takes_quads else narrow_accesses(routine, machine.access_bytes)

@@ -79,7 +79,8 @@ class TileSearch:
         blocks: dict[Axis, set[int]] = {axis: set() for axis in self.axes}
         for axis, block in divided_axes(list(offsets.values())):
             blocks[axis].add(block)
-        self._ladders = [_ladder(axis.extent, blocks[axis], machine.array) for axis in self.axes]
+        side = max(machine.array, 1)
+        self._ladders = [_ladder(axis.extent, blocks[axis], side) for axis in self.axes]
         self._transfers = list(dict.fromkeys(map(self._transfer, offsets, offsets.values())))
         spans = (product.batch, product.rows, product.columns, product.depth) if product else ()
         self._product_axes = [self._numbered(span.axes) for span in spans]
@@ -184,7 +185,7 @@ class TileSearch:
         waiting = most_trips * machine.latency / 2
         overlapped = max(dma, matrix) + min(dma, matrix) * _HIDDEN_SHARE
         total = max(overlapped, vector, waiting) + first_tile
-        return total, max(footprint / budget, sums / machine.accumulators)
+        return total, max(footprint / budget, sums / max(machine.accumulators, 1))
 
     def _kernel_trips(self, counts: _Sizes) -> int:
         return math.prod(counts[: len(self._kernel.axes)])

@@ -64,6 +64,11 @@ def _lanes(element: ElementType, machine: Machine) -> int:
     return machine.lanes(max(element.itemsize, 4))
 
 
+def _widest_panel(machine: Machine) -> int:
+    """In vectors. One row of sums must leave a register for each factor."""
+    return min(_MAX_PANEL_VECTORS, max(machine.vector_registers - 2, 1))
+
+
 def _register_tile(rows: int, vectors: int, fixed: int | None, machine: Machine) -> tuple[int, int]:
     """The (rows, vectors) that waste the least, counting padding and loads.
 
@@ -81,7 +86,7 @@ def _register_tile(rows: int, vectors: int, fixed: int | None, machine: Machine)
         tallest = min(rows, _MAX_TILE_ROWS, (machine.vector_registers - 1) // width - 1)
         return range(1, max(tallest, 1) + 1)
 
-    widths = [fixed] if fixed else range(1, min(_MAX_PANEL_VECTORS, vectors) + 1)
+    widths = [fixed] if fixed else range(1, min(_widest_panel(machine), vectors) + 1)
     return min(((height, width) for width in widths for height in heights(width)), key=cycles)
 
 
@@ -102,7 +107,7 @@ def stored_panel_vectors(product: Contraction, machine: Machine) -> int | None:
         return None
     (axis,) = product.columns.axes
     width = product.depth.stride(rhs)
-    if width is None or width % lanes or not 0 < width <= _MAX_PANEL_VECTORS * lanes:
+    if width is None or width % lanes or not 0 < width <= _widest_panel(machine) * lanes:
         return None
     one_panel = axis.extent <= width and product.columns.stride(rhs) == 1
     many_panels = rhs.offset.terms.get(Modulo(axis.index, width)) == 1
@@ -118,7 +123,7 @@ def choose_blocking(
     tile_rows, vectors = _register_tile(rows, ceil_div(columns, lanes), stored, machine)
     tiles, panels = ceil_div(rows, tile_rows), ceil_div(columns, vectors * lanes)
     # A task's panels get half of L2.
-    panel_row_bytes, budget = vectors * lanes * itemsize, machine.l2_bytes // 2
+    panel_row_bytes, budget = vectors * lanes * itemsize, max(machine.l2_bytes // 2, 1)
     deepest_slab = max(budget // panel_row_bytes, lanes)
 
     # The left factor is read where it lies if each slab holds whole runs of its depth.

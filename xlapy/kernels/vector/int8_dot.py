@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 from attrs import evolve, frozen
 
-from xlapy.ir import I8, I32, U8, ops
+from xlapy.ir import I8, I32, U8, Array, ops
 from xlapy.kernels.contraction import Contraction, unconverted
 from xlapy.kernels.index import Atom, Axis, Index
 from xlapy.kernels.kernel import Kernel, Read
@@ -24,6 +25,11 @@ class Int8Dot(ops.Binary):
     dialect = "xlapy"
 
     lhs_signed: bool
+
+    def formula(self, lhs: Array, rhs: Array) -> Array:
+        left = np.array(lhs)[..., None].view(np.int8 if self.lhs_signed else np.uint8)
+        right = np.array(rhs)[..., None].view(np.int8)
+        return np.asarray((left.astype(np.int32) * right).sum(axis=-1, dtype=np.int32))
 
 
 def as_word_product(

@@ -194,7 +194,7 @@ class _Chooser:
         machine, rows, length = self.machine, self.span.outer.extent, self.span.inner.extent
         # A strip takes a quarter of L1 at most, and the threads on a row get equally many.
         vectors = ceil_div(length, self.lanes)
-        fewest = ceil_div(vectors * machine.vector_bytes, machine.l1_bytes // 4)
+        fewest = ceil_div(vectors * machine.vector_bytes, max(machine.l1_bytes // 4, 1))
         threads_per_row = ceil_div(min(self.tasks, machine.threads), rows)
         strips = _evened(vectors, ceil_div(fewest, threads_per_row) * threads_per_row)
         # The ragged end joins the last strip, so only whole vectors are dealt out.

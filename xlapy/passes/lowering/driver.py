@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from xlapy.errors import XlapyError
 from xlapy.ir import Builder, ElementType, Function, Node, Op, Type, Value, ops
+from xlapy.ir.algebra import scatters_narrow_sums, sums_narrow_floats
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.folding import fold_empty_results
 from xlapy.passes.inlining import check_inlined_size
@@ -185,7 +186,10 @@ class _Lowerer:
         own = [rule for rule in rules_for(catalog, type(op)) if rule not in emulation]
         if hasattr(op, "decompose"):
             own.append(_decompose)
-        native = all(map(self._is_native, node.elements))
+        # A window or a scatter lowers to many additions, each of which would round a narrow float.
+        is_narrow_window = isinstance(op, ops.ReduceWindow) and sums_narrow_floats(op.body)
+        must_widen = is_narrow_window or scatters_narrow_sums(node)
+        native = not must_widen and all(map(self._is_native, node.elements))
         yield from (*own, *emulation) if native else (*emulation, *own)
 
     def _is_native(self, element: ElementType) -> bool:
