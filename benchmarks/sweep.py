@@ -64,7 +64,9 @@ def _write_onnx(case: Case, arrays: Sequence[Array], results: int, path: Path) -
     outputs = [helper.make_empty_tensor_value_info(f"y{number}") for number in range(results)]
     node = helper.make_node(case.op_type, names, [y.name for y in outputs], **case.attributes)
     graph = helper.make_graph([node], case.name, inputs, outputs, constants)
-    onnx.save(helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 19)]), path)
+    onnx.save(
+        helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 19)]), path
+    )
 
 
 def prepare(case: Case, folder: Path) -> dict[str, engines.Call]:
@@ -92,7 +94,9 @@ def measure(name: str, case: Case, rounds: int) -> Result:
         calls = prepare(case, Path(folder))
         pairs = [(calls[ours], calls[peer]) for ours, peer in PEER_OF.items() if ours in calls]
         error = float(np.max([relative_error(ours(), peer()) for ours, peer in pairs]))
-        return Result(name, case, dict(zip(calls, least_cpu_seconds(list(calls.values()), rounds))), error)
+        return Result(
+            name, case, dict(zip(calls, least_cpu_seconds(list(calls.values()), rounds))), error
+        )
 
 
 def print_results(results: Sequence[Result]) -> None:

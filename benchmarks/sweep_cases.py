@@ -110,6 +110,8 @@ _CONVOLUTIONS = {
     "depth_multiplier": ((1, 32, 56, 56), 64, (3, 3), 1, 1, 1, 32),
     "ssim_blur": ((1, 3, 256, 256), 3, (11, 11), 1, 5, 1, 3),
     "sobel": ((1, 1, 512, 512), 2, (3, 3), 1, 1, 1, 1),
+    "yolo_stem": ((1, 3, 320, 320), 16, (3, 3), 2, 1, 1, 1),
+    "vgg_first": ((1, 3, 224, 224), 64, (3, 3), 1, 1, 1, 1),
     "lenet": ((64, 1, 28, 28), 6, (5, 5), 1, 2, 1, 1),
     "vit_patches": ((1, 3, 224, 224), 384, (16, 16), 16, 0, 1, 1),
     "inception_1x7": ((1, 128, 17, 17), 192, (1, 7), 1, 0, 1, 1),
@@ -132,7 +134,7 @@ _CONVOLUTIONS = {
 _TRANSPOSED = {
     "istft": ((1, 514, 50), 1, (1024,), 256, 0, 1, 1),
     "fcn_8x": ((1, 21, 16, 16), 21, (16, 16), 8, 0, 1, 1),
-    "fcn_bilinear": ((1, 21, 32, 32), 21, (16, 16), 8, 4, 1, 21),
+    "fcn_bilinear": ((1, 21, 16, 16), 21, (16, 16), 8, 4, 1, 21),
     "unet_up": ((1, 256, 28, 28), 128, (2, 2), 2, 0, 1, 1),
     "dcgan_first": ((16, 100, 1, 1), 512, (4, 4), 1, 0, 1, 1),
     "dcgan_middle": ((1, 256, 8, 8), 128, (4, 4), 2, 1, 1, 1),
@@ -147,7 +149,7 @@ _TRANSPOSED = {
     "vnet_up": ((1, 64, 8, 16, 16), 32, (2, 2, 2), 2, 0, 1, 1),
 }
 _TRAINED = (
-    "resnet_stem resnet_3x3 resnet_shortcut resnext_groups mobilenet_depthwise "
+    "resnet_stem resnet_3x3 resnet_shortcut regnet_groups mobilenet_depthwise "
     "efficientnet_depthwise lenet vit_patches deeplab_atrous dncnn_output"
 )
 
@@ -225,7 +227,9 @@ def _gradients() -> Iterator[Case]:
     ):
         pool = partial(_pool, size=size, stride=2, padding=padding, largest=largest, first=1)
         yield _gradient(name, pool, 0, Operand(image))
-    yield _gradient("embedding", lambda x, at: x[at], 0, Operand((8000, 256)), Operand((4096,), 8000))
+    yield _gradient(
+        "embedding", lambda x, at: x[at], 0, Operand((8000, 256)), Operand((4096,), 8000)
+    )
 
 
 def _pool(x, size, stride, padding, largest, first=2):
@@ -241,6 +245,7 @@ def _pool(x, size, stride, padding, largest, first=2):
 def _pools() -> Iterator[Case]:
     for name, image, size, stride, padding, largest in (
         ("resnet_max", (1, 64, 112, 112), 3, 2, 1, True),
+        ("googlenet_max", (1, 480, 14, 14), 3, 1, 1, True),
         ("vgg_max", (1, 128, 112, 112), 2, 2, 0, True),
         ("yolo_sppf", (1, 256, 20, 20), 5, 1, 2, True),
         ("yolo_spp", (1, 512, 19, 19), 13, 1, 6, True),
@@ -329,6 +334,7 @@ def _sorts() -> Iterator[Case]:
         ("quantiles", (1000, 64), partial(jnp.sort, axis=0)),
     ):
         yield Case(name, (Operand(shape),), function)
+    yield Case("token_ids", (Operand((200000,), 50257),), jnp.sort)
 
 
 def _gathers() -> Iterator[Case]:
@@ -336,6 +342,7 @@ def _gathers() -> Iterator[Case]:
         ("bert_embedding", (8000, 768), (512,), 0),
         ("dlrm_embedding", (100000, 16), (2048, 26), 0),
         ("swin_bias", (169, 3), (2401,), 0),
+        ("mesh_vertices", (6890, 3), (13776, 3), 0),
         ("graph_edges", (2708, 64), (10556,), 0),
         ("lookup_table", (256,), (512, 512), 0),
         ("channel_shuffle", (1, 116, 28, 28), (116,), 1),
@@ -383,7 +390,10 @@ def _scatters() -> Iterator[Case]:
         ("unpool", (64, 4096), (64, 1024), 1),
     ):
         operands = Operand(table), Operand(indices, table[axis]), Operand(indices)
-        function, attributes = partial(_scatter_along, axis=axis), {"axis": axis, "reduction": "add"}
+        function, attributes = (
+            partial(_scatter_along, axis=axis),
+            {"axis": axis, "reduction": "add"},
+        )
         yield Case(name, operands, function, "ScatterElements", attributes)
 
 

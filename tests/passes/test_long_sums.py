@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import xlapy
-from xlapy.ir import Builder, TensorType, ops
+from xlapy.ir import F32, Builder, TensorType, ops
 
 LONG = 1 << 21
 BACKENDS = ["reference", "cpu", "cuda:mode=emulate", "dsp", "npu"]
@@ -48,10 +48,18 @@ def test_a_long_dot_does_not_drift(name, backend):
     np.testing.assert_allclose(run(Builder.matmul, factors, backend) / rhs[0], 0.1, rtol=1e-5)
 
 
+def test_a_large_window_does_not_drift():
+    add = Builder.trace([TensorType((), F32)] * 2, Builder.add)
+    pool = ops.ReduceWindow((300, 300, 1), (300, 300, 1), *[(1, 1, 1)] * 2, *[(0, 0, 0)] * 2, add)
+    tenths = np.full((300, 600, 2), 0.1, np.float32)
+    total = run(lambda b, x: b.apply(pool, x, b.constant(0, F32)), [tenths], "cpu")
+    np.testing.assert_allclose(total / 300**2, 0.1, rtol=1e-5)
+
+
 def test_the_pieces_cover_every_term_once():
     rng = np.random.default_rng(0)
     lhs, rhs = (rng.integers(-3, 4, s).astype(np.float32) for s in ((71, 2, 3, 83), (83, 5, 71, 2)))
-    dot = ops.DotGeneral((1,), (3,), (3, 0), (0, 2), xlapy.ir.F32)
+    dot = ops.DotGeneral((1,), (3,), (3, 0), (0, 2), F32)
     product = run(lambda b, x, y: b.apply(dot, x, y), [lhs, rhs], "cpu")
     np.testing.assert_array_equal(product, np.einsum("ibmj,jnib->bmn", lhs, rhs))
     terms = rng.integers(-3, 4, (3, 2, 1031, 2)).astype(np.float32)

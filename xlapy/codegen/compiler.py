@@ -41,10 +41,10 @@ from xlapy.passes import (
     pad_images,
     split_reductions,
 )
+from xlapy.passes.layout import layout_for_vectors
 from xlapy.passes.lowering.overlap_add import is_mostly_zeros
 from xlapy.passes.maxima import negate_maxima
 from xlapy.passes.scans import is_recurrence, split_scans
-from xlapy.passes.layout import layout_for_vectors
 
 _EntryFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64)
@@ -66,7 +66,9 @@ class KernelCompiler(Compiler):
 
 def prepare_products(function: Function, target: Target, options: PassOptions) -> Function:
     """The passes that suit the vector schedules. They come just before fusion."""
-    return options.run_stage("backend", function, layout=layout_for_vectors, pack=partial(_pack, target))
+    return options.run_stage(
+        "backend", function, layout=layout_for_vectors, pack=partial(_pack, target)
+    )
 
 
 def _pack(target: Target, function: Function) -> Function:
@@ -182,11 +184,22 @@ class JitCompiler(KernelCompiler):
         # The pieces do not depend on the number of threads, so neither do the results.
         # Down columns, a thread gets whole rows: parts of rows would fill only part of its cache.
         def split(function: Function) -> Function:
-            return split_reductions(split_scans(function), results=1024, column_results=16384, packed=True, min_elements=1 << 18)
+            return split_reductions(
+                split_scans(function),
+                results=1024,
+                column_results=16384,
+                packed=True,
+                min_elements=1 << 18,
+            )
 
         packing = partial(_pack, self.target)
         function = options.run_stage(
-            "backend", function, layout=layout_for_vectors, split=split, negate_maxima=negate_maxima, pack=packing
+            "backend",
+            function,
+            layout=layout_for_vectors,
+            split=split,
+            negate_maxima=negate_maxima,
+            pack=packing,
         )
         return super().run_passes(function, options)
 

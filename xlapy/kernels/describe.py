@@ -42,6 +42,8 @@ _MOVES = (
 )
 #: A kernel folds every window afresh. Past this much overlap, a lowering that shares work wins.
 _MAX_WINDOW_OVERLAP = 16
+#: A larger window is lowered to a reduction, which is added up in pieces.
+_MAX_SUMMED_WINDOW = 4096
 
 
 def has_kernel(node: Node) -> bool:
@@ -49,18 +51,26 @@ def has_kernel(node: Node) -> bool:
     op = node.op
     if isinstance(op, ops.DotGeneral | ops.Convolution):
         return len(node.elements) == 1 and not _multiplies_zeros(node)
-    if isinstance(op, ops.ReduceWindow):
-        work = node.type.size * math.prod(op.window_dimensions)
-        overlaps = work > _MAX_WINDOW_OVERLAP * node.operands[0].type.size
-        if (overlaps and work > MIN_SHARED_WORK) or scanned_axis(node) is not None:
-            return False
+    if isinstance(op, ops.ReduceWindow) and _is_better_lowered(node, op):
+        return False
     if isinstance(op, ops.Reduce | ops.ReduceWindow | ops.Scatter):
         return is_scalar_function(op.body)
     return isinstance(op, (ops.Elementwise, *_MOVES))
 
 
+def _is_better_lowered(node: Node, op: ops.ReduceWindow) -> bool:
+    window = math.prod(op.window_dimensions)
+    work, shared_work = node.type.size * window, _MAX_WINDOW_OVERLAP * node.operands[0].type.size
+    drifts = isinstance(op.combiner, ops.Add) and window > _MAX_SUMMED_WINDOW
+    return drifts or work > max(shared_work, MIN_SHARED_WORK) or scanned_axis(node) is not None
+
+
 def _multiplies_zeros(node: Node) -> bool:
-    return isinstance(node.op, ops.Convolution) and is_mostly_zeros(node) and not skips_holes(node.op, node.operands[1].shape)
+    return (
+        isinstance(node.op, ops.Convolution)
+        and is_mostly_zeros(node)
+        and not skips_holes(node.op, node.operands[1].shape)
+    )
 
 
 def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:

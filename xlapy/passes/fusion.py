@@ -104,7 +104,11 @@ def _plan(function: Function) -> tuple[dict[Node, _Group], set[Node]]:
         must_store = node.op.has_effects or not stored.isdisjoint(node.results)
         for result in node.results:
             consumers = wanted.pop(result, {})
-            shareable = _is_cheap(node) or _takes_long_rows(node) or (len(consumers) == 1 and not must_store)
+            shareable = (
+                _is_cheap(node)
+                or _takes_long_rows(node)
+                or (len(consumers) == 1 and not must_store)
+            )
             for group, accesses in consumers.items():
                 if shareable and _may_join(group, node, accesses):
                     join(group, node, accesses)

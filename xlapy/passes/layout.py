@@ -75,7 +75,9 @@ def _is_thin(node: Node, comes_last: bool, is_final: bool) -> bool:
     if per_group == 1 and (features >= _FEW if depth == 1 else comes_last and depth >= 2 * _FEW):
         return False
     # Each pixel must be used often enough to repay transposing it.
-    return not comes_last or per_group * math.prod(window) >= 2 * _FEW * math.prod(op.window_strides)
+    return not comes_last or per_group * math.prod(window) >= 2 * _FEW * math.prod(
+        op.window_strides
+    )
 
 
 def _relayout(function: Function, thin_first: bool) -> Function:

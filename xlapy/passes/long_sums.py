@@ -70,7 +70,9 @@ def _reduce_in_pieces(node: Node, build: Builder) -> Value | None:
     terms, others = _add_up(build, terms, first), [axis for axis in axes if axis < first]
     if not others:
         return build.apply(ops.Reduce([first], op.body), terms, init)
-    return build.apply(ops.Reduce(others, op.body), build.reduce(ops.Add(), terms, -0.0, first), init)
+    return build.apply(
+        ops.Reduce(others, op.body), build.reduce(ops.Add(), terms, -0.0, first), init
+    )
 
 
 def _dot_in_pieces(node: Node, build: Builder) -> Value | None:
@@ -87,6 +89,9 @@ def _dot_in_pieces(node: Node, build: Builder) -> Value | None:
     count = _piece_count(depth, max(_PIECE, -(-depth // most_pieces)))
     left = merge_axes(build, lhs, op.lhs_batch, op.lhs_free(lhs.type.rank), op.lhs_contracting)
     right = merge_axes(build, rhs, op.rhs_batch, op.rhs_contracting, op.rhs_free(rhs.type.rank))
-    left, right = (cut_axis(build, x, axis, count, build.constant(0, x.element)) for x, axis in ((left, 2), (right, 1)))
+    left, right = (
+        cut_axis(build, x, axis, count, build.constant(0, x.element))
+        for x, axis in ((left, 2), (right, 1))
+    )
     partials = build.apply(ops.DotGeneral((0, 2), (0, 1), (3,), (2,), F32), left, right)
     return build.reshape(build.reduce_sum(_add_up(build, partials, 1), 1), node.type.shape)

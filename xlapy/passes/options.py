@@ -14,7 +14,16 @@ from xlapy.passes.order import PASS_NAMES, PIPELINE
 
 Pass: TypeAlias = Callable[[Function], Function]
 #: These often have nothing to do, so they are dumped only when they change the graph.
-_RARE = ("collectives", "tensors_only", "group_quantized", "declared_layout", "patterns", "lower", "sum_in_pieces", "negate_maxima")
+_RARE = (
+    "collectives",
+    "tensors_only",
+    "group_quantized",
+    "declared_layout",
+    "patterns",
+    "lower",
+    "sum_in_pieces",
+    "negate_maxima",
+)
 
 
 def _known_names(names: Iterable[str]) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""Recognises running sums, products and extrema, and prepares them for a kernel that runs in order."""
+"""Recognises running sums, products and extrema, and prepares them to be run in order."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def scanned_axis(node: Node) -> int | None:
 def is_recurrence(node: Node) -> bool:
     """Whether it is a scan in which each result is the one before it, joined with one element.
 
-    The padding holds the init, so that must be a constant which may be folded in any number of times.
+    The padding holds the init, so that must be a constant that may be folded in again and again.
     """
     if scanned_axis(node) is None or not isinstance(init := node.operands[1].op, ops.Constant):
         return False

@@ -105,6 +105,8 @@ def _split_dot(op: ops.DotGeneral, node: Node, wanted: _Wanted, build: Builder) 
     if pieces is None:
         return None
     zero = build.constant(0, op.element)
-    factors = [cut_axis(build, value, axis, pieces, zero) for value, axis in zip(node.operands, axes)]
+    factors = [
+        cut_axis(build, value, axis, pieces, zero) for value, axis in zip(node.operands, axes)
+    ]
     by_piece = ops.DotGeneral([axes[0]], [axes[1]], [axes[0] + 1], [axes[1] + 1], op.element)
     return build.reduce_sum(build.apply(by_piece, *factors), 0)

@@ -135,7 +135,9 @@ def test_scans(small_ops_count_as_large, backend, seed):
     )
     array = whole_numbers(seed, shape, dtype)
     array = array | 1 if isinstance(combiner, ops.Multiply) else array
-    check(traced(scan(shape, 1, combiner, init, rng.random() < 0.5, dtype), array), [array], backend)
+    check(
+        traced(scan(shape, 1, combiner, init, rng.random() < 0.5, dtype), array), [array], backend
+    )
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -166,7 +168,11 @@ def test_sorts_of_few_long_lines(backend, seed):
 @on(cpu=16)
 def test_strided_and_repeated_reads_with_ragged_ends(backend, seed):
     rng = random.Random(seed)
-    length, step, times = rng.choice([3, 13, 30, 71]), rng.choice([1, 2, 3, 4]), rng.choice([1, 2, 4])
+    length, step, times = (
+        rng.choice([3, 13, 30, 71]),
+        rng.choice([1, 2, 3, 4]),
+        rng.choice([1, 2, 4]),
+    )
     array = whole_numbers(seed, (3, length), rng.choice([np.float32, np.float64, np.int8]))
     low, high = rng.choice([-1, 0, 3]), rng.choice([0, 2])
 
@@ -179,7 +185,9 @@ def test_strided_and_repeated_reads_with_ragged_ends(backend, seed):
 
 
 def test_a_maximum_keeps_nan_and_the_greater_zero():
-    rows = np.array([[-0.0, 0.0, -1], [-0.0, -2, -0.0], [1, np.nan, np.inf]], np.float32).repeat(7, 1)
+    rows = np.array([[-0.0, 0.0, -1], [-0.0, -2, -0.0], [1, np.nan, np.inf]], np.float32).repeat(
+        7, 1
+    )
     (got,) = xlapy.compile(traced(lambda b, x: b.reduce_max(x, 1), rows), "cpu")(rows)
     assert_same_bits([np.asarray(got)[:2]], [np.array([0.0, -0.0], np.float32)])
     assert math.isnan(np.asarray(got)[2])

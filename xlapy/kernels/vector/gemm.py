@@ -16,9 +16,9 @@ from xlapy.kernels.reductions import fold_in_order
 from xlapy.kernels.routine import Memory, Register, Routine
 from xlapy.kernels.scope import Scope
 from xlapy.kernels.space import ceil_div
+from xlapy.kernels.vector.accesses import VectorWriter
 from xlapy.kernels.vector.gemm_sizes import Blocking
 from xlapy.kernels.vector.prefetching import prefetch, streamed
-from xlapy.kernels.vector.accesses import VectorWriter
 from xlapy.kernels.vector.staging import stage_transposed
 from xlapy.kernels.writer import Lane
 

@@ -186,9 +186,16 @@ class _Chooser:
         outer, _, row = split_at_order(self.span)
         outer_tasks = _evened(outer.extent, self.tasks)
         threads_per_row = min(self.tasks, self.machine.threads) // outer_tasks
-        pieces = _evened(max(row.extent // self.lanes, 1), min(threads_per_row, row.extent // _MIN_PIECE))
+        pieces = _evened(
+            max(row.extent // self.lanes, 1), min(threads_per_row, row.extent // _MIN_PIECE)
+        )
         is_narrow = row.extent <= _CHAINS * self.lanes
-        return InOrder(self.lanes, outer_tasks, pieces, is_narrow and bool(carried_read(self.kernel, self.span)))
+        return InOrder(
+            self.lanes,
+            outer_tasks,
+            pieces,
+            is_narrow and bool(carried_read(self.kernel, self.span)),
+        )
 
     def _strips(self, reduction: Reduction) -> Strips:
         machine, rows, length = self.machine, self.span.outer.extent, self.span.inner.extent

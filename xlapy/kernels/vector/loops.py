@@ -17,11 +17,11 @@ from xlapy.kernels.reductions import (
 from xlapy.kernels.routine import Memory, Register, Routine
 from xlapy.kernels.scope import Scope
 from xlapy.kernels.space import Span, ceil_div, power_of_two_above
+from xlapy.kernels.vector.accesses import VectorWriter
 from xlapy.kernels.vector.loop_sizes import InOrder, LoopSizes, Rows, Strips, Tiles
 from xlapy.kernels.vector.order import carried_read, split_at_order
 from xlapy.kernels.vector.prefetching import prefetch, streamed
 from xlapy.kernels.vector.reuse import Reuse, find_reuse
-from xlapy.kernels.vector.accesses import VectorWriter
 from xlapy.kernels.vector.staging import stage_transposed
 from xlapy.kernels.writer import Lane
 
@@ -68,7 +68,11 @@ class LoopEmitter:
         return self.writer.at_most(task * size + size, count), task * size
 
     def _in_order(self, sizes: InOrder) -> None:
-        writer, writes, (outer, steps, row) = self.writer, self.kernel.writes, split_at_order(self.span)
+        writer, writes, (outer, steps, row) = (
+            self.writer,
+            self.kernel.writes,
+            split_at_order(self.span),
+        )
         carried = carried_read(self.kernel, self.span) if sizes.carries_total else None
 
         def vectors(scope: Scope) -> Iterable[Scope]:

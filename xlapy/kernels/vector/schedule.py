@@ -48,7 +48,9 @@ def _one_row_at_a_time(product: Contraction) -> Contraction:
     is_small = product.rows.extent < _FEW_ROWS or product.depth.extent <= _SHALLOW
     if len(columns.runs) < 2 or columns.inner.extent < _MIN_ROW or not is_small:
         return product
-    return evolve(product, batch=Span(product.batch.runs + columns.outer.runs), columns=columns.inner)
+    return evolve(
+        product, batch=Span(product.batch.runs + columns.outer.runs), columns=columns.inner
+    )
 
 
 def schedule_within(

@@ -48,7 +48,9 @@ def convolve_by_overlap_add(node: Node, build: Builder) -> Replacement:
     features_last = features // groups * window[-1].base_dilation >= _LONG_AXIS
     sums, axes = _patches(build, op, image, kernel, features_last)
     for number, axis in enumerate(window):
-        sums = _add_overlaps(build, sums, axes.index(f"pixel{number}"), axes.index(f"tap{number}"), axis)
+        sums = _add_overlaps(
+            build, sums, axes.index(f"pixel{number}"), axes.index(f"tap{number}"), axis
+        )
 
     spatial = [[axes.index(f"{kind}{n}") for kind in ("pixel", "tap")] for n in range(len(window))]
     batch_axes, feature_axes = [axes.index("batch")], [axes.index("group"), axes.index("feature")]

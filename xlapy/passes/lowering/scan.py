@@ -32,7 +32,9 @@ def scan_in_blocks(node: Node, build: Builder) -> Replacement:
         inits = build.multiply(inits, build.convert(repeats, init.element))
     elif not isinstance(combiner, _IDEMPOTENT):
         inits = build.apply(ops.Reverse((1,)), _scan(build, op, inits))
-    return build.reshape(build.apply(combiner, build.broadcast_to(inits, lines.shape), totals), shape)
+    return build.reshape(
+        build.apply(combiner, build.broadcast_to(inits, lines.shape), totals), shape
+    )
 
 
 def _scan(build: Builder, op: ops.ReduceWindow, lines: Value) -> Value:
@@ -45,8 +47,12 @@ def _scan(build: Builder, op: ops.ReduceWindow, lines: Value) -> Value:
     running = build.apply(scan_along(op, blocks.shape, 2), blocks, neutral)
     if count > 1:
         totals = _scan(build, op, build.apply(ops.Reduce((2,), op.body), blocks, neutral))
-        carried = pad_axes(build, totals, neutral, {1: (-1, 1) if any(op.padding_high) else (1, -1)})
-        running = build.apply(combiner, build.broadcast_in_dim(carried, blocks.shape, (0, 1, 3)), running)
+        carried = pad_axes(
+            build, totals, neutral, {1: (-1, 1) if any(op.padding_high) else (1, -1)}
+        )
+        running = build.apply(
+            combiner, build.broadcast_in_dim(carried, blocks.shape, (0, 1, 3)), running
+        )
     return build.slice_axis(build.reshape(running, padded.shape), 1, 0, length)
 
 

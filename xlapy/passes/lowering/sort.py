@@ -56,7 +56,9 @@ def sort_by_network(node: Node, build: Builder) -> Replacement:
         return unmerge_axes(build, build.slice_axis(table, 0, 0, length), shape, *groups)
 
     make_keys, less = _split_comparator(op.comparator)
-    keys = [pad_axes(build, x, 0, {0: (0, spare)}) for x in build.inline_at_each(make_keys, *tables)]
+    keys = [
+        pad_axes(build, x, 0, {0: (0, spare)}) for x in build.inline_at_each(make_keys, *tables)
+    ]
     exchange = partial(_exchange_stably, less, length if spare else None)
     order = _run_network(build, [build.iota(keys[0].shape, I32), *keys], exchange, is_cut)[0]
     order = build.slice_axis(order, 0, 0, length)
@@ -153,7 +155,9 @@ def _run_steps(
         is_lower = inner.broadcast_in_dim(inner.compare("LT", *places), shape, (0,))
         return exchange(inner, mine, theirs, is_lower)
 
-    def two_steps(inner: Builder, i: Value, mine: Sequence[Value], fixed: Sequence[Value]) -> Sequence[Value]:
+    def two_steps(
+        inner: Builder, i: Value, mine: Sequence[Value], fixed: Sequence[Value]
+    ) -> Sequence[Value]:
         # A step cannot work in place. The second brings the tables back, which spares a copy.
         for each in fixed:
             mine = step(inner, mine, element_at(inner, each, i))

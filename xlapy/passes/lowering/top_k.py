@@ -51,7 +51,7 @@ def top_k_by_selection(node: Node, build: Builder) -> Replacement:
 
 
 def _best_blocks(build: Builder, ranks: Value, k: int, size: int) -> tuple[Value, Value]:
-    """The best `k` elements lie in the `k` blocks with the best maxima: those, and their numbers."""
+    """The best `k` elements lie in the `k` blocks with the best maxima. Gives those, and which."""
     (rows, length), lowest = ranks.shape, ranks.element.integer_range[0]
     count = -(-length // size)
     # Padding has the lowest rank and the highest positions, so it loses every tie too.
@@ -103,7 +103,9 @@ def _best_in_rounds(build: Builder, ranks: Value, k: int) -> Sequence[Value]:
         place = first_place(build, _against(build, "EQ", ranks, best))
         return [build.reshape(each, (rows, 1)) for each in (best, place)]
 
-    def round_(inner: Builder, i: Value, held: Sequence[Value], fixed: Sequence[Value]) -> list[Value]:
+    def round_(
+        inner: Builder, i: Value, held: Sequence[Value], fixed: Sequence[Value]
+    ) -> list[Value]:
         (last, last_place, *lists), (ranks,) = held, fixed
 
         def later(rank: Value) -> Value:
@@ -133,7 +135,9 @@ def _places_above_threshold(build: Builder, ranks: Value, k: int) -> Value:
     def count(inner: Builder, flags: Value) -> Value:
         return inner.reduce_sum(inner.convert(flags, I32), 1)
 
-    def try_bit(inner: Builder, _: Value, held: Sequence[Value], fixed: Sequence[Value]) -> list[Value]:
+    def try_bit(
+        inner: Builder, _: Value, held: Sequence[Value], fixed: Sequence[Value]
+    ) -> list[Value]:
         threshold, bit = held
         # Flipping the top bit of the lowest signed value raises it too.
         raised = inner.xor(threshold, inner.broadcast_to(bit, (rows,)))
@@ -149,7 +153,9 @@ def _places_above_threshold(build: Builder, ranks: Value, k: int) -> Value:
     # Those above the threshold take the first slots. Ties follow, until the slots run out.
     above, tied = (_against(build, direction, ranks, threshold) for direction in ("GT", "EQ"))
     room = build.subtract(k, count(build, above))
-    kept = build.or_(above, build.and_(tied, _against(build, "LE", _running_count(build, tied), room)))
+    kept = build.or_(
+        above, build.and_(tied, _against(build, "LE", _running_count(build, tied), room))
+    )
     slots = _flat_places(build, build.subtract(_running_count(build, kept), 1), k)
     slots = build.select(flatten(build, kept), slots, -1)
     return _place(build, build.iota(ranks.shape, I32, 1), slots, k)
