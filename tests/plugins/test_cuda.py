@@ -158,10 +158,10 @@ def test_modules_of_collected_executables_are_unloaded_safely(backend):
 @pytest.mark.parametrize("backend", CUDA_MODES)
 def test_the_profile_times_each_kernel(backend):
     function = CASES["sum(200003,)0"]()
-    first, second = xlapy.compile(function, backend).profile(*inputs_for(function))
+    first, second, last = xlapy.compile(function, backend).profile(*inputs_for(function))
     assert first.duration > 0
     assert second.start >= first.duration
-    assert first.details["blocks"] > second.details["blocks"]
+    assert first.details["blocks"] > last.details["blocks"]
 
 
 @pytest.mark.parametrize("backend", [GPU])

@@ -138,9 +138,9 @@ class _Layouts:
         batch, feature, *spatial = op.input_axes
         held_order = self.held[node.operands[0]][1] or range(node.type.rank)
         if self.thin_first and _is_thin(node, held_order[-1] == feature, node is self.final):
-            axes = range(node.type.rank)
+            plain = range(node.type.rank)
             factors = list(map(self.ordered, node.operands, (op.input_axes, op.kernel_axes)))
-            first = evolve(op, input_axes=axes, kernel_axes=axes, output_axes=axes)
+            first = evolve(op, input_axes=plain, kernel_axes=plain, output_axes=plain)
             self.emit(node, first, factors, op.output_axes)
             return
         image = self.ordered(node.operands[0], (batch, *spatial, feature))

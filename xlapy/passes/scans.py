@@ -44,16 +44,16 @@ def is_recurrence(node: Node) -> bool:
     assert isinstance(node.op, ops.ReduceWindow) and node.op.combiner
     with np.errstate(all="ignore"):
         (twice,) = node.op.combiner.compute((init.value, init.value))
-    return twice.tobytes() == init.value.tobytes()
+    return bool(twice.tobytes() == init.value.tobytes())
 
 
 def scan_along(op: ops.ReduceWindow, shape: tuple[int, ...], axis: int) -> ops.ReduceWindow:
     """A scan with the body and the direction of `op`, along an axis of another shape."""
     ones, none = (1,) * len(shape), (0,) * len(shape)
     sizes = [size if each == axis else 1 for each, size in enumerate(shape)]
-    reach = [size - 1 for size in sizes]
-    ends = (none, reach) if any(op.padding_high) else (reach, none)
-    return ops.ReduceWindow(sizes, ones, ones, ones, *ends, op.body)
+    reach = tuple(size - 1 for size in sizes)
+    low, high = (none, reach) if any(op.padding_high) else (reach, none)
+    return ops.ReduceWindow(sizes, ones, ones, ones, low, high, op.body)
 
 
 def split_scans(function: Function) -> Function:

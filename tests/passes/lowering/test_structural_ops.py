@@ -104,7 +104,7 @@ def test_a_scatter_of_products_does_not_take_a_turn_per_update(unique):
     op = ops.Scatter((1,), (0,), (), (), (0,), 1, binary(ops.Multiply(), "int32"), unique)
     updates = random.integers(0, 9, (500, 2), np.int32) | 1
     nodes = check(op, [np.full((400, 2), 3, np.int32), at, updates])
-    assert count(nodes, ops.While) == (0 if unique else 1)
+    assert any(isinstance(node.op, ops.While) for node in nodes) != unique, "a sort has loops"
     assert not count(nodes, ops.Reduce), "only the loop of turns asks whether any update is left"
 
 

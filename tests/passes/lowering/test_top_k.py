@@ -23,9 +23,7 @@ def top_k(rows, k):
     return Builder.trace([TensorType.of(rows)], lambda b, x: b.apply_all(ops.TopK(k), x))
 
 
-@pytest.mark.parametrize(
-    ("length", "k"), [(256, 1), (30, 7), (1283, 5), (333, 40), (1283, 9), (1300, 600)]
-)
+@pytest.mark.parametrize(("length", "k"), [(256, 1), (1283, 5), (333, 40), (1283, 9), (1300, 600)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16, np.int8, np.uint32])
 def test_long_rows_keep_their_order_of_ties(dtype, length, k):
     rows = awkward_rows(dtype, length)

@@ -7,7 +7,7 @@ from xlapy.kernels.space import Span
 
 
 def split_at_order(span: Span) -> tuple[Span, Span, Span]:
-    """The runs before the first ordered one, those from it on, and apart a last one that is free."""
+    """The free runs before the first ordered one, the runs to step through, and a free row."""
     first = next(number for number, run in enumerate(span.runs) if run[0].ordered)
     end = len(span.runs) - (not span.runs[-1][0].ordered)
     return Span(span.runs[:first]), Span(span.runs[first:end]), Span(span.runs[end:])

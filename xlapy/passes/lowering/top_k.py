@@ -22,6 +22,8 @@ from xlapy.passes.rewrite import Replacement, Rule
 _MAX_ROUNDS = 8
 #: With fewer elements than this for each one wanted, sorting the whole row is as quick.
 _MIN_LENGTH_PER_K = 2
+#: Fewer elements in all are just sorted, which takes fewer ops.
+_MIN_ELEMENTS = 1024
 #: Shorter blocks rule out too little to repay a selection among their maxima.
 _MIN_BLOCK = 4
 #: Comparing all pairs beats a sorting network up to this length. Unfused, the pairs take memory.
@@ -34,6 +36,8 @@ def top_k_by_selection(node: Node, build: Builder) -> Replacement:
     element, length = operand.element, operand.shape[-1]
     ranked = element in RANKED_FLOATS or element.is_integer
     if not ranked or length < _MIN_LENGTH_PER_K * k or is_too_large_to_index(node):
+        return None
+    if operand.type.size < _MIN_ELEMENTS:
         return None
     ranks = build.reshape(operand, (operand.type.size // length, length))
     ranks = total_order_rank(build, ranks) if element.is_float else ranks
