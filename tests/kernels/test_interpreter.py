@@ -79,7 +79,7 @@ def test_a_message_gives_the_line_of_the_printed_routine():
         run(body)
 
 
-def test_an_alignment_that_does_not_hold():
+def test_an_undeclared_memory_and_an_alignment_that_does_not_hold():
     def body(w, x, y):
         claimed = Memory(F32, 8, 16)
         w.store(y, LANES, w.load(claimed, LANES))

@@ -214,6 +214,7 @@ class _Interpreter:
 
     def _calculate(self, each: loops.Calculate) -> None:
         op, operands = each.op, [self._value(operand) for operand in each.operands]
+        assert isinstance(op, ops.Elementwise)
         marks = None
         if self._is_marked(*each.operands):
             sources = [self._marks(operand) for operand in each.operands]
@@ -222,7 +223,7 @@ class _Interpreter:
             marks = reduce(np.maximum, sources)
         # Most statements are these, on types that need none of `evaluate`'s conversions.
         is_plain = isinstance(op, ops.Add | ops.Multiply) and each.result.element.bits >= 32
-        self._define(each.result, (op.formula if is_plain else op.evaluate)(*operands), marks)  # type: ignore[attr-defined]
+        self._define(each.result, (op.formula if is_plain else op.evaluate)(*operands), marks)
 
     def _shuffle(self, each: loops.Shuffle) -> None:
         def pick(sources: Sequence[Array]) -> Array:
@@ -342,4 +343,4 @@ def _at(value: Array, used: Array) -> Array:
     if value.shape != used.shape:
         value, narrow = np.empty(used.shape, value.dtype), value
         value[...] = narrow
-    return value[used]  # type: ignore[no-any-return]
+    return np.asarray(value[used])

@@ -20,7 +20,7 @@ def require_whole(machine: object, **least: int) -> None:
     """Each named field is a whole number from its least value up. `1.5 * 1024` becomes an int."""
     for name, bound in least.items():
         value = getattr(machine, name)
-        is_whole = isinstance(value, Real) and value % 1 == 0 and int(value) >= bound  # type: ignore[call-overload]
+        is_whole = isinstance(value, Real) and float(value) % 1 == 0 and float(value) >= bound
         require(machine, name, is_whole, f"a whole number of at least {bound}")
         object.__setattr__(machine, name, int(value))
 
