@@ -208,15 +208,18 @@ def test_any_grid_machine(seed):
     check(*drawn(seed, grid_machine, [*PROGRAMS, reduction, partial(product, side=140)]))
 
 
-@pytest.mark.parametrize("seed", SEEDS[::3])
+# Seeds 113 and 114 draw a local memory that is too small.
+@pytest.mark.parametrize("seed", sorted({*SEEDS[::3], 113, 114}))
 def test_any_tile_machine(seed):
     machine, function = drawn(seed, tile_machine)
     while True:
         try:
             return check(machine, function)
-        except LocalMemoryError as error:
+        except xlapy.XlapyError as error:
+            if not isinstance(error.__cause__, LocalMemoryError):
+                raise
             # How much is enough depends on the program, so this refusal cannot come earlier.
-            needed = error.needed
+            needed = error.__cause__.needed
         assert machine.local_bytes < needed <= 32 * max(machine.alignment, 32)
         machine = evolve(machine, local_bytes=needed)
 

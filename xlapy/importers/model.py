@@ -9,6 +9,7 @@ import numpy.typing as npt
 from attrs import evolve, field, frozen
 
 from xlapy.errors import XlapyError
+from xlapy.importers.size_record import unmarked
 from xlapy.ir import Array, Module, TensorType, Type, ops
 from xlapy.ir.numerics import convert
 from xlapy.text.limits import check_size
@@ -90,7 +91,7 @@ class Model:
             check_size(type_)
             if expected.is_static:
                 values[index] = self._static_value(index, type_, static_values or {})
-        module, names = self._build(chosen, values), self.signature.output_names
+        module, names = unmarked(self._build(chosen, values)), self.signature.output_names
         return module if module.output_names == names else evolve(module, output_names=names)
 
     def _declared_types(self) -> tuple[Type, ...]:
@@ -112,17 +113,3 @@ class Model:
         if not isinstance(type_, TensorType) or value.shape != type_.shape:
             raise XlapyError(f"the value of {which} must be {type_}, not {TensorType.of(value)}")
         return convert(value, type_.element)
-
-
-@frozen(eq=False)
-class ExampleModel(Model):
-    """One whose source parses `tf.Example`s. Its inputs are the features, with a row for each."""
-
-    #: The name of the source's own input, the serialized examples.
-    examples_input: str
-    #: The flat value of each feature that an example may lack.
-    defaults: Mapping[str, Array]
-
-    @staticmethod
-    def of(model: Model, examples_input: str, defaults: Mapping[str, Array]) -> ExampleModel:
-        return ExampleModel(model.name, model.signature, model._build, examples_input, defaults)

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from signal import SIGINT, default_int_handler, getsignal
 from typing import Any
 
 import numpy as np
 
 from xlapy.backend import DeviceBuffer, DeviceError, Executable, OutOfMemoryError, ProfileEvent
 from xlapy.backend.errors import blame, blaming
+from xlapy.backend.partition import STOP_FLAG_TYPE
 from xlapy.compiler.program import Launch
 from xlapy.ir import Node, TensorType
 from xlapy.runtime.device import Device, DeviceArray
+from xlapy.runtime.interrupts import call_heeding_ctrl_c
+from xlapy.stopping import current_flag, raise_if_stopped
+
+_NOTHING = nullcontext()
+_FLAG_DTYPE = STOP_FLAG_TYPE.dtype
 
 
 class Launcher:
@@ -110,9 +119,46 @@ class Launcher:
             outputs.clear()
             copies.clear()
             if isinstance(error, Exception):
+                raise_if_stopped()  # A loop that the backend drives from the host has ended so.
                 raise blame(device.name, "running", error, DeviceError) from error
             raise
         finally:
             if scratch is not None:
                 pool.give_back(self._scratch_size, scratch)
         return tuple(outputs)
+
+
+class StoppableLauncher(Launcher):
+    """For code that tests a stop flag. Each run has its own, which any thread may set."""
+
+    def run(
+        self, inputs: Sequence[Any], events: list[ProfileEvent] | None = None
+    ) -> tuple[DeviceArray, ...]:
+        # A user's handler may let the call go on. The run then starts again, so needs its inputs.
+        heeds_ctrl_c = not self._aliases or getsignal(SIGINT) is default_int_handler
+        while True:
+            flag, outer = _DeviceFlag(self.device), current_flag.get()
+            work = partial(Launcher.run, self, [*inputs, flag.array], events)
+            with outer.listening(flag.set) if outer else _NOTHING:
+                outputs = call_heeding_ctrl_c(flag.set, work) if heeds_ctrl_c else work()
+            if not flag.is_set:
+                return outputs
+            del outputs
+            raise_if_stopped()
+            if self._aliases:
+                raise KeyboardInterrupt
+
+
+class _DeviceFlag:
+    def __init__(self, device: Device) -> None:
+        zero = np.zeros((), _FLAG_DTYPE)
+        buffer = device.host_memory and device.host_memory.borrow(zero)
+        self.array = (
+            DeviceArray(STOP_FLAG_TYPE, device, buffer, None) if buffer else device.put(zero)
+        )
+        self.is_set = False
+
+    def set(self) -> None:
+        self.is_set, device = True, self.array.device
+        one = np.ones((), _FLAG_DTYPE)
+        device.transfer_manager.to_device(device.executor, one, self.array.buffer)

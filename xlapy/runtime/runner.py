@@ -18,10 +18,13 @@ from xlapy.compiler.program import CompiledProgram, Launch
 from xlapy.compiler.settings import Settings
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, Function, Node, Value, ops
+from xlapy.passes.hidden import Hidden
 from xlapy.runtime.device import Device, DeviceArray, shared_device
 from xlapy.runtime.donation import consume, separate
-from xlapy.runtime.launch import Launcher
+from xlapy.runtime.hidden import call_hiding, hidden_inputs, visible_results
+from xlapy.runtime.launch import Launcher, StoppableLauncher
 from xlapy.runtime.rendezvous import Process, Rendezvous
+from xlapy.stopping import raise_if_stopped
 
 
 @frozen
@@ -92,6 +95,7 @@ class Runner:
 
     def __init__(self, program: CompiledProgram, environment: Environment) -> None:
         self._plan, self._donated, self._environment = program.plan, program.donated, environment
+        self._hidden = program.hidden
         self._launchers: dict[Node, Launcher] = {}
         self._constants: dict[Node, _Cell] = {}
         self._last_uses: dict[Node, list[Value]] = {}
@@ -102,7 +106,8 @@ class Runner:
                 device = environment.device
                 if node.op.on_fallback and program.fallback:
                     device = shared_device(settings.fallback_backend(program.fallback.spec))
-                self._launchers[node] = Launcher(node, device, settings.poison_byte)
+                kind = StoppableLauncher if node.op.takes_stop_flag else Launcher
+                self._launchers[node] = kind(node, device, settings.poison_byte)
             elif isinstance(node.op, ops.Constant):
                 self._constants[node] = _Cell(node.op.value, is_constant=True)
             elif isinstance(node.op, ops.While | ops.Case):
@@ -118,7 +123,8 @@ class Runner:
                 node.operands,
                 node.results,
             ):
-                return partial(self._launch_donating, launcher) if self._donated else launcher.run
+                run = partial(self._launch_donating, launcher) if self._donated else launcher.run
+                return run if self._hidden == Hidden() else partial(call_hiding, self._hidden, run)
         return self.run
 
     def _launch_donating(
@@ -147,6 +153,7 @@ class Runner:
     def start(self, inputs: Sequence[Any], events: list[ProfileEvent] | None = None) -> Process:
         """`run` as one process of several: it yields wherever it needs the others."""
         trace, donated = None if events is None else _Trace(events), self._donated
+        inputs = [*inputs, *hidden_inputs(self._hidden)]
         given = separate(inputs, donated) if donated else inputs
         cells = yield from self._run_plan(self._plan, list(map(_Cell, given)), trace)
         taken = {id(each) for at, each in enumerate(given) if at not in donated}
@@ -154,7 +161,7 @@ class Runner:
         donors = {id(inputs[position]) for position in donated}
         results = tuple(x.move() if x is not None and id(x) in donors else x for x in outputs)
         consume(inputs, donated)
-        return results
+        return visible_results(self._hidden, results)
 
     def _hand_out(self, cell: _Cell, taken: set[int]) -> DeviceArray | None:
         """A device array that is no input, constant or other output."""
@@ -193,6 +200,7 @@ class Runner:
                 return [self._constants[node]]
             case ops.While(condition=condition, body=body):
                 while (yield from self._run_plan(condition, cells, trace))[0].on_host():
+                    raise_if_stopped()
                     cells = yield from self._run_plan(body, cells, trace)
                 return cells
             case ops.Case(branches=branches):
@@ -218,6 +226,9 @@ class Runner:
                 tensors = [cell.on(environment.device) for cell in cells if cell.held is not None]
                 received = list(map(_Cell, (yield Rendezvous(node, tensors))))
                 return received + [_Cell(None)] * (len(node.results) - len(received))
+            case ops.RaiseFailure():
+                node.op.evaluate(*[cell.on_host() for cell in cells])
+                return []
             case ops.AfterAll():
                 return [_Cell(None)]
         assert isinstance(node.op, ops.OptimizationBarrier), node

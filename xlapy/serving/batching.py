@@ -7,20 +7,26 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from attrs import define, field, frozen
+from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Array
 from xlapy.serving.batch_sizes import BatchingParameters
 from xlapy.serving.status import Code, ServingError, as_serving_error
+from xlapy.stopping import StopFlag, current_flag
 
 R = TypeVar("R")
 
 _LONGEST_WAIT = 3600.0
+
+
+class NotBatchableError(ServingError):
+    """From what a request waits for: its rows may not share a batch after all."""
 
 
 class BatchRunner(Protocol):
@@ -41,6 +47,10 @@ class _Request:
     #: The outcome of each part, once it has run.
     parts: list[Sequence[Array] | ServingError | None]
     started: bool = False
+    #: Gives the answer instead, if the request turns out not to be batchable.
+    alone: Callable[[], Any] | None = None
+    #: That of the caller who submitted it.
+    stop: StopFlag = field(factory=lambda: current_flag.get() or StopFlag())
 
 
 @frozen(eq=False)
@@ -154,13 +164,18 @@ class BatchQueue:
         arrays: Sequence[Array],
         finish: Callable[[Sequence[Array]], R],
         after: Future[Any] | None = None,
+        *,
+        alone: Callable[[], R] | None = None,
     ) -> Future[R]:
-        """Run arrays with the same number of rows in batches, and `finish` their results."""
+        """Run arrays with the same number of rows in batches, and `finish` their results.
+
+        If `after` fails with a `NotBatchableError`, `alone` is called instead.
+        """
         assert self.parameters is not None
         rows, step = len(arrays[0]), self.parameters.largest_batch
         self.parameters.check_request(rows)
         starts = range(0, rows, step)
-        request = _Request(Future(), finish, [None] * len(starts))
+        request = _Request(Future(), finish, [None] * len(starts), alone=alone)
         tasks = [
             _Task(request, part, [x[start : start + step] for x in arrays], min(step, rows - start))
             for part, start in enumerate(starts)
@@ -186,6 +201,8 @@ class BatchQueue:
         try:
             if (error := after.exception()) is None:
                 return self._enqueue(runner, tasks)
+            if isinstance(error, NotBatchableError) and (request := tasks[0].request).alone:
+                return self._enqueue(None, [_Task(evolve(request, finish=request.alone))])
         except Exception as refusal:
             error = refusal
         if (future := tasks[0].request.future).set_running_or_notify_cancel():
@@ -241,7 +258,12 @@ class BatchQueue:
             return
         outcomes: list[Sequence[Array] | ServingError]
         try:
-            outcomes = list(self._run_together(runner, sizes, batch))
+            # Any one request stops the batch's loops, and the others then run again.
+            with ExitStack() as stack:
+                stop = StopFlag()
+                for task in batch:
+                    stack.enter_context(task.request.stop.listening(stop.set))
+                outcomes = list(stop.call(self._run_together, runner, sizes, batch))
         except BaseException as error:
             outcomes = [as_serving_error(error)]
         if len(outcomes) < len(batch):
@@ -297,7 +319,7 @@ def _start(request: _Request) -> bool:
 
 def _run_alone(request: _Request) -> None:
     if _start(request):
-        _settle(request.future, request.finish)
+        _settle(request.future, partial(request.stop.call, request.finish))
 
 
 def _settle(future: Future[R], function: Callable[[], R]) -> None:

@@ -10,6 +10,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -18,20 +19,26 @@ from attrs import evolve
 
 from xlapy.backend import get_backend
 from xlapy.backend.errors import describe_exception
+from xlapy.errors import XlapyError
 from xlapy.serving import ray_internals
 from xlapy.serving.options import ServerOptions
 from xlapy.serving.plugins import Plugins
 from xlapy.serving.ports import host_and_port, listen
 from xlapy.serving.process import tune_process
 from xlapy.serving.ray_internals import import_extra
-from xlapy.serving.status import Code, ServingError, invalid, log
+from xlapy.serving.status import Code, ServingError, as_serving_error, invalid, log
 
 if TYPE_CHECKING:
     from xlapy.serving.config import ModelConfig
 
 APPLICATION = "xlapy"
 _HEALTH_SECONDS = 2.0
-_PATH_FLAGS = ("model_config_file", "batching_parameters_file", "monitoring_config_file")
+_PATH_FLAGS = (
+    "model_base_path",
+    "model_config_file",
+    "batching_parameters_file",
+    "monitoring_config_file",
+)
 
 
 def device_resource(backend: str) -> str:
@@ -53,7 +60,8 @@ class Replica:
     async def __call__(self, request: Any) -> Any:
         reply = await self._rest.answer(request.scope, request.receive)
         headers = {name.decode(): value.decode() for name, value in reply.headers}
-        return import_extra("starlette.responses").Response(reply.body, reply.status, headers)
+        body = b"".join(reply.pieces)
+        return import_extra("starlette.responses").Response(body, reply.status, headers)
 
 
 def _claim_device(backend: str) -> tuple[int, IO[bytes] | None]:
@@ -75,24 +83,33 @@ def _claim_device(backend: str) -> tuple[int, IO[bytes] | None]:
 
 def application(options: ServerOptions, model: Path | None = None, replicas: int = 1) -> Any:
     """For `ray.serve.run`. Every node must have xlapy, and see the models at the same paths."""
-    paths: dict[str, Any] = {name: _absolute(getattr(options, name)) for name in _PATH_FLAGS}
-    options = evolve(options, model_base_path=_absolute(options.model_base_path), **paths)
     deployment = import_extra("ray.serve").deployment(
         Replica,
         num_replicas=replicas,
-        ray_actor_options={
-            "num_cpus": 0,
-            "resources": {device_resource(options.backend): 1},
-            # Ray would hide the GPUs from an actor that does not ask it for one.
-            "runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
-        },
+        ray_actor_options=_placement(options),
         max_ongoing_requests=options.max_pending_requests,
         max_queued_requests=options.max_pending_requests,
         max_constructor_retry_count=1,
         health_check_period_s=_HEALTH_SECONDS,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(options, model and model.absolute())
+    return deployment.bind(*_for_other_nodes(options, model))
+
+
+def _placement(options: ServerOptions) -> dict[str, Any]:
+    return {
+        "num_cpus": 0,
+        "resources": {device_resource(options.backend): 1},
+        # Ray would hide the GPUs from an actor that does not ask it for one.
+        "runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
+    }
+
+
+def _for_other_nodes(
+    options: ServerOptions, model: Path | None
+) -> tuple[ServerOptions, Path | None]:
+    paths: dict[str, Any] = {name: _absolute(getattr(options, name)) for name in _PATH_FLAGS}
+    return evolve(options, **paths), model and model.absolute()
 
 
 def _absolute(path: str) -> str:
@@ -113,12 +130,14 @@ class RayServer:
 
         if not options.rest_api_port:
             raise invalid("on Ray there is only REST, so --rest_api_port cannot be 0")
-        if options.ssl_config_file or options.grpc_socket_path:
-            log.warning("on Ray there is only REST, so the gRPC flags are ignored")
+        for flag in ("ssl_config_file", "grpc_socket_path"):
+            if getattr(options, flag):
+                raise invalid(f"on Ray there is only REST over plain TCP, so --{flag} is refused")
         models = initial_models(options, model)
         for each in models:
             if each.backend and device_resource(each.backend) != device_resource(options.backend):
                 raise invalid(f"on Ray, model {each.name} must use the kind of device in --backend")
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         with contextlib.ExitStack() as stack:
             if not address:
                 _check_locally(options, models)
@@ -127,6 +146,8 @@ class RayServer:
                 nodes = [{device_resource(options.backend): count}]
                 address = stack.enter_context(ray_internals.local_cluster(nodes)).address
             _connect(stack, address)
+            if signal.getsignal(signal.SIGTERM) is not on_sigterm:
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler reports a failure.
             _deploy(stack, options, model, replicas)
             self._stack = stack.pop_all()
 
@@ -164,6 +185,9 @@ def _deploy(
             f"the cluster has {devices} of {resource}, and needs {replicas or 1}: {advice}"
         )
     try:
+        # Ray's proxy listens, and calls itself healthy, before any replica has loaded anything.
+        if APPLICATION not in serve.status().applications:
+            _wait_for_models(options, model)
         serve.start(
             proxy_location="HeadOnly",
             http_options={"host": options.host, "port": options.rest_api_port},
@@ -171,6 +195,8 @@ def _deploy(
         )
         stack.callback(_withdraw)
         serve.run(application(options, model, replicas or devices), name=APPLICATION)
+    except ServingError:
+        raise
     except Exception as error:
         # The text is an actor's traceback, whose last line is the cause.
         cause = describe_exception(error).strip().splitlines()[-1]
@@ -178,6 +204,31 @@ def _deploy(
     # A Serve that was running already keeps the address that it has.
     if address := ray_internals.http_address():
         log.info("REST is at http://%s/v1/models", host_and_port(*address))
+
+
+def _wait_for_models(options: ServerOptions, model: Path | None) -> None:
+    ray = import_extra("ray")
+    task = ray.remote(max_calls=1, max_retries=0, **_placement(options))(_load_once)
+    trial = task.remote(*_for_other_nodes(options, model))
+    try:
+        # Not `ray.get`, in which an error from a signal's handler can abort the process.
+        refusal = trial.future().result()
+    finally:
+        ray.cancel(trial, force=True)
+    if refusal:
+        raise refusal
+
+
+def _load_once(options: ServerOptions, model: Path | None) -> ServingError | None:
+    """Waits for the models as a replica would, and gives the error that would end it."""
+    from xlapy.serving.core import ServerCore
+
+    try:
+        ordinal, _claim = _claim_device(options.backend)
+        ServerCore(options, model, ordinal=ordinal).close()
+    except XlapyError as error:
+        return as_serving_error(error)
+    return None
 
 
 def _withdraw() -> None:
