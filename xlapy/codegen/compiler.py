@@ -43,7 +43,7 @@ from xlapy.passes import (
 )
 from xlapy.passes.layout import layout_for_vectors
 from xlapy.passes.lowering.overlap_add import is_mostly_zeros
-from xlapy.passes.maxima import negate_maxima
+from xlapy.passes.maxima import recast_maxima
 from xlapy.passes.scans import is_recurrence, split_scans
 
 _EntryFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -198,7 +198,7 @@ class JitCompiler(KernelCompiler):
             function,
             layout=layout_for_vectors,
             split=split,
-            negate_maxima=negate_maxima,
+            recast_maxima=recast_maxima,
             pack=packing,
         )
         return super().run_passes(function, options)

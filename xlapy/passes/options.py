@@ -22,7 +22,7 @@ _RARE = (
     "patterns",
     "lower",
     "sum_in_pieces",
-    "negate_maxima",
+    "recast_maxima",
 )
 
 

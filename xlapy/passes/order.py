@@ -23,7 +23,7 @@ PIPELINE = {
     # The backend's declared layout, its own patterns, and lowerings of whatever it declines.
     "lower": ("declared_layout", "patterns", "lower", "sum_in_pieces", *_TIDY),
     # The graph is partitioned here. For each partition: `Compiler.run_passes`, `build_program`.
-    "backend": ("layout", "split", "negate_maxima", "pack", "fuse"),
+    "backend": ("layout", "split", "recast_maxima", "pack", "fuse"),
     "instructions": ("schedule", "share_buffers"),
 }
 
@@ -45,7 +45,7 @@ PASS_NAMES = {
     "layout": "run convolutions channels-last, on backends that do so",
     "pack": "store weights as panels and pad images, on backends that do so",
     "split": "cut long sums with few results in two, on backends that do so",
-    "negate_maxima": "fold a float maximum as a minimum, on backends where that is quicker",
+    "recast_maxima": "fold float maxima and argmax as suits vectors, on backends that do so",
     "fuse": "group ops into kernels, on backends that do so",
     "schedule": "order instructions for low memory",
     "share_buffers": "let a result overwrite an operand that is no longer needed",

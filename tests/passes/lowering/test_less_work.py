@@ -11,6 +11,7 @@ from tests.support.programs import assert_same_bits
 from xlapy.ir import F32, Builder, TensorType, element_type, evaluate, ops
 from xlapy.passes import is_primitive, lower, scans
 from xlapy.passes.lowering import overlap_add
+from xlapy.passes.maxima import recast_maxima
 
 SPECIALS = [np.nan, np.inf, -np.inf, -0.0]
 
@@ -191,3 +192,26 @@ def test_a_maximum_keeps_nan_and_the_greater_zero():
     (got,) = xlapy.compile(traced(lambda b, x: b.reduce_max(x, 1), rows), "cpu")(rows)
     assert_same_bits([np.asarray(got)[:2]], [np.array([0.0, -0.0], np.float32)])
     assert math.isnan(np.asarray(got)[2])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("direction", "tie"), [("GT", "LT"), ("LT", "LT"), ("GT", "GT")])
+def test_the_place_of_an_extremum(direction, tie, axis):
+    """As JAX writes it. One that prefers the last of equals must be left alone."""
+
+    def pick(b, held, at, new, new_at):
+        wins = b.or_(b.compare(direction, held, new), b.compare("NE", held, held))
+        stays = b.or_(wins, b.and_(b.compare("EQ", held, new), b.compare(tie, at, new_at)))
+        return b.select(wins, held, new), b.select(stays, at, new_at)
+
+    def search(b, x):
+        starts = b.constant(-np.inf if direction == "GT" else np.inf, F32), b.constant(0, np.int32)
+        op = ops.Reduce([axis], Builder.trace([start.type for start in starts] * 2, pick))
+        return b.apply_all(op, x, b.iota(x.shape, np.int32, axis), *starts)[1]
+
+    rows = whole_numbers(axis, (19, 37), specials=40)
+    rows[0], rows[1] = -np.inf, np.inf
+    function = traced(search, rows)
+    is_recast = all(len(node.results) == 1 for node in recast_maxima(function).nodes)
+    assert is_recast == (tie == "LT")
+    check(function, [rows], "cpu")
