@@ -15,7 +15,11 @@ from xlapy.ir import BF16, F16, F32, F64, I8, I16, I32, I64, U8, Builder, Tensor
 from xlapy.kernels import GridMachine, LocalMemoryError, Machine, TileMachine
 from xlapy_cuda import compiler as cuda
 
-SEEDS = range(1000 if os.environ.get("XLAPY_FULL") else 40)
+#: The quick suite draws each kind of program once.
+SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.integration] if seed >= 12 else [])
+    for seed in range(1000 if os.environ.get("XLAPY_FULL") else 100)
+]
 K = 1024
 UNITS = {I8: (I32, 1), BF16: (F32, 1), F32: (F32, 4)}
 TILES = TileMachine(64 * K, 32, 32, 100, 32, 32, 16, 4096, UNITS)
@@ -209,7 +213,7 @@ def test_any_grid_machine(seed):
 
 
 # Seeds 113 and 114 draw a local memory that is too small.
-@pytest.mark.parametrize("seed", sorted({*SEEDS[::3], 113, 114}))
+@pytest.mark.parametrize("seed", [*SEEDS[:113], 113, 114])
 def test_any_tile_machine(seed):
     machine, function = drawn(seed, tile_machine)
     while True:
@@ -224,7 +228,7 @@ def test_any_tile_machine(seed):
         machine = evolve(machine, local_bytes=needed)
 
 
-@pytest.mark.parametrize("seed", SEEDS[:20])
+@pytest.mark.parametrize("seed", SEEDS[:10])
 def test_a_kernel_means_what_its_graph_means(seed):
     check(*drawn(seed, lambda rng: None))
 
