@@ -212,13 +212,22 @@ def test_any_grid_machine(seed):
     check(*drawn(seed, grid_machine, [*PROGRAMS, reduction, partial(product, side=140)]))
 
 
-# Seeds 113 and 114 draw a local memory that is too small.
-@pytest.mark.parametrize("seed", [*SEEDS[:113], 113, 114])
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_any_tile_machine(seed):
-    machine, function = drawn(seed, tile_machine)
+    check_tiles(*drawn(seed, tile_machine))
+
+
+def test_a_local_memory_that_is_too_small_names_a_size_that_works():
+    function = Builder.trace([TensorType((3, 3), F32)] * 2, Builder.matmul, "main")
+    assert check_tiles(evolve(TILES, local_bytes=16), function) > 16
+
+
+def check_tiles(machine, function):
+    """Gives the size of local memory with which it ran."""
     while True:
         try:
-            return check(machine, function)
+            check(machine, function)
+            return machine.local_bytes
         except xlapy.XlapyError as error:
             if not isinstance(error.__cause__, LocalMemoryError):
                 raise
