@@ -6,10 +6,12 @@ import pytest
 from attrs import field, frozen
 
 from tests.support.programs import tangled_function
-from xlapy.archive import container
-from xlapy.archive.encoding import Decoder
+from xlapy import backend, codegen, instructions, ir, kernels, passes
+from xlapy.archive import container, version_1
+from xlapy.archive.encoding import Decoder, _ir_classes, _tag
 from xlapy.backend import ArchiveError, UnsupportedError, pack, unpack
 from xlapy.ir import BF16, TensorType, ops
+from xlapy.kernels import tile_work
 from xlapy.runtime import model_file
 
 
@@ -78,6 +80,47 @@ def test_classes_of_one_name_stay_apart():
     kinds = [vendor_class(module, "Reshape", shape=field()) for module in ("acme.a", "acme.b")]
     value = (kinds[1](1), ops.Reshape((2,)), kinds[0](3))
     assert unpack(pack(value), kinds) == value
+
+
+def test_nested_classes_of_one_name_stay_apart():
+    kinds = [vendor_class("acme", "Config", size=field()) for _ in range(2)]
+    kinds[0].__qualname__, kinds[1].__qualname__ = "Conv.Config", "Pool.Config"
+    value = (kinds[0](1), kinds[1](2))
+    assert unpack(pack(value), kinds) == value
+    assert from_version_1([{"acme.Conv.Config": [1]}, {"acme.Pool.Config": [2]}], *kinds) == value
+
+
+def from_version_1(tree, *classes):
+    decoder = Decoder(None, classes)
+    return decoder.decode(version_1.migrate(tree, decoder.fields_of))
+
+
+def test_no_two_classes_that_a_plugin_may_pack_have_one_tag():
+    modules = backend, codegen, instructions, ir, kernels, passes
+    members = [getattr(module, name) for module in modules for name in module.__all__]
+    members += [*vars(tile_work).values(), *_ir_classes().values()]
+    classes = {each for each in members if isinstance(each, type) and attrs.has(each)}
+    assert len(set(map(_tag, classes))) == len(classes)
+
+
+def test_the_toolkits_classes_in_a_plugins_old_file():
+    element = {"element": "bf16"}
+    tree = [
+        {
+            "xlapy.instructions.layout.Layout": [
+                {"xlapy.ir.types.TensorType": [[4, 4], element]},
+                2,
+                4,
+            ]
+        },
+        {"xlapy.kernels.routine.Variable": [element, 8]},
+        {"xlapy.kernels.tile_work.Load": [[2], None, None]},
+    ]
+    layout, variable, load = from_version_1(
+        tree, instructions.Layout, kernels.routine.Variable, kernels.routine.Load, tile_work.Load
+    )
+    assert layout == instructions.Layout(TensorType((4, 4), BF16), 2, 4)
+    assert (variable.lanes, load) == (8, tile_work.Load((2,), None, None))
 
 
 def test_a_newer_format_says_which_xlapy_it_needs(monkeypatch):

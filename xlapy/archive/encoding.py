@@ -37,8 +37,9 @@ def _is_ours(kind: type) -> bool:
 
 @cache
 def _tag(kind: type) -> str:
-    """A vendor's module is only a hint, for a reader that knows two classes of one name."""
-    return _stored_name(kind) if _is_ours(kind) else f"{_stored_name(kind)}@{kind.__module__}"
+    """Where a vendor's class lies is only a hint, for a reader that knows two of one name."""
+    place = f"{kind.__module__}.{kind.__qualname__}".rpartition(".")[0]
+    return _stored_name(kind) if _is_ours(kind) else f"{_stored_name(kind)}@{place}"
 
 
 @cache

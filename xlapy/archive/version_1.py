@@ -10,6 +10,11 @@ from importlib import resources
 from typing import Any
 
 _RENAMED = {"Maker": "Producer", "SavedLaunch": "Launch", "SavedProgram": "CompiledProgram"}
+#: Only its path told each of these from another class of the same name.
+_RENAMED_PATHS = {
+    "xlapy.kernels.routine.Variable": "RoutineVariable",
+    **{f"xlapy.kernels.tile_work.{name}": f"Tile{name}" for name in ("Load", "Store", "Map")},
+}
 #: The emulated `cuda` described its chip by the `repr` of the host's target.
 _TARGET_REPR = re.compile(
     r"Target\(triple='(?P<triple>.*?)', cpu='(?P<cpu>.*?)', features='(?P<features>.*?)'"
@@ -34,12 +39,13 @@ def migrate(tree: Any, fields_of: Callable[[str], Sequence[str] | None]) -> Any:
     if "." not in path:
         return {path: body}
     module, _, name = path.rpartition(".")
+    name = _RENAMED_PATHS.get(path, name)
     is_ours = module.startswith("xlapy.")
     tag = _RENAMED.get(name, name) if is_ours else f"{name}@{module}"
     if (names := fields_of(tag)) is None:
         return {tag: body}
     # Nothing records the order of a vendor's fields, so any that they added must come last.
-    names = _fields().get(name, ()) if is_ours else names[: len(body)]
+    names = (is_ours and _fields().get(name)) or names[: len(body)]
     fields = dict(zip(names, body, strict=True))
     if tag == "CompiledProgram":
         fields["plan"], fields["producer"] = fields.pop("steps"), fields.pop("maker")

@@ -24,6 +24,8 @@ class Register:
 class Variable:
     """A scalar or a vector that changes. It is first set outside any loop that updates it."""
 
+    stored_as = "RoutineVariable"
+
     element: ElementType
     lanes: int = 1
 

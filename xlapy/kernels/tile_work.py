@@ -111,6 +111,7 @@ def _sizes(*shapes: Shape) -> str:
 @frozen
 class Load(Work):
     engine = "load"
+    stored_as = "TileLoad"
 
     target: Region
     source: Remote
@@ -121,6 +122,7 @@ class Store(Work):
     """Positions are stored in row-major order. `op`, if given, joins each to what is there."""
 
     engine = "store"
+    stored_as = "TileStore"
 
     target: Remote
     source: Region
@@ -130,6 +132,8 @@ class Store(Work):
 @frozen
 class Map(Work):
     """An elementwise op. A `Convert` to the same type is a copy."""
+
+    stored_as = "TileMap"
 
     target: Region
     op: Op
