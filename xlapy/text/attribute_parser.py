@@ -11,6 +11,7 @@ from xlapy.errors import LimitError, XlapyError
 from xlapy.ir import ELEMENT_TYPES, Array, TensorType
 from xlapy.ir.mapping import store
 from xlapy.text import literals
+from xlapy.text.lifting import restore_literals
 from xlapy.text.limits import check_size
 from xlapy.text.scanner import STRING, unescape
 from xlapy.text.syntax import (
@@ -189,16 +190,20 @@ class AttributeParser(TypeParser):
             axes[role] = (*named, *spatial) if isinstance(spatial, tuple) else spatial
         return axes
 
+    def skip_brackets(self) -> str:
+        text = super().skip_brackets()
+        return restore_literals(text, self.lifted) if self.lifted else text
+
     def hex_string(self, skip: int = 0) -> Array:
         """The bytes of a `"0x..."` string, less the first `skip`."""
         start = self.position
         end = self.text.find('"', start + 1)
         if not self.sees('"0x') or end < 0:
             raise self.unexpected("a string of hex digits that starts with 0x")
-        digits = self.text[start + 3 : end]
+        digits = self.text[start + 3 + 2 * skip : end]
         if (data := self.lifted.get(digits[:20])) is None:
             try:
-                data = store(len(raw := binascii.unhexlify(digits[2 * skip :])), [raw])
+                data = store(len(raw := binascii.unhexlify(digits)), [raw])
             except ValueError:
                 raise self.error("hex data must be pairs of the digits 0-9 and A-F") from None
         self.move_to(end + 1)
