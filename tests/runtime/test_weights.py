@@ -1,6 +1,8 @@
 """Weights are held once, and no change to a user's file or array reaches a loaded model."""
 
 import gc
+import io
+import pickle
 import tempfile
 
 import numpy as np
@@ -12,6 +14,7 @@ import xlapy
 from benchmarks.weights import FORMATS, measure, write_model
 from tests.support import cli
 from xlapy.ir import F32, TensorType, derive_weights, mapping, weights
+from xlapy.text import lifting
 from xlapy.text.syntax import SourceError
 
 WIDTH = 256
@@ -75,6 +78,28 @@ def test_a_read_only_array_that_its_owner_changes_is_read_again():
     assert [run(ones(1))[0][0, 0] for run in results] == [WIDTH, 2 * WIDTH]
 
 
+def test_an_unpickled_array_is_copied_like_any_other():
+    matrix = pickle.loads(pickle.dumps(np.ones((WIDTH, WIDTH), np.float32), protocol=4))
+    constant = xlapy.Builder().constant(matrix)
+    matrix[...] = 2
+    assert (constant.op.value == 1).all()
+
+
+def test_deriving_leaves_a_users_array_theirs():
+    mine = np.zeros(1 << 12)
+    derived = derive_weights(mine, "rows", lambda: mine.reshape(2, -1), resident=True)
+    mine[...] = 1
+    assert not derived.any()
+
+
+def test_two_backends_may_choose_one_word():
+    source = weights.hold(np.arange(1 << 12))
+    makes = lambda: source + 1, lambda: source + 2
+    makes[1].__module__ = "xlapy_acme"
+    derived = [derive_weights(source, "tiled", make) for make in makes]
+    assert [each[0] for each in derived] == [1, 2]
+
+
 def test_a_derived_array_is_made_once_and_freed_with_its_last_user():
     source, made = weights.hold(np.arange(1 << 16)), []
 
@@ -124,3 +149,25 @@ def test_a_large_resource_and_a_bad_digit_in_a_large_constant(tmp_path):
     path.write_text(text[:-99] + "g" + text[-98:])
     with pytest.raises(SourceError, match=r":4:\d+: hex data"):
         xlapy.load(path)
+
+
+@pytest.mark.parametrize("before", range(0, 600_000, 40_000))
+def test_a_large_constant_is_lifted_wherever_it_starts(before):
+    text, lifted = lifting.lift_literals(
+        io.BytesIO(b" " * before + b'dense<"0x%s">' % (b"2A" * 40_000))
+    )
+    assert text == b" " * before + b'dense<"0x#0">'
+    assert lifted["#0"].tobytes() == b"*" * 40_000
+
+
+@pytest.mark.parametrize("form", ['#acme.table<dense<"0x{}">>', '#acme.table<data: "0x{}">'])
+def test_a_vendors_own_attribute_keeps_its_digits(form, tmp_path):
+    attribute, path = form.format("0123ABCD" * 20_000), tmp_path / "model.mlir"
+    path.write_text(f"""func.func @main(%x: tensor<f32>) -> tensor<f32> {{
+      %0 = stablehlo.custom_call @look_up(%x) {{backend_config = {{table = {attribute}}},
+        api_version = 4 : i32}} : (tensor<f32>) -> tensor<f32>
+      return %0 : tensor<f32> }}""")
+    (read,), (parsed,) = (
+        each.specialize().main.nodes for each in (xlapy.load(path), xlapy.parse(path.read_text()))
+    )
+    assert read.op.config == parsed.op.config

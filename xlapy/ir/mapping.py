@@ -73,7 +73,9 @@ def freeze(array: Array) -> Array:
 def is_frozen(array: Array) -> bool:
     """Whether it can never change. A user's read-only array can: they may switch the flag back."""
     owner = owner_of(array)
-    return isinstance(owner.base, bytes | _Mapping) or id(owner) in _frozen
+    # NumPy unpickles an array as a writable view of `bytes`.
+    is_sealed = isinstance(owner.base, bytes | _Mapping) and not owner.flags.writeable
+    return is_sealed or id(owner) in _frozen
 
 
 def store(size: int, pieces: Iterable[Any]) -> Array:

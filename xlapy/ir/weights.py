@@ -139,11 +139,13 @@ def derive_weights(
     file, unless it is `resident`: a new array that kernels will read in host memory.
     """
     derived = _once(source, "derived", WeakViews)
-    key = how, source.shape, source.strides, source.dtype
+    # Two backends may well choose one word for two layouts.
+    key = getattr(make, "__module__", None), how, source.shape, source.strides, source.dtype
     if (found := derived.get(key)) is None:
         made = np.asarray(make(), order="C")
         evict(source)
-        found = share(made := freeze(made) if resident else hold(made))
+        is_new = owner_of(made) is not owner_of(source)
+        found = share(made := freeze(made) if resident and is_new else hold(made))
         if found is made and owner_of(made) is not owner_of(source):
             # Held, so that a chain of derivations is not made again while its end is in use.
             _once(made, "source", lambda: source)
