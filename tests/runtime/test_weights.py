@@ -13,7 +13,9 @@ from onnx import helper, numpy_helper
 import xlapy
 from benchmarks.weights import FORMATS, measure, write_model
 from tests.support import cli
+from xlapy.archive import container
 from xlapy.ir import F32, TensorType, derive_weights, mapping, weights
+from xlapy.passes import scales
 from xlapy.text import lifting
 from xlapy.text.syntax import SourceError
 
@@ -64,6 +66,36 @@ def test_memory_grows_by_the_weights_alone(tmp_path, monkeypatch):
         sizes.append(write_model(path, mebibytes << 20, layers=1))
         peaks.append(measure(path, 3, str(tmp_path), tmp_path / "model.xlapy")["bytes"])
     assert peaks[1] - peaks[0] < 1.25 * (sizes[1] - sizes[0])
+
+
+def test_a_hit_after_a_miss_reads_no_weights(path, monkeypatch):
+    monkeypatch.setenv("XLAPY_CACHE", str(path.parent))
+    xlapy.compile(xlapy.load(path))(ones(2))
+    gc.collect()
+    run, sizes, read = xlapy.compile(xlapy.load(path)), [], container.read_blob
+    run(ones(1))
+    monkeypatch.setattr(container, "read_blob", lambda *x: sizes.append(x[1]) or read(*x))
+    run(ones(2))
+    assert run.report.loaded_from and max(sizes) < 4 * WIDTH**2
+
+
+def test_folding_a_scale_reads_the_weights_for_one_shape_only(monkeypatch):
+    matrix, reads, peaks = weights.hold(ones(WIDTH)), [], scales._peaks
+    monkeypatch.setattr(scales, "_peaks", lambda *x: reads.append(1) or peaks(*x))
+    for rows in (1, 2):
+        build = xlapy.Builder()
+        product = build.matmul(build.input((rows, WIDTH), F32), build.constant(matrix))
+        run = xlapy.compile(build.finish(build.multiply(product, 3)), "reference")
+        assert (run(ones(rows))[0] == 3 * WIDTH).all()
+    assert reads == [1]
+
+
+def test_a_constant_in_decimals_is_held_like_any_other():
+    type_ = "tensor<2048xi32>"
+    model = xlapy.parse(f"""func.func @main() -> {type_} {{
+      %0 = stablehlo.constant dense<{list(range(2048))}> : {type_}
+      return %0 : {type_} }}""")
+    assert mapping.is_frozen(model.specialize().main.results[0].op.value)
 
 
 def test_a_read_only_array_that_its_owner_changes_is_read_again():

@@ -21,13 +21,13 @@ from xlapy.compiler.store import Store
 from xlapy.compiler.target import Producer, Target
 from xlapy.errors import XlapyError
 from xlapy.ir import Array
-from xlapy.ir.mapping import MIN_MAPPED_BYTES, chunks
+from xlapy.ir.mapping import MIN_MAPPED_BYTES, chunks, is_frozen
 from xlapy.ir.weights import WeakViews
 from xlapy.threads import submit_or_run
 
 ORIGIN = "the compile cache"
 _READING_THREADS = 4
-_loaded_blobs = WeakViews()
+_held_blobs = WeakViews()
 
 
 def compile_through_cache(stages: Stages) -> CompiledProgram:
@@ -96,7 +96,8 @@ class _Entry:
         # A large blob has a file of its own, which every shape of the model shares.
         shared = [name for name, blob in blobs.items() if blob.size >= MIN_MAPPED_BYTES]
         for name in shared:
-            blob = blobs.pop(name)
+            if is_frozen(blob := blobs.pop(name)):
+                _held_blobs.put(name, blob)  # Or a hit for another shape would read it again.
             if not self._store.touch(name):
                 self._store.write(name, (chunk.data for chunk in chunks(blob)))
         self._store.write(self._name, pack((shared, b"".join(container.pieces(tree, blobs)))))
@@ -107,7 +108,7 @@ class _Entry:
         return Target.of(self._stages.settings.fallback_backend()) if program.fallback else None
 
     def _shared_blobs(self, names: Sequence[str]) -> dict[str, Array]:
-        held = {name: blob for name in names if (blob := _loaded_blobs.get(name)) is not None}
+        held = {name: blob for name in names if (blob := _held_blobs.get(name)) is not None}
         for name in held:
             self._store.touch(name)
         with ThreadPoolExecutor(_READING_THREADS) as threads:
@@ -125,5 +126,5 @@ class _Entry:
             except ArchiveError:
                 self._store.remove(digest)
                 raise
-        _loaded_blobs.put(digest, blob)
+        _held_blobs.put(digest, blob)
         return blob

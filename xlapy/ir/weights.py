@@ -63,7 +63,8 @@ def _span(array: Array) -> tuple[int, int]:
     return array.__array_interface__["data"][0], array.nbytes
 
 
-def _once(array: Array, fact: Hashable, compute: Callable[[], T]) -> T:
+def once(array: Array, fact: Hashable, compute: Callable[[], T]) -> T:
+    """`compute()`, kept as long as a frozen array's memory lives. It must not refer to that."""
     if array.nbytes < MIN_SHARED_BYTES or not is_frozen(array):
         return compute()
     owner, key = owner_of(array), (fact, _span(array))
@@ -93,7 +94,7 @@ def sample(array: Array) -> bytes:
         evict(array)
         return taken
 
-    return array.tobytes() if array.nbytes < MIN_SHARED_BYTES else _once(array, "sample", take)
+    return array.tobytes() if array.nbytes < MIN_SHARED_BYTES else once(array, "sample", take)
 
 
 def same_bytes(one: Array, other: Array) -> bool:
@@ -114,7 +115,7 @@ def digest(array: Array) -> str:
             total.update(chunk.data)
         return total.hexdigest()
 
-    return stored_digest(array) or _once(array, "digest", compute)
+    return stored_digest(array) or once(array, "digest", compute)
 
 
 def share(array: Array) -> Array:
@@ -138,7 +139,7 @@ def derive_weights(
     It must depend only on the constant `source` and on `how`. A large result lies in a private
     file, unless it is `resident`: a new array that kernels will read in host memory.
     """
-    derived = _once(source, "derived", WeakViews)
+    derived = once(source, "derived", WeakViews)
     # Two backends may well choose one word for two layouts.
     key = getattr(make, "__module__", None), how, source.shape, source.strides, source.dtype
     if (found := derived.get(key)) is None:
@@ -148,6 +149,6 @@ def derive_weights(
         found = share(made := freeze(made) if resident and is_new else hold(made))
         if found is made and owner_of(made) is not owner_of(source):
             # Held, so that a chain of derivations is not made again while its end is in use.
-            _once(made, "source", lambda: source)
+            once(made, "source", lambda: source)
         derived.put(key, found)
     return found

@@ -10,6 +10,7 @@ from attrs import frozen
 from xlapy.ir import F32, F64, Array, Function, Node, Value, ops
 from xlapy.ir.mapping import evict
 from xlapy.ir.ops.quantized import spread
+from xlapy.ir.weights import once
 from xlapy.passes.packing import derive_from, known_array
 from xlapy.passes.products import (
     along,
@@ -128,8 +129,8 @@ def _plan(product: Node, users: Mapping[Value, list[Node]]) -> _Plan | None:
         return None
     axis = None if effect.scale.size == 1 or effect.axis is None else sources[effect.axis]
     others = tuple(each for each in range(array.ndim) if each != axis)
-    peaks = np.maximum(array.max(others), -array.min(others)).reshape(-1).astype(np.float64)
-    evict(array)
+    fact = "peaks", others, array.shape, array.strides, array.dtype
+    peaks = once(array, fact, lambda: _peaks(array, others))
     with np.errstate(all="ignore"):
         scaled = peaks * np.abs(effect.scale)
     # A channel must neither overflow nor lose its precision among the subnormal numbers.
@@ -138,5 +139,13 @@ def _plan(product: Node, users: Mapping[Value, list[Node]]) -> _Plan | None:
         return None
     scale = along(effect.scale, axis, array.ndim)
     how = ("scaled", scale.shape, scale.tobytes())
-    folded = derive_from(weights, how, lambda array: (array * scale).astype(array.dtype))
+    folded = derive_from(
+        weights, how, lambda x: np.multiply(x, scale, out=np.empty(x.shape, x.dtype))
+    )
     return _Plan(product, value.node, side, folded, effect)
+
+
+def _peaks(array: Array, axes: tuple[int, ...]) -> Array:
+    peaks = np.maximum(array.max(axes), -array.min(axes)).reshape(-1).astype(np.float64)
+    evict(array)
+    return peaks

@@ -10,6 +10,7 @@ from typing import Any
 from xlapy.errors import LimitError, XlapyError
 from xlapy.ir import ELEMENT_TYPES, Array, TensorType
 from xlapy.ir.mapping import store
+from xlapy.ir.weights import hold
 from xlapy.text import literals
 from xlapy.text.lifting import restore_literals
 from xlapy.text.limits import check_size
@@ -249,8 +250,7 @@ class AttributeParser(TypeParser):
                 array = literals.decode_text(body, type_)
         except XlapyError as error:
             raise self.error(str(error), position) from None
-        array.flags.writeable = False
-        return Dense(type_, array)
+        return Dense(type_, hold(array))
 
     def origin(self) -> str:
         """The body of a `loc(...)` if one is here. Its name, if any, goes in `origin_names`."""
