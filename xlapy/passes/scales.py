@@ -146,6 +146,6 @@ def _plan(product: Node, users: Mapping[Value, list[Node]]) -> _Plan | None:
 
 
 def _peaks(array: Array, axes: tuple[int, ...]) -> Array:
-    peaks = np.maximum(array.max(axes), -array.min(axes)).reshape(-1).astype(np.float64)
+    peaks: Array = np.maximum(array.max(axes), -array.min(axes)).reshape(-1).astype(np.float64)
     evict(array)
     return peaks
