@@ -45,7 +45,7 @@ class Launcher:
         self._constants = [device.constant(array) for array in launch.constants]
         self._constant_buffers = [constant.buffer for constant in self._constants]
         # Or a model that meets many shapes would keep idle buffers for every one of them.
-        device.pool.shrink(2 * written)
+        device.pool.shrink(0)
         # Twice, since a caller usually holds one call's outputs while it makes the next.
         device.pool.idle_limit = max(device.pool.idle_limit, 2 * written)
 
