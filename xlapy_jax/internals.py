@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
-KNOWN_VERSIONS = ("0.10.2",)
+#: The first and the last series of releases that the bridge is tested with.
+KNOWN_VERSIONS = ("0.10", "0.12")
 
 #: JAX has no form of these in StableHLO ops, only calls to LAPACK and its like.
 _ON_HOST = (
@@ -36,9 +37,10 @@ _platforms: set[str] = set()
 def unknown_version() -> str:
     import jax
 
-    if jax.__version__ in KNOWN_VERSIONS:
+    first, last, this = ([*map(int, x.split(".")[:2])] for x in (*KNOWN_VERSIONS, jax.__version__))
+    if first <= this <= last:
         return ""
-    return f"tested with JAX {' and '.join(KNOWN_VERSIONS)}, and this is {jax.__version__}"
+    return f"tested with JAX {' to '.join(KNOWN_VERSIONS)}, and this is {jax.__version__}"
 
 
 @contextlib.contextmanager
@@ -178,9 +180,13 @@ def _emit_call(
     token: Any = None,
 ) -> list[Any]:
     from jax._src.interpreters import mlir
+    from jaxlib.mlir import ir
 
     ctx.module_context.add_keepalive(function)
-    types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in result_avals]
+    types = [
+        ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype))
+        for aval in result_avals
+    ]
     if token:
         types, operands = [token.type, *types], [token, *operands]
     call = mlir.custom_call(

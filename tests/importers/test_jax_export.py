@@ -107,3 +107,16 @@ def test_argument_names_survive():
     spec = jax.ShapeDtypeStruct(export.symbolic_shape("n"), np.float32)
     exported = export.export(jax.jit(lambda x, p: x + p["w"]))(spec, {"w": spec})
     assert [each.name for each in parse(exported.mlir_module()).signature.inputs] == ["x", "p['w']"]
+
+
+@pytest.mark.parametrize("start", [3, -1, 2])
+def test_a_scatter_skips_a_whole_window_as_on_jax(start):
+    numbers = lax.ScatterDimensionNumbers((0,), (), (0,))
+    add = jax.jit(lambda x, at: lax.scatter_add(x, at, jnp.array([1.0, 2.0]), numbers))
+    arguments = np.zeros(4, np.float32), np.array([start], np.int32)
+    exported, lowered = export.export(add)(*arguments), add.lower(*arguments).as_text()
+    for text in (exported.mlir_module(), lowered):
+        np.testing.assert_array_equal(run_text(text, *arguments)[0], add(*arguments))
+    # With no sign of JAX, it means what StableHLO's specification says.
+    (result,) = run_text("module {" + lowered[lowered.index("\n") :], *arguments)
+    assert result.tolist() == {3: [0, 0, 0, 1], -1: [2, 0, 0, 0], 2: [0, 0, 1, 2]}[start]

@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 from jax.experimental import io_callback
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -86,7 +85,7 @@ def test_hints_for_the_partitioner_change_nothing(mesh):
 
     def hinted(x):
         jax.debug.inspect_array_sharding(x, callback=seen.append)
-        return shard_alike(x, double(x))[1]
+        return lax.with_sharding_constraint(double(x), NamedSharding(mesh, P("y")))
 
     sharded = jax.device_put(X, NamedSharding(mesh, P("x")))
     np.testing.assert_array_equal(jax.jit(hinted)(sharded), X * 2)

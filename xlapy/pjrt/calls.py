@@ -16,6 +16,7 @@ from jaxlib.mlir.dialects import stablehlo
 from xlapy.backend import DeviceError, OutOfMemoryError, as_host
 from xlapy.backend.errors import describe_exception
 from xlapy.errors import LimitError, UnsupportedError, XlapyError
+from xlapy.importers.stablehlo.catalog import STABLEHLO_VERSION
 from xlapy.ir import Array, TensorType
 from xlapy.pjrt import abi, interrupts, native
 from xlapy.pjrt.client import JaxDevice
@@ -54,8 +55,9 @@ def _read(element: Any, address: int, count: int) -> list[int]:
 
 @cache
 def _plugin_attributes() -> Any:
-    """Without a version, JAX would send an old dialect."""
-    version = c_array(c_int64, map(int, stablehlo.get_current_version().split(".")))
+    """JAX sends the dialect of this version, and without one an old one."""
+    decodable = tuple(map(int, stablehlo.get_current_version().split(".")))
+    version = c_array(c_int64, min(decodable, STABLEHLO_VERSION))
     name, size = native.keep_for_ever((text("stablehlo_current_version"), version))[0]
     fields = (addressof(name), size, abi.NAMED_INT64_LIST, addressof(version), len(version))
     return native.keep_for_ever(abi.NamedValue(abi.used_size(abi.NamedValue), 0, *fields))

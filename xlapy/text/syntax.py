@@ -210,5 +210,10 @@ class Source:
     #: The text of each `sdy.mesh`, by name.
     meshes: Mapping[str, str] = field(factory=dict)
 
+    @property
+    def is_for_xla(self) -> bool:
+        """Whether JAX or another of XLA's front ends wrote it, and so expects what XLA does."""
+        return any(name.startswith(("jax.", "mhlo.num_")) for name in self.attributes)
+
 
 BARE_NAME = re.compile(r"[A-Za-z_][\w$.]*", re.ASCII)

@@ -6,6 +6,7 @@ from functools import cache
 
 from xlapy.errors import UnsupportedError
 from xlapy.importers.stablehlo import (
+    arithmetic,
     chlo,
     collectives,
     control,
@@ -19,6 +20,9 @@ from xlapy.importers.stablehlo import (
 from xlapy.importers.stablehlo.site import Converter
 from xlapy.text.spelling import native_ops
 
+#: The newest StableHLO all of whose features, but for the refusals below, have a converter.
+STABLEHLO_VERSION = (1, 24, 0)
+
 _REFUSALS = {
     "stablehlo.async_done": "asynchronous collectives are",
     "stablehlo.async_start": "asynchronous collectives are",
@@ -29,7 +33,8 @@ _REFUSALS = {
 @cache
 def _converters() -> dict[str, Converter]:
     converters = {name: core.plain(op_class) for name, op_class in native_ops().items()}
-    for family in (core, control, dynamic, deprecated, chlo, custom_calls, collectives, sharding):
+    families = (core, arithmetic, control, dynamic, deprecated, chlo, custom_calls, collectives)
+    for family in (*families, sharding):
         converters.update(family.CONVERTERS)
     return converters | quantized.CONVERTERS
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from xlapy.errors import UnsupportedError
 from xlapy.importers.stablehlo.core import promote
+from xlapy.importers.stablehlo.sharding import read_mesh_groups
 from xlapy.importers.stablehlo.site import Converted, Converter, Site
 from xlapy.ir import I32, Value, ops
 from xlapy.text.syntax import Foreign
@@ -29,6 +30,8 @@ def _channel(site: Site) -> int:
 
 
 def _id_rows(site: Site, name: str) -> list[list[int]]:
+    if isinstance(groups := site.op.attributes.get(name), Foreign) and name == "replica_groups":
+        return read_mesh_groups(site.scope.translator.source, groups)
     dense = site.dense(name)
     valid = dense.type.rank == 2 and dense.type.element.is_integer
     small = max(dense.type.size, *dense.type.shape, 0) <= _MAX_IDS

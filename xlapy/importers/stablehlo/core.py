@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xlapy.importers.stablehlo.site import Converted, Converter, Site
-from xlapy.ir import Builder, Function, Op, TensorType, Value, ops
+from xlapy.ir import I32, Builder, Function, Op, TensorType, Value, ops
 
 
 def plain(op_class: type[Op]) -> Converter:
@@ -131,7 +131,35 @@ def _scatter(site: Site, first: Value, *others: Value) -> Converted:
     indices = operands.pop(count)
     operands = promote(site, operands, body)
     operands.insert(count, indices)
-    return site.build.apply_all(site.make(ops.Scatter, body=body), *operands)
+    op = site.make(ops.Scatter, body=body)
+    if site.scope.translator.source.is_for_xla:
+        op.infer([each.any_type for each in operands])  # What follows relies on the type rule.
+        operands[count] = _drop_partial_windows(site.build, op, operands)
+    return site.build.apply_all(op, *operands)
+
+
+def _drop_partial_windows(build: Builder, op: ops.Scatter, operands: Sequence[Value]) -> Value:
+    """The indices, with each window that sticks out of the input moved wholly outside it.
+
+    StableHLO skips only the elements that are out of bounds, where XLA skips their whole window.
+    """
+    shape, indices = operands[0].shape, operands[len(operands) // 2]
+    window, axes = op.window_sizes(len(shape), operands[-1].shape), op.scatter_dims_to_operand_dims
+    if all(window[axis] <= 1 for axis in axes):
+        return indices
+    if indices.element.bits < I32.bits:  # A narrow type may hold no index past the end.
+        indices = build.convert(indices, I32)
+
+    def for_each_entry(numbers: Sequence[int]) -> Value:
+        if op.index_vector_dim == indices.type.rank:
+            return build.full(indices.type, numbers[0])
+        vector = build.constant(numbers, indices.element)
+        return build.broadcast_in_dim(vector, indices.shape, (op.index_vector_dim,))
+
+    outside = for_each_entry([shape[axis] for axis in axes])
+    last_start = for_each_entry([shape[axis] - window[axis] for axis in axes])
+    indices = build.select(build.compare("LT", indices, 0), outside, indices)
+    return build.select(build.compare("GT", indices, last_start), outside, indices)
 
 
 def _sort(site: Site, first: Value, *others: Value) -> Converted:

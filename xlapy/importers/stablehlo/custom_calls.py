@@ -119,6 +119,8 @@ _TARGETS: dict[str, Converter] = {
     **dict.fromkeys(_IDENTITIES, core.identity),
     **{f"lapack_{kind}potrf_ffi": _lapack_cholesky for kind in "sdcz"},
     **{f"lapack_{kind}trsm_ffi": _lapack_triangular_solve for kind in "sdcz"},
+    **{f"{kind}_lgamma_ffi": core.plain(ops.Lgamma) for kind in ("cpu", "cu", "hip")},
+    **{f"{kind}_digamma_ffi": core.plain(ops.Digamma) for kind in ("cpu", "cu", "hip")},
     **factorizations.TARGETS,
     "AllocateBuffer": _allocate,
     "ApproxTopK": _approximate_top_k,

@@ -15,8 +15,18 @@ from xlapy.ir import TensorType, Tiling, Value, ops
 from xlapy.text.syntax import Foreign, Source
 
 _NAME = r'"(?:[^"\\]|\\.)*+"'
-_MESH_AXIS = re.compile(rf"({_NAME})\s*=\s*([0-9]{{1,9}})")
-_DEVICE_IDS = re.compile(r"device_ids\s*=\s*\[([0-9,\s]*+)\]")
+#: Each in Shardy's spelling, or in StableHLO's.
+_MESH_AXIS = re.compile(rf"({_NAME})\s*(?:,\s*size\s*)?=\s*([0-9]{{1,9}})")
+_DEVICE_IDS = re.compile(r"device_ids\s*=\s*(?:dense<)?\[([0-9,\s]*+)\]")
+_AXIS_REFERENCE = re.compile(
+    rf"(?:#stablehlo\.axis_ref)?<\s*name\s*=\s*({_NAME})"
+    r"(?:\s*,\s*sub_axis_info\s*=\s*\(([0-9]{1,9})\)([0-9]{1,9}))?\s*>"
+)
+_MESH_GROUPS = re.compile(
+    r"#stablehlo\.replica_group_mesh_axes<\s*mesh\s*=\s*"
+    rf"(?:@(?P<name>[\w$.]+)|(?P<mesh>#(?:{_NAME}|[^\"])*?>))\s*,\s*"
+    rf"axes\s*=\s*\[(?P<axes>(?:{_AXIS_REFERENCE.pattern}|[\s,])*+)\]\s*>"
+)
 _DIMENSION = re.compile(rf"\{{(?:{_NAME}|[\s,?])*+\}}")
 _SHARDING = re.compile(
     rf"(?:#sdy\.sharding)?<\s*(?:@(?P<name>[\w$.]+)|mesh(?P<mesh><[^<>]*+>))\s*,\s*"
@@ -31,9 +41,7 @@ def read_tiling(source: Source, sharding: Any, only: Collection[str] | None = No
     found = _SHARDING.fullmatch(sharding.text) if isinstance(sharding, Foreign) else None
     if found is None:
         raise UnsupportedError(f"the sharding {sharding} is not a plain split over mesh axes")
-    if found["name"] and found["name"] not in source.meshes:
-        raise XlapyError(f"the mesh @{found['name']} is not defined")
-    names, devices = _read_mesh(found["mesh"] or source.meshes[found["name"]])
+    names, devices = _read_mesh(source, found)
     dimensions = [re.findall(_NAME, each) for each in _DIMENSION.findall(found["dimensions"])]
     named = [name for dimension in dimensions for name in dimension]
     if len(set(named)) != len(named) or not set(named) <= set(names):
@@ -45,8 +53,36 @@ def read_tiling(source: Source, sharding: Any, only: Collection[str] | None = No
     return Tiling(counts, sorted(devices.transpose(order).reshape(-1, math.prod(counts)).tolist()))
 
 
-def _read_mesh(text: str) -> tuple[list[str], np.ndarray[Any, Any]]:
+def read_mesh_groups(source: Source, groups: Foreign) -> list[list[int]]:
+    """The processes that differ only along some axes of a mesh, the first axis varying slowest."""
+    if (found := _MESH_GROUPS.fullmatch(groups.text)) is None:
+        raise XlapyError(f"the replica groups {groups} are neither ids nor axes of a mesh")
+    names, devices = _read_mesh(source, found)
+    points = np.arange(devices.size)
+    firsts, offsets = points, np.zeros(1, int)
+    invalid = XlapyError(f"the replica groups {groups} must name distinct axes of their mesh")
+    for name, before, size in _AXIS_REFERENCE.findall(found["axes"]):
+        if name not in names:
+            raise invalid
+        # The sub-axis (m)k is the middle one when an axis is reshaped to (m, k, the rest).
+        whole, *inner = devices.shape[names.index(name) :]
+        before, size = int(before or 1), int(size or whole)
+        if not before * size or whole % (before * size) or offsets.size * size > devices.size:
+            raise invalid
+        stride = whole // (before * size) * math.prod(inner)
+        firsts = firsts[firsts // stride % size == 0]
+        offsets = np.add.outer(offsets, stride * np.arange(size)).ravel()
+    members = np.add.outer(firsts, offsets)
+    if not np.array_equal(np.sort(members, None), points):
+        raise invalid
+    return list(devices.ravel()[members].tolist())
+
+
+def _read_mesh(source: Source, found: re.Match[str]) -> tuple[list[str], np.ndarray[Any, Any]]:
     """The names of its axes, still quoted, and the process at each of its points."""
+    if found["name"] and found["name"] not in source.meshes:
+        raise XlapyError(f"the mesh @{found['name']} is not defined")
+    text = found["mesh"] or source.meshes[found["name"]]
     axes = _MESH_AXIS.findall(text)
     shape = [int(size) for _, size in axes]
     count = math.prod(shape)
