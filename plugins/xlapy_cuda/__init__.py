@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from xlapy.backend import Backend, Compiler, StreamExecutor, hookimpl
+from typing import get_args
+
+from xlapy.backend import Backend, Compiler, DeviceError, StreamExecutor, hookimpl
 from xlapy_cuda.driver import Driver, DriverError
 from xlapy_cuda.executor import CudaExecutor
-from xlapy_cuda.options import CudaOptions
+from xlapy_cuda.options import Arch, CudaOptions
 
 
 def _driver(options: CudaOptions) -> Driver:
@@ -21,11 +23,23 @@ def _driver(options: CudaOptions) -> Driver:
 
 def _unavailable_reason(options: CudaOptions) -> str | None:
     try:
-        return None if _driver(options).device_count() else "the NVIDIA driver sees no GPU"
+        reasons = [_too_old(options, each) for each in range(_driver(options).device_count())]
     except ImportError:
         return "cuda-bindings is not installed; run: pip install 'xlapy[cuda]'"
     except DriverError as error:
         return f"no usable NVIDIA driver and GPU: {error}"
+    if not reasons:
+        return "the NVIDIA driver sees no GPU"
+    return reasons[0] if all(reasons) else None
+
+
+def _too_old(options: CudaOptions, ordinal: int) -> str | None:
+    found = _driver(options).architecture(ordinal)
+    usable = [arch for arch in get_args(Arch) if int(arch.removeprefix("sm_")) <= found]
+    if options.arch in usable:
+        return None
+    advice = f"use cuda:arch={usable[-1]}" if usable else f"xlapy needs {get_args(Arch)[0]}"
+    return f"GPU {ordinal} is sm_{found}, which is older than arch={options.arch}: {advice}"
 
 
 def _make_compiler(options: CudaOptions) -> Compiler:
@@ -35,6 +49,8 @@ def _make_compiler(options: CudaOptions) -> Compiler:
 
 
 def _make_executor(options: CudaOptions, ordinal: int) -> StreamExecutor:
+    if reason := _too_old(options, ordinal):
+        raise DeviceError(reason)
     return CudaExecutor(_driver(options), ordinal, options.blocking)
 
 

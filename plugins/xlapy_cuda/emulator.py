@@ -119,6 +119,9 @@ class EmulatedDriver:
     def properties(self, ordinal: int) -> Properties:
         return Properties(f"emulated GPU {ordinal}", self._memory_bytes)
 
+    def architecture(self, ordinal: int) -> int:
+        return 90  # The newest that `arch` can name.
+
     def open_context(self, ordinal: int) -> Handle:
         context = self._contexts.setdefault(ordinal, _Context(_Heap(self._memory_bytes)))
         context.users += 1

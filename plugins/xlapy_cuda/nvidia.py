@@ -12,11 +12,19 @@ from cuda.bindings import driver as cu
 from xlapy_cuda.driver import Driver, DriverError, Handle, Properties
 
 _LOG_BYTES = 4096
+#: CUDA 12.0 and 12.8, as the driver numbers them.
+_OLDEST_DRIVER, _ELAPSED_TIME_V2 = 12000, 12080
+_ElapsedTime = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p
+)
 
 
 def _call(function: Any, *arguments: Any) -> Any:
     """Each binding gives its status, and then its outputs."""
-    status, *outputs = function(*arguments)
+    try:
+        status, *outputs = function(*arguments)
+    except RuntimeError as error:  # The bindings are newer than the driver, which lacks this call.
+        raise DriverError("CUDA_ERROR_NOT_FOUND", f"{function.__name__}: {error}") from error
     if status:
         raise DriverError(status.name, function.__name__)
     return outputs[0] if outputs else None
@@ -25,9 +33,11 @@ def _call(function: Any, *arguments: Any) -> Any:
 @cache
 def nvidia_driver() -> Driver:
     try:
-        _call(cu.cuInit, 0)
+        (status,) = cu.cuInit(0)
     except (RuntimeError, OSError) as error:
         raise DriverError("CUDA_ERROR_NOT_INITIALIZED", "loading libcuda") from error
+    if status:
+        raise DriverError(status.name, "cuInit")
     return _NvidiaDriver()
 
 
@@ -60,6 +70,13 @@ class _NvidiaDriver:
         name = _call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
         return Properties(name, int(_call(cu.cuDeviceTotalMem, device)))
 
+    def architecture(self, ordinal: int) -> int:
+        device, attribute = _call(cu.cuDeviceGet, ordinal), cu.CUdevice_attribute
+        major = attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        minor = attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+        tens, units = (_call(cu.cuDeviceGetAttribute, each, device) for each in (major, minor))
+        return int(10 * tens + units)
+
     def open_context(self, ordinal: int) -> Handle:
         # The primary context is the one that every other CUDA library in the process shares.
         return _call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, ordinal))
@@ -91,7 +108,14 @@ class _NvidiaDriver:
         return not status
 
     def seconds_between(self, start: Handle, end: Handle) -> float:
-        return float(_call(cu.cuEventElapsedTime, start, end)) / 1000
+        if _call(cu.cuDriverGetVersion) >= _ELAPSED_TIME_V2:
+            return float(_call(cu.cuEventElapsedTime, start, end)) / 1000
+        # cuda-bindings 13 knows only the newer form, so ask the driver for the one that it has.
+        address = _call(cu.cuGetProcAddress, b"cuEventElapsedTime", _OLDEST_DRIVER, 0)
+        milliseconds = ctypes.c_float()
+        if status := _ElapsedTime(int(address))(milliseconds, int(start), int(end)):
+            raise DriverError(cu.CUresult(status).name, "cuEventElapsedTime")
+        return milliseconds.value / 1000
 
     def load_module(self, image: bytes, kernels: Sequence[str]) -> tuple[Handle, list[Handle]]:
         log, jit = bytearray(_LOG_BYTES), cu.CUjit_option

@@ -6,13 +6,15 @@ from typing import Literal
 
 from attrs import field, frozen, validators
 
+Arch = Literal["sm_75", "sm_80", "sm_86", "sm_89", "sm_90"]
+
 
 @frozen
 class CudaOptions:
     #: "emulate" runs the same kernels on the host, under a model of the driver.
     mode: Literal["gpu", "emulate"] = "gpu"
     #: The oldest GPU that the PTX runs on. The driver compiles it for the one at hand.
-    arch: Literal["sm_75", "sm_80", "sm_86", "sm_89", "sm_90"] = "sm_80"
+    arch: Arch = "sm_80"
     #: Wait after every launch, so that a fault names exactly the kernel that caused it.
     blocking: bool = False
     emulated_devices: int = field(default=1, validator=validators.ge(1))

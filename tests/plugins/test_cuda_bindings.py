@@ -1,11 +1,11 @@
 """Every call that `nvidia.py` makes goes through the real cuda-bindings, to a fake C library."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.cli import shell
 
 pytestmark = pytest.mark.integration
 
@@ -80,11 +80,30 @@ cuDevicePrimaryCtxRelease 1
 """
 
 
-def test_the_driver_receives_what_each_call_means(tmp_path):
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
     source = Path(__file__).parents[1] / "support" / "fake_libcuda.c"
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1"], check=True)
-    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
-    command = [sys.executable, "-c", CALLS]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.replace("cuDeviceGet 1\n", "") == RECEIVED
+    shell("cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1")
+    return lambda script, **variables: (
+        shell(sys.executable, "-c", script, LD_LIBRARY_PATH=folder, **variables).out
+    )
+
+
+@pytest.mark.parametrize("version", [12040, 13000])
+def test_the_driver_receives_what_each_call_means(run, version):
+    assert run(CALLS, FAKE_DRIVER=version).replace("cuDeviceGet 1\n", "") == RECEIVED
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "spec", "expected"),
+    [
+        (75, 75, "cuda", "GPU 0 is sm_75, which is older than arch=sm_80: use cuda:arch=sm_75"),
+        (61, 61, "cuda", "GPU 0 is sm_61, which is older than arch=sm_80: xlapy needs sm_75"),
+        (75, 75, "cuda:arch=sm_75", "None"),
+        (75, 120, "cuda", "None"),
+    ],
+)
+def test_an_old_gpu_is_not_available(run, first, second, spec, expected):
+    script = f"import xlapy.backend as b; print('=', b.get_backend({spec!r}).unavailable_reason())"
+    assert f"= {expected}\n" in run(script, FAKE_SM_0=first, FAKE_SM_1=second)

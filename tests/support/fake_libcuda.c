@@ -68,11 +68,28 @@ static int cuModuleLoadDataEx(Word *module, const char *image, unsigned count, i
   return 218;
 }
 
-int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
+/* Attributes 75 and 76 are the compute capability. GPU n is sm_$FAKE_SM_n. */
+static int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  const char *given = getenv(device ? "FAKE_SM_1" : "FAKE_SM_0");
+  int sm = given ? atoi(given) : 90;
+  *value = attribute == 75 ? sm / 10 : sm % 10;
+  return attribute != 75 && attribute != 76;
+}
+
+int cuDriverGetVersion(int *version) {
+  const char *given = getenv("FAKE_DRIVER");
+  return *version = given ? atoi(given) : 13000, 0;
+}
 
 int cuGetProcAddress_v2(const char *symbol, void **function, int version, Word flags, int *status) {
+  int own;
+  cuDriverGetVersion(&own);
   *function = NULL;
+  if (status) *status = 0;
+  if (version > own) return 1; /* As NVIDIA documents: CUDA_ERROR_INVALID_VALUE. */
 #define OFFER(name) if (!strcmp(symbol, #name)) *function = (void *)name;
+  OFFER(cuDeviceGetAttribute)
+  if (!strcmp(symbol, "cuGetProcAddress")) *function = (void *)cuGetProcAddress_v2;
   OFFER(cuInit) OFFER(cuDriverGetVersion) OFFER(cuDeviceGetCount) OFFER(cuDeviceGet)
   OFFER(cuDeviceGetName) OFFER(cuDeviceTotalMem) OFFER(cuDevicePrimaryCtxRetain)
   OFFER(cuDevicePrimaryCtxRelease) OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent)
