@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from xlapy.ir import Array, ElementType, TensorType, TokenType, TupleType, Type,
 from xlapy.ir.numerics import convert
 from xlapy.passes import leaf_types
 from xlapy.runtime.device import DeviceArray
+from xlapy.runtime.dlpack import from_dlpack
 from xlapy.text.syntax import DeclaredType, OpenTensorType, OpenTupleType
 
 
@@ -61,17 +63,27 @@ def nest(types: Sequence[Type], leaves: Iterator[Any]) -> tuple[Any, ...]:
 def as_array(given: Any, element: ElementType | None = None) -> Array:
     """A NumPy array in native byte order. Only Python's own numbers are converted to `element`."""
     try:
-        if not hasattr(given, "__array__") and hasattr(given, "__dlpack__"):
-            given = np.from_dlpack(given)
-        array = np.asarray(given)
+        array = _read(given)
         found = element_type(array.dtype)
-    except (TypeError, ValueError, BufferError, XlapyError) as error:
+    except (TypeError, ValueError, BufferError, RuntimeError, XlapyError) as error:
         if hasattr(given, "dtype"):
             raise InputError(f"not an array of {given.dtype} ({error})") from None
         raise InputError(f"not {given!r:.60}") from None
-    if element is None or hasattr(given, "dtype") or isinstance(given, memoryview):
+    is_typed = hasattr(given, "dtype") or hasattr(given, "__dlpack__")
+    if element is None or is_typed or isinstance(given, memoryview):
         return array.astype(found.dtype, copy=False)
     return _convert_numbers(array, found, element)
+
+
+def _read(given: Any) -> Array:
+    if getattr(given, "requires_grad", False):
+        given = given.detach()  # PyTorch shows no memory that autograd tracks.
+    if not hasattr(given, "__dlpack__"):
+        return np.asarray(given)
+    if hasattr(given, "__array__"):
+        with contextlib.suppress(TypeError):  # PyTorch's, for a type that NumPy lacks.
+            return np.asarray(given)
+    return from_dlpack(given)
 
 
 def _convert_numbers(array: Array, found: ElementType, element: ElementType) -> Array:

@@ -28,9 +28,8 @@ from xlapy.backend.host import check_result
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, TensorType, ops
 from xlapy.ir.mapping import evict
+from xlapy.runtime.dlpack import CPU_DEVICE, to_capsule
 from xlapy.runtime.pool import BufferPool
-
-_DLPACK_CPU = (1, 0)
 
 
 class DeletedArrayError(XlapyError):
@@ -249,10 +248,10 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __dlpack__(self, **options: Any) -> Any:
         if options.get("copy") is False and not self.device.host_memory:
             raise BufferError(f"an array on {self.device.name} cannot be read without a copy")
-        return self.numpy().__dlpack__(**options)
+        return to_capsule(self.numpy(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
+        return CPU_DEVICE
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
