@@ -13,6 +13,7 @@ from xlapy.compiler.donation import pair_donations
 from xlapy.compiler.fallback import Fallback
 from xlapy.compiler.fitting import holds, plan_narrowing
 from xlapy.compiler.missing import MissingOp, rank_missing_ops
+from xlapy.compiler.own_passes import check_disabled
 from xlapy.compiler.plan import Plan
 from xlapy.compiler.planner import Planner
 from xlapy.compiler.program import CompiledProgram, as_function
@@ -85,7 +86,9 @@ class Stages:
     def plan(self) -> Plan:
         """Making `program` changes it, if the backend rejects a partition."""
         planner = Planner(self.target, self._fallback, self.settings.passes)
-        return planner.plan(self.lowered, self.donations)
+        plan = planner.plan(self.lowered, self.donations)
+        check_disabled(self.settings.passes, plan.partitions)
+        return plan
 
     @property
     def partitions(self) -> tuple[Partition, ...]:

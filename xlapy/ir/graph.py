@@ -9,7 +9,7 @@ from typing import Any
 from attrs import field, frozen
 
 from xlapy.errors import XlapyError
-from xlapy.ir.op import Op
+from xlapy.ir.op import Op, admit_op_class
 from xlapy.ir.types import ElementType, TensorType, Type
 
 
@@ -72,6 +72,8 @@ class Node:
     results: tuple[Value, ...] = field(init=False)
 
     def __attrs_post_init__(self) -> None:
+        kind: type = type(self.op)
+        admit_op_class(kind)
         types = self.op.infer([operand.any_type for operand in self.operands])
         results = tuple([Value(self, index, type_) for index, type_ in enumerate(types)])
         object.__setattr__(self, "results", results)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from attrs import evolve, frozen
@@ -104,3 +105,23 @@ class MultiResultOp(Op):
 
     def compute(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(self.evaluate(*operands))
+
+
+@cache
+def admit_op_class(kind: type) -> None:
+    """Ops are merged, printed and cached by their attrs fields, so any other state is lost."""
+    maker, comparer = (
+        next(base for base in kind.__mro__ if method in vars(base))
+        for method in ("__init__", "__eq__")
+    )
+    if "__attrs_attrs__" not in vars(maker):
+        advice = "put @attrs.frozen on it, with a field for each attribute"
+        raise XlapyError(f"the op {maker.__qualname__} is not an attrs class: {advice}")
+    if not issubclass(comparer, maker) and _field_names(maker) - _field_names(comparer):
+        # `eq=False` asks for identity, but would inherit a comparison that ignores its fields.
+        for method in ("__eq__", "__ne__", "__hash__"):
+            setattr(maker, method, getattr(object, method))
+
+
+def _field_names(kind: type) -> set[str]:
+    return {field.name for field in getattr(kind, "__attrs_attrs__", ())}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeAlias
 
 from attrs import field, frozen
@@ -13,25 +13,36 @@ from xlapy.ir import Function
 from xlapy.passes.order import PASS_NAMES, PIPELINE
 
 Pass: TypeAlias = Callable[[Function], Function]
+#: One wrong letter in four.
+_SLIP_SIMILARITY = 0.75
 #: These often have nothing to do, so they are dumped only when they change the graph.
 _RARE = ("collectives", "tensors_only", "group_quantized", "declared_layout", "patterns", "lower")
 
 
-def _known_names(names: Iterable[str]) -> frozenset[str]:
+def _possible_names(names: Iterable[str]) -> frozenset[str]:
+    """A backend's own passes are known only when it compiles, but a slip in ours shows at once."""
     given = frozenset([names] if isinstance(names, str) else names)
     for name in sorted(given - PASS_NAMES.keys()):
-        nearest = difflib.get_close_matches(name, PASS_NAMES, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        known = ", ".join(PASS_NAMES)
-        raise XlapyError(f"there is no pass named {name!r}.{hint} The passes are: {known}")
+        if any(name in order for order in PIPELINE.values()):
+            raise XlapyError(f"the pass {name!r} cannot be switched off")
+        near = difflib.get_close_matches(name, PASS_NAMES, cutoff=_SLIP_SIMILARITY)
+        # `fuse2` and `unfuse` are more likely a vendor's than slips.
+        if any(len(name) - 1 <= len(each) <= len(name) + 1 and each not in name for each in near):
+            raise unknown_pass(name, PASS_NAMES)
     return given
+
+
+def unknown_pass(name: str, known: Collection[str]) -> XlapyError:
+    nearest = difflib.get_close_matches(name, known, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return XlapyError(f"there is no pass named {name!r}.{hint} The passes are: {', '.join(known)}")
 
 
 @frozen
 class PassOptions:
     """`disabled` names passes to skip. `dump(name, function)` is called after each that runs."""
 
-    disabled: frozenset[str] = field(default=frozenset(), converter=_known_names)
+    disabled: frozenset[str] = field(default=frozenset(), converter=_possible_names)
     dump: Callable[[str, Function], object] | None = None
 
     def run(
