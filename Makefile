@@ -1,9 +1,24 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= 3.13
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-integration test-full test-gpu lint bench
+# What `test-oldest` and `test-newest` install and run: a little of all that meets a dependency.
+INSTALL := $(BIN)/uv pip install --quiet
+EXTRAS := '.[conformance,cuda,jax,onnx,serving]'
+TEST_TOOLS := flax mpmath onnxruntime optax scikit-learn
+SHORT_SUITE := -m pytest -q -n auto --dist loadfile \
+	tests/examples/test_train_flax.py::test_the_loss_follows_jaxs \
+	'tests/test_docs.py::test_the_python_examples_run_in_order[docs/jax.md]' \
+	tests/archive tests/cli/test_run.py tests/compiler/test_cache.py \
+	tests/conformance/test_shrinking.py \
+	tests/importers/onnx/test_quantized_files.py tests/importers/test_jax_export.py \
+	tests/pjrt/test_internals.py tests/pjrt/test_programs.py tests/pjrt/test_several_devices.py \
+	tests/plugins/test_cuda_bindings.py tests/runtime/test_dlpack.py::test_bf16_goes_in_and_out \
+	tests/serving/protocol/test_rest.py tests/serving/protocol/test_rpc.py
+
+.PHONY: demo test test-integration test-oldest test-newest test-full test-gpu lint bench
 
 demo: $(VENV)/.core
 	$(BIN)/xlapy demo
@@ -13,6 +28,18 @@ test: $(VENV)/.test
 
 test-integration: $(VENV)/.dev
 	$(PYTEST) -m integration
+
+test-oldest: $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/oldest
+	$(INSTALL) --python $(VENV)/oldest --resolution lowest-direct --editable $(EXTRAS)
+	$(BIN)/uv pip freeze --quiet --python $(VENV)/oldest --exclude-editable >$(VENV)/oldest/bounds.txt
+	$(INSTALL) --python $(VENV)/oldest --constraint $(VENV)/oldest/bounds.txt $(TEST_TOOLS)
+	$(VENV)/oldest/bin/python $(SHORT_SUITE)
+
+test-newest: $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) $(VENV)/newest
+	$(INSTALL) --python $(VENV)/newest --upgrade --editable $(EXTRAS) $(TEST_TOOLS)
+	$(VENV)/newest/bin/python $(SHORT_SUITE)
 
 test-full: $(VENV)/.dev
 	XLAPY_FULL=1 $(PYTEST)
@@ -36,6 +63,9 @@ bench: $(VENV)/.dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
 
 $(VENV)/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .

@@ -195,6 +195,8 @@ def test_an_offer_of_http_2_is_declined_and_the_request_answered(client, connect
         for body in (text, iter([text[:5], text[5:]]), text):
             reply = own.raw("POST", "/v1/models/add:predict", body, offer)
             assert reply == (200, b'{"outputs":[[3.0,4.0,5.0]]}')
+            if "close" in connection:
+                own.http.close()  # As it said that it would. The next request connects again.
         assert own.raw("GET", "/v1/models/add", None, offer)[0] == 200
 
 

@@ -32,7 +32,9 @@ def tensor(*shape, dtype=FLOAT, **values):
 
 
 def predict(client, spec=SPEC, **fields):
-    fields.setdefault("inputs", {"x": tensor(1, 3)})
+    inputs = fields.get("inputs", {"x": tensor(1, 3)})
+    # Protobuf 5 takes no dict for a message in a map.
+    fields["inputs"] = {name: TYPES["TensorProto"](**each) for name, each in inputs.items()}
     request = TYPES["PredictRequest"](model_spec=spec, **fields)
     return client.rpc("Predict", request, "PredictResponse")
 

@@ -15,13 +15,14 @@ from xlapy.kernels.space import ceil_div
 from xlapy.kernels.tile_work import Edge, Shape, Strides
 
 
-@frozen(eq=False, kw_only=True)
+# Before attrs 25.4, `kw_only` on the class would reach the inherited fields too.
+@frozen(eq=False)
 class Dim(Axis):
     """A dimension of a tile. `size` is its `extent`, or less at an edge."""
 
-    size: Index
+    size: Index = field(kw_only=True)
     #: Sorts dimensions, the slowest-moving first.
-    order: tuple[int, ...]
+    order: tuple[int, ...] = field(kw_only=True)
 
 
 def shape_of(dims: Sequence[Dim]) -> Shape:
