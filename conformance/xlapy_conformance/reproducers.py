@@ -6,10 +6,12 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import fields_dict, frozen
 
+from xlapy.backend.errors import suggest
 from xlapy.errors import XlapyError
 from xlapy.files import read_text, write_atomically
 from xlapy.ir import Array, TensorType
@@ -77,17 +79,29 @@ class KnownFailure:
 
 
 def read_known_failures(path: Path) -> dict[str, KnownFailure]:
-    try:
-        entries = [
-            KnownFailure(**entry | {"reproducer": "\n".join(entry.get("reproducer", ()))})
-            for entry in _versioned(read_text(path), str(path))["failures"]
-        ]
-        for entry in entries:
-            if not all(isinstance(text, str) for text in (entry.key, entry.reason, entry.check)):
-                raise TypeError("key, reason and check must be strings")
-    except (KeyError, TypeError, AttributeError) as error:
-        raise XlapyError(f"{path} is not a known-failures file: {error!r}") from None
+    failures = _versioned(read_text(path), str(path)).get("failures")
+    problem = f"{path} is not a known-failures file"
+    if not isinstance(failures, list):
+        raise XlapyError(f'{problem}: it needs a list named "failures"')
+    entries = (_entry(each, f"{problem}: entry {at}") for at, each in enumerate(failures, 1))
     return {entry.key: entry for entry in entries}
+
+
+def _entry(entry: object, place: str) -> KnownFailure:
+    if not isinstance(entry, dict):
+        raise XlapyError(f"{place} must be an object")
+    names = list(fields_dict(KnownFailure))
+    for name in entry:
+        if name not in names:
+            raise XlapyError(f"{place} has the unknown key {name!r}: {suggest(name, names)}")
+    entry = dict[str, Any](check="", reproducer=[]) | entry
+    for name in ("key", "reason", "check"):
+        if not isinstance(entry.get(name), str):
+            raise XlapyError(f"{place} needs a string for {name!r}")
+    lines = entry["reproducer"]
+    if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
+        raise XlapyError(f"{place} needs a list of lines for 'reproducer'")
+    return KnownFailure(entry["key"], entry["reason"], "\n".join(lines), entry["check"])
 
 
 def write_known_failures(path: Path, entries: Iterable[KnownFailure]) -> None:

@@ -102,7 +102,7 @@ def test_convert_specialises_and_optimises():
 
 
 def test_convert_never_replaces_its_model():
-    assert "the model itself" in refusal("convert", "model.mlir", "-o", "./model.mlir")
+    assert "the command reads" in refusal("convert", "model.mlir", "-o", "./model.mlir")
 
 
 def test_weights_are_left_out_for_a_terminal():
@@ -120,5 +120,5 @@ def test_convert_from_onnx_with_an_input_that_decides_a_shape(workspace):
     for command in ("convert", "bench", "diff"):
         assert "shape decides a shape" in refusal(command, "reshape.onnx", "x.npy")
     xlapy("convert", "reshape.onnx", "x.npy", "shape.npy", "-o", "reshape.mlir")
-    xlapy("run", "reshape.mlir", "shape=shape.npy", "x=x.npy", "-o", "out.npy")
+    xlapy("run", "reshape.mlir", "x=x.npy", "-o", "out.npy")
     np.testing.assert_array_equal(np.load("out.npy"), workspace[0].reshape(3, 2))

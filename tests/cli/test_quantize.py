@@ -41,5 +41,5 @@ def test_bad_input_writes_nothing():
     assert "percentile must be" in refusal(*COMMAND, "--percentile", "nan", "-o", "out.mlir")
     assert "unknown backend" in refusal(*COMMAND, "-b", "nothing", "-o", "out.mlir")
     for taken in ("dense.mlir", "rows.npz"):
-        assert "already uses that file" in refusal(*COMMAND, "-o", taken)
+        assert "a file of its own" in refusal(*COMMAND, "-o", taken)
     assert not Path("out.mlir").exists() and Path("dense.mlir").read_text() == MODEL

@@ -37,6 +37,8 @@ class AotCompilationOptions:
     compiler_command: str = ""
     #: Whether to give the code as text too, such as assembly.
     listings: bool = False
+    #: The model's name for each result, or none at all.
+    output_names: tuple[str, ...] = field(default=(), kw_only=True)
     #: For `run_passes` and for the instructions.
     passes: PassOptions = field(factory=PassOptions, kw_only=True, eq=False)
     #: For each output that takes over the memory of a donated input, that input's position.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ import click
 
 from xlapy.backend import AotCompilationOptions
 from xlapy.cli import options
+from xlapy.cli.bundle_folder import write_bundle
+from xlapy.cli.destinations import files_of
 from xlapy.cli.output import json_option, print_json, progress
-from xlapy.codegen.cross.c_text import EXAMPLE, check_bundle_name, is_unedited_example
+from xlapy.codegen.cross.c_text import check_bundle_name
 from xlapy.errors import XlapyError
-from xlapy.files import write_atomically
 from xlapy.passes import PassOptions
 from xlapy.runtime import compile_ahead_of_time
 
@@ -88,7 +89,9 @@ def aot(
             static_values=inputs.static_values(),
             donate=[int(each) if each.isdecimal() else each for each in donate],
         )
-    written = _write(folder, files)
+    read = [*files_of(model, model_path), *inputs.files]
+    written = write_bundle(folder, chosen.entry_point, files, read)
+    options.warn_of_static_inputs(model)
     manifest = json.loads(files.get(f"{chosen.entry_point}.manifest.json", b"{}"))
     if as_json:
         print_json({"files": written, "manifest": manifest})
@@ -99,16 +102,3 @@ def aot(
             click.echo(f"{manifest[key]:>13,} {key.replace('_', ' ')}")
     if manifest.get("undefined_symbols"):
         click.echo(f"from the compiler's library: {', '.join(manifest['undefined_symbols'])}")
-
-
-def _write(folder: Path, files: Mapping[str, bytes]) -> list[str]:
-    folder.mkdir(parents=True, exist_ok=True)
-    written = []
-    for name, content in files.items():
-        path = folder / name
-        if name == EXAMPLE and path.is_file() and not is_unedited_example(path.read_bytes()):
-            click.echo(f"warning: kept your own {path}", err=True)
-        else:
-            write_atomically(path, content)
-            written.append(str(path))
-    return written

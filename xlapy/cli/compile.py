@@ -11,9 +11,10 @@ import click
 
 from xlapy import runtime
 from xlapy.cli import options
-from xlapy.cli.destinations import check_output_file
+from xlapy.cli.destinations import files_of
 from xlapy.cli.output import json_option, print_json, progress
 from xlapy.errors import XlapyError
+from xlapy.files import check_destinations
 from xlapy.passes import PassOptions
 from xlapy.passes.fitting.precision import PRECISIONS
 from xlapy.runtime.loading import ShippedModel
@@ -84,7 +85,7 @@ def compile(
     if buckets and shapes:
         raise XlapyError("give --shape or --bucket, not both: a bucket may have just one size")
     model, inputs = options.open_model(model_path, sources, shapes)
-    check_output_file(destination, model_path)
+    check_destinations([destination], [*files_of(model, model_path), *inputs.files])
     if isinstance(model, ShippedModel):
         raise XlapyError(f"{model_path} is compiled already")
     with progress(f"compiling for {backend}"):

@@ -14,6 +14,7 @@ import click
 
 from xlapy.codegen import usable_cores
 from xlapy.errors import XlapyError
+from xlapy.files import check_destinations
 
 #: From pytest's exit status to ours. Any other is a failed check.
 _STATUSES = {0: 0, 4: 2, 5: 2}
@@ -66,8 +67,10 @@ def conform(
     """
     if not all(map(importlib.util.find_spec, ("pytest", "hypothesis", "xdist"))):
         raise XlapyError("the conformance kit needs an extra: pip install 'xlapy[conformance]'")
-    if junit and (Path(junit).is_dir() or not Path(junit).parent.is_dir()):
-        raise XlapyError(f"{junit} must be a file in a folder that exists")
+    reports = filter(None, (options["json"], options["html"], junit))
+    read = filter(None, (options["known_failures"], options["lease"], *options["replay"]))
+    vectors = Path(options["corpus"]).rglob("*.mlir") if options["corpus"] else ()
+    check_destinations(map(Path, reports), [*map(Path, read), *vectors])
     arguments = _kit_arguments(backend=backend, **options)
     arguments += ["-k", f" {keywords}"] if keywords else []
     arguments += [f"--junitxml={junit}"] if junit else []
@@ -114,3 +117,5 @@ def _run_pytest(arguments: list[str]) -> int:
             except KeyboardInterrupt:
                 process.wait()  # It was interrupted too, and is writing its reports.
                 raise
+            finally:
+                process.terminate()

@@ -9,9 +9,9 @@ import click
 from attrs import evolve
 
 from xlapy.cli import options
-from xlapy.cli.destinations import check_output_file
+from xlapy.cli.destinations import files_of
 from xlapy.cli.output import progress
-from xlapy.files import write_atomically
+from xlapy.files import check_destinations, write_atomically
 from xlapy.passes import PassOptions, optimize
 from xlapy.text import print_module
 
@@ -42,13 +42,13 @@ def convert(
       xlapy convert model.onnx --shape images=1x3x224x224 -o model.mlir
     """
     model, inputs = options.open_model(model_path, sources, shapes)
-    if destination is not None:
-        check_output_file(destination, model_path)
+    check_destinations([destination], [*files_of(model, model_path), *inputs.files])
     with progress(f"converting {model_path}"):
-        module = model.specialize(inputs.types(), inputs.static_values())
+        module = model.standalone(inputs.types(), inputs.static_values())
         if optimized:
             module = evolve(module, main=optimize(module.main, PassOptions()))
         text = print_module(module)
+    options.warn_of_static_inputs(model)
     if destination is None:
         click.echo(text, nl=False)
     else:

@@ -3,43 +3,37 @@
 from __future__ import annotations
 
 import os
-import secrets
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from xlapy.errors import XlapyError
+from xlapy.files import check_destinations, staging_for
+from xlapy.importers.formats import saved_model_folder
+from xlapy.importers.model import Model
 
 
-def check_output_file(path: Path, model_path: Path) -> None:
-    _check_parent(path)
-    if path.is_dir():
-        raise XlapyError(f"cannot write {path}: it is a folder")
-    if path.is_file() and path.samefile(model_path):
-        raise XlapyError(f"cannot write {path}: it is the model itself")
+def files_of(model: Model, path: Path) -> list[Path]:
+    """Every file that belongs to the model which was read from `path`."""
+    if folder := saved_model_folder(path):
+        # `rglob` does not enter a link to a folder, and `variables` may be one.
+        return [*folder.rglob("*"), *folder.glob("*/*")]
+    return [path, *model.external_files]
 
 
 def check_new_folder(folder: Path) -> None:
-    _check_parent(folder)
     if os.path.lexists(folder):
         raise XlapyError(f"{folder} already exists; choose another name, or move it away")
-
-
-def _check_parent(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise XlapyError(f"cannot write {path}: there is no folder {path.parent}")
+    check_destinations([folder])
 
 
 def write_new_folder(folder: Path, files: Mapping[str, bytes]) -> None:
     """Make `folder` whole or not at all. One that exists is never touched."""
     check_new_folder(folder)
-    staging = folder.with_name(f".xlapy-{secrets.token_hex(8)}.tmp")
     try:
-        for path, content in files.items():
-            (staging / path).parent.mkdir(parents=True, exist_ok=True)
-            (staging / path).write_bytes(content)
-        staging.rename(folder)
+        with staging_for(folder) as staging:
+            for path, content in files.items():
+                (staging / path).parent.mkdir(parents=True, exist_ok=True)
+                (staging / path).write_bytes(content)
+            staging.rename(folder)
     except OSError as error:
         raise XlapyError(f"cannot write {folder}: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)

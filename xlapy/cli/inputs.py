@@ -60,6 +60,8 @@ class ModelInputs:
     """What is known of each input, from `sources` of the form [NAME=]FILE[:ARRAY]."""
 
     def __init__(self, signature: Signature, sources: Sequence[str], shapes: Sequence[str]) -> None:
+        #: Those that `sources` name.
+        self.files: list[Path] = []
         self._slots: list[_Slot] = []
         self._trees = [
             self._add_slots(each.name or f"arg{index}", each.type, each.is_static)
@@ -140,6 +142,7 @@ class ModelInputs:
         """Fill the inputs that `source` names, and yield its other arrays with their origins."""
         name, path, member = _split_source(source)
         origin = f"{path}:{member}" if member else path
+        self.files.append(Path(path))
         content = read_arrays(Path(path))
         if member:
             content = _member(content, member, path)

@@ -94,6 +94,15 @@ def open_model(
         return model, ModelInputs(model.signature, sources, shapes)
 
 
+def warn_of_static_inputs(model: Model) -> None:
+    """For a command that has written `model.standalone`."""
+    for index, each in enumerate(model.signature.inputs):
+        if each.is_static:
+            which = model.signature.describe_input(index)
+            fate = "its value is compiled in, and it is no longer an input"
+            click.echo(f"warning: {which} decides a shape, so {fate}", err=True)
+
+
 def _backend_was_given() -> bool:
     source = click.get_current_context().get_parameter_source("backend")
     return source is not click.core.ParameterSource.DEFAULT

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,10 @@ from click.core import ParameterSource
 from xlapy import quantize as quantizer
 from xlapy.cli import options
 from xlapy.cli.array_files import read_arrays
-from xlapy.cli.destinations import check_output_file
+from xlapy.cli.destinations import files_of
 from xlapy.cli.inputs import ModelInputs
 from xlapy.cli.output import json_option, print_json, progress
-from xlapy.errors import XlapyError
-from xlapy.files import write_atomically
+from xlapy.files import check_destinations, write_atomically
 from xlapy.importers.model import Signature
 from xlapy.ir import Array, TensorType, Type
 from xlapy.ir.ops.quantized import ROUNDINGS
@@ -85,7 +83,6 @@ def quantize(
     """
     if calibration is None and profile_path is None:
         raise click.UsageError("give --calibration DATA.npz, or a --profile")
-    _check_destinations([destination, save_profile], [model_path, calibration, profile_path])
     # What was not asked for is left to the backend's declarations.
     source_of, unasked = click.get_current_context().get_parameter_source, ParameterSource.DEFAULT
     if source_of("schema") is unasked:
@@ -94,6 +91,8 @@ def quantize(
         choices["rescale"] = quantizer.RescaleRule(rounding, multiplier_bits)
     with progress(f"reading {model_path}"):
         model = options.load_model(model_path)
+        read = [*files_of(model, model_path), calibration, profile_path]
+        check_destinations([destination, save_profile], read)
         data = None if calibration is None else read_arrays(calibration)
         profile = None if profile_path is None else quantizer.Profile.load(profile_path)
     row = () if data is None else next(Samples.of(model.signature, data).batches(1))
@@ -103,23 +102,17 @@ def quantize(
         if save_profile is not None:
             result.profile.save(save_profile)
         if destination is not None:
-            module = result.model.specialize(types, dict(enumerate(row)))
+            module = result.model.standalone(types, dict(enumerate(row)))
             write_atomically(destination, print_module(module))
+    if destination is not None:
+        options.warn_of_static_inputs(model)
     if as_json:
         print_json(result.report.to_json())
         return
     click.echo(str(result.report))
     if destination is not None:
-        click.echo(f"wrote {destination}, for inputs {', '.join(map(str, types))}")
-
-
-def _check_destinations(written: Sequence[Path | None], read: Sequence[Path | None]) -> None:
-    taken = {os.path.realpath(path) for path in read if path}
-    for path in filter(None, written):
-        if os.path.realpath(path) in taken:
-            raise XlapyError(f"cannot write {path}: the command already uses that file")
-        check_output_file(path, path.parent)
-        taken.add(os.path.realpath(path))
+        inputs = ", ".join(map(str, module.main.parameter_types))
+        click.echo(f"wrote {destination}, for inputs {inputs}")
 
 
 def _types(signature: Signature, shapes: Sequence[str], row: Sequence[Array]) -> tuple[Type, ...]:

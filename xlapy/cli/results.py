@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from xlapy.cli.array_files import encode_npy, encode_npz
-from xlapy.cli.destinations import check_output_file
 from xlapy.errors import XlapyError
-from xlapy.files import write_atomically
+from xlapy.files import Content
 from xlapy.ir import Array
 
 
@@ -39,22 +37,15 @@ def _leaves(values: Sequence[Any], prefix: str) -> Iterator[tuple[str, Array]]:
             yield f"{prefix}{index}", np.asarray(value)
 
 
-def check_array_destinations(paths: Sequence[Path], count: int, model_path: Path) -> None:
+def check_array_suffixes(paths: Sequence[Path], count: int) -> None:
     """Allow one .npz file, or as many .npy files as there are arrays."""
-    for path in paths:
-        check_output_file(path, model_path)
-    suffixes = [path.suffix.lower() for path in paths]
-    if suffixes not in ([], [".npz"], [".npy"] * count):
+    if [path.suffix.lower() for path in paths] not in ([], [".npz"], [".npy"] * count):
         raise XlapyError(
             f"the model has {count} output(s): give -o one .npz file, or one .npy file for each"
         )
-    if len(set(map(os.path.realpath, paths))) < len(paths):
-        raise XlapyError("each output needs a file of its own")
 
 
-def write_arrays(paths: Sequence[Path], arrays: Mapping[str, Array]) -> None:
-    if paths[0].suffix.lower() == ".npz":
-        write_atomically(paths[0], encode_npz(arrays))
-        return
-    for path, array in zip(paths, arrays.values(), strict=True):
-        write_atomically(path, encode_npy(array))
+def encode_arrays(paths: Sequence[Path], arrays: Mapping[str, Array]) -> dict[Path, Content]:
+    if paths and paths[0].suffix.lower() == ".npz":
+        return {paths[0]: encode_npz(arrays)}
+    return {path: encode_npy(array) for path, array in zip(paths, arrays.values())}

@@ -10,11 +10,11 @@ import click
 import numpy as np
 
 from xlapy.cli import options, results
-from xlapy.cli.destinations import check_output_file
+from xlapy.cli.destinations import files_of
 from xlapy.cli.output import json_option, print_json, progress
 from xlapy.cli.trace import encode_trace
 from xlapy.errors import XlapyError
-from xlapy.files import write_atomically
+from xlapy.files import Content, check_destinations, write_together
 from xlapy.ir import Array, TensorType, TokenType, TupleType
 from xlapy.ir.numerics import widen
 from xlapy.text.syntax import DeclaredType, OpenTupleType
@@ -63,13 +63,12 @@ def run(
       xlapy run model.mlir x.npy weights.npz -o result.npy
     """
     model, inputs = options.open_model(model_path, sources, shapes)
-    count = _count_tensors(model.signature.outputs)
-    results.check_array_destinations(destinations, count, model_path)
-    if trace_path is not None:
-        check_output_file(trace_path, model_path)
-        # Or `--trace x.npy`, with the file's name forgotten, would overwrite an input.
-        if trace_path.suffix.lower() in (".npy", ".npz"):
-            raise XlapyError(f"the trace is JSON, so it cannot go in {trace_path}")
+    read = [*files_of(model, model_path), *inputs.files]
+    check_destinations([*destinations, trace_path], read)
+    results.check_array_suffixes(destinations, _count_tensors(model.signature.outputs))
+    # Or `--trace x.npy`, with the file's name forgotten, would overwrite an input.
+    if trace_path is not None and trace_path.suffix.lower() in (".npy", ".npz"):
+        raise XlapyError(f"the trace is JSON, so it cannot go in {trace_path}")
     if random:
         inputs.fill_at_random(seed)
     arguments = inputs.arguments()
@@ -77,10 +76,10 @@ def run(
     with progress(f"running on {backend}"):
         given, events = compiled.trace(*arguments) if trace_path else (compiled(*arguments), [])
         outputs = results.outputs_by_name(given, model.signature.output_names)
+    files: dict[Path, str | Content] = dict(results.encode_arrays(destinations, outputs))
     if trace_path is not None:
-        write_atomically(trace_path, encode_trace(events, f"{model_path.name} on {backend}"))
-    if destinations:
-        results.write_arrays(destinations, outputs)
+        files[trace_path] = encode_trace(events, f"{model_path.name} on {backend}")
+    write_together(files.items())
 
     if as_json:
         entries = [_describe(name, array, not destinations) for name, array in outputs.items()]

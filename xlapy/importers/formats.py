@@ -44,13 +44,20 @@ def load(path: str | os.PathLike[str] | Any, signature: str | None = None) -> Mo
         raise XlapyError(f"a model is loaded from a path, not a {type(path).__name__}")
     place = Path(path)
     try:
-        if place.is_dir() or place.name == _SAVED_MODEL_FILES[0]:
-            return _read_saved_model(place if place.is_dir() else place.parent, signature)
+        if folder := saved_model_folder(place):
+            return _read_saved_model(folder, signature)
         if signature is not None:
             raise XlapyError(f"{place} is not a SavedModel, so it has no signature {signature!r}")
         return next(read for recognises, read in _READERS if recognises(place))(place)
     except OSError as error:
         raise XlapyError(f"cannot read {place}: {error.strerror or error}") from error
+
+
+def saved_model_folder(path: Path) -> Path | None:
+    """The SavedModel that `path` stands for, if it can stand for one."""
+    if path.is_dir():
+        return path
+    return path.parent if path.name == _SAVED_MODEL_FILES[0] else None
 
 
 def _as_text(data: bytes, filename: str) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 from attrs import evolve, field, frozen
 
 from xlapy.errors import XlapyError
-from xlapy.ir import Array, Module, TensorType, Type, ops
+from xlapy.ir import Array, Builder, Module, TensorType, Type, ops
 from xlapy.ir.numerics import convert
 from xlapy.text.limits import check_size
 from xlapy.text.syntax import DeclaredType, admits
@@ -58,6 +59,8 @@ class Model:
     signature: Signature
     #: Takes types that fit the signature, and the value of each static input by position.
     _build: Callable[[tuple[Type, ...], Mapping[int, Array]], Module] = field(repr=False)
+    #: The files that it was read from besides its own, such as ONNX's external data.
+    external_files: frozenset[Path] = field(default=frozenset(), kw_only=True, repr=False)
 
     @staticmethod
     def from_module(module: Module) -> Model:
@@ -92,6 +95,24 @@ class Model:
                 values[index] = self._static_value(index, type_, static_values or {})
         module, names = self._build(chosen, values), self.signature.output_names
         return module if module.output_names == names else evolve(module, output_names=names)
+
+    def standalone(
+        self,
+        types: Sequence[Type] | None = None,
+        static_values: Mapping[int, npt.ArrayLike] | None = None,
+    ) -> Module:
+        """Like `specialize`, but right for every call: each static input becomes a constant."""
+        module = self.specialize(types, static_values)
+        if not any(each.is_static for each in self.signature.inputs):
+            return module
+        build, arguments = Builder(module.main.name), []
+        for index, (each, old) in enumerate(zip(self.signature.inputs, module.main.parameters)):
+            if each.is_static:
+                value = self._static_value(index, old.any_type, static_values or {})
+                arguments.append(build.constant(value))
+            else:
+                arguments.append(build.parameter(old.any_type, each.name))
+        return evolve(module, main=build.finish(*build.inline(module.main, *arguments)))
 
     def _declared_types(self) -> tuple[Type, ...]:
         types = []

@@ -23,6 +23,13 @@ def leaf_types(types: Iterable[Type]) -> tuple[Type, ...]:
     return tuple(leaves)
 
 
+def leaf_names(name: str, type_: Type) -> list[str]:
+    """For each of its `leaf_types`: the members of a tuple `t` are `t.0`, `t.1` and so on."""
+    if not name or not isinstance(type_, TupleType):
+        return [name] * len(leaf_types([type_]))
+    return [x for at, each in enumerate(type_.members) for x in leaf_names(f"{name}.{at}", each)]
+
+
 def flatten_tuples(function: Function) -> Function:
     """A tuple parameter or result becomes its leaves too, in `function` and in its regions."""
     regions = (region for node in function.walk() for region in node.op.regions)
@@ -44,7 +51,9 @@ def _flatten_body(function: Function, finished: dict[int, Function]) -> Function
     leaves: dict[Value, list[Value]] = {}
     for parameter in function.parameters:
         if isinstance(parameter.any_type, TupleType):
-            leaves[parameter] = list(map(build.parameter, leaf_types([parameter.any_type])))
+            label = parameter.op.label if isinstance(parameter.op, ops.Placeholder) else ""
+            types, labels = leaf_types([parameter.any_type]), leaf_names(label, parameter.any_type)
+            leaves[parameter] = list(map(build.parameter, types, labels))
         else:
             leaves[parameter] = [parameter]
             build.parameters.append(parameter)

@@ -8,14 +8,25 @@ import numpy.typing as npt
 from attrs import evolve
 
 from xlapy.backend import AotCompilationOptions, Backend
-from xlapy.compiler.donation import Donate, aliases_of
+from xlapy.compiler.donation import Donate, aliases_of, resolve_donations
 from xlapy.compiler.plan import HostStep
 from xlapy.compiler.settings import DEFAULT_BACKEND
-from xlapy.errors import UnsupportedError
+from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Model
 from xlapy.ir import Function, Module, Type
 from xlapy.passes import PassOptions
-from xlapy.runtime.api import compile
+from xlapy.passes.tuples import leaf_names
+from xlapy.runtime.api import as_model, compile
+
+
+def _among_kept_inputs(donate: Donate, model: Model) -> dict[int, int | None]:
+    """`donate`, by position among the inputs that are not static."""
+    kept = [index for index, each in enumerate(model.signature.inputs) if not each.is_static]
+    donations = resolve_donations(donate, model.signature)
+    if static := donations.keys() - kept:
+        which = model.signature.describe_input(min(static))
+        raise XlapyError(f"cannot donate {which}: it decides a shape, so it is compiled in")
+    return {kept.index(position): output for position, output in donations.items()}
 
 
 def compile_ahead_of_time(
@@ -30,12 +41,19 @@ def compile_ahead_of_time(
 ) -> Mapping[str, bytes]:
     """The content of each file, by name. `types` and `static_values` fix open dimensions.
 
-    `donate` and `passes` are as for `xlapy.compile`.
+    A static input is compiled in, and is no input of the bundle. `donate` and `passes` are as for
+    `xlapy.compile`.
     """
+    model = as_model(model)
+    donate = _among_kept_inputs(donate, model)
+    module = model.standalone(types or None, static_values)
+    named = map(leaf_names, module.output_names, module.main.result_types)
+    names = tuple(name for leaves in named for name in leaves)
     options = options or AotCompilationOptions()
+    options = evolve(options, output_names=options.output_names or names)
     passes = passes or options.passes
-    compiled = compile(model, backend, fallback=False, donate=donate, passes=passes, lazy=True)
-    stages = compiled.stages(*types, static_values=static_values)
+    compiled = compile(module, backend, fallback=False, donate=donate, passes=passes, lazy=True)
+    stages = compiled.stages()
     for step in stages.plan.walk():
         if isinstance(step, HostStep) and not step.regions:
             place = f"{step.node.location}: " if step.node.location else ""

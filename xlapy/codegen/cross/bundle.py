@@ -36,6 +36,7 @@ def make_bundle(
         function, program, rendered.workspace_size, target.pointer_bytes, alignment
     )
     _check_sizes(layout, target, embeds)
+    layout = layout.naming_outputs(options.output_names)
     weights = _weights(program, layout)
     ir = reporting_frames(f"{_hidden(rendered.ir, name)}\n{_entry(name, layout)}")
     if embeds:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from xlapy.instructions import Program
 from xlapy.ir import Function, TensorType, ops
@@ -31,6 +31,10 @@ class Layout:
     workspace_offset: int
     table_offset: int
     scratch_size: int
+
+    def naming_outputs(self, names: Sequence[str]) -> Layout:
+        named = [evolve(port, name=name) for port, name in zip(self.outputs, names)]
+        return evolve(self, outputs=(*named, *self.outputs[len(named) :]))
 
 
 def _pack(sizes: Iterable[int], alignment: int) -> tuple[tuple[int, ...], int]:

@@ -33,6 +33,8 @@ class ModelFile:
     path: Path
     #: The data of each large tensor, by the location that the message now gives for it.
     lifted: dict[str, Array] = field(factory=dict)
+    #: The files that its external data has been read from.
+    external: set[Path] = field(factory=set)
 
 
 def read_message(path: Path) -> tuple[onnx.ModelProto, ModelFile]:

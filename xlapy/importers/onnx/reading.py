@@ -54,7 +54,8 @@ def from_onnx(message: onnx.ModelProto, file: ModelFile | None = None) -> Model:
             tuple(_declared_type(each, "output") for each in message.graph.output),
             tuple(each.name for each in message.graph.output),
         )
-    return Model(path.stem if path else "", signature, _Source(graph, functions, filename).build)
+    build, external = _Source(graph, functions, filename).build, file.external if file else ()
+    return Model(path.stem if path else "", signature, build, external_files=frozenset(external))
 
 
 @frozen

@@ -114,6 +114,7 @@ def _read_external(tensor: onnx.TensorProto, model: ModelFile | None, size: int)
     if not file.is_file():
         raise XlapyError(f"its external data file {location!r} is missing from {path.parent}")
     refuse_lfs_pointer_at(file)
+    model.external.add(file)
     with file.open("rb") as stream:
         if int(entries.get("length") or size) != size:
             raise XlapyError(f"its shape needs {size} bytes, but its length is {entries['length']}")
