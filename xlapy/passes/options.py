@@ -16,7 +16,15 @@ Pass: TypeAlias = Callable[[Function], Function]
 #: One wrong letter in four.
 _SLIP_SIMILARITY = 0.75
 #: These often have nothing to do, so they are dumped only when they change the graph.
-_RARE = ("collectives", "tensors_only", "group_quantized", "declared_layout", "patterns", "lower")
+_RARE = (
+    "hidden",
+    "collectives",
+    "tensors_only",
+    "group_quantized",
+    "declared_layout",
+    "patterns",
+    "lower",
+)
 
 
 def _possible_names(names: Iterable[str]) -> frozenset[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from xlapy.importers.onnx.operators.registry import choose, operator
 from xlapy.importers.tracing.tensor import Tensor, broadcast, where
@@ -40,7 +40,6 @@ _SAME_AS: dict[str, Op] = {
     "BitwiseAnd": ops.And(),
     "BitwiseOr": ops.Or(),
     "BitwiseXor": ops.Xor(),
-    "Div": ops.Divide(),
     "Equal": ops.Compare("EQ"),
     "Greater": ops.Compare("GT"),
     "GreaterOrEqual": ops.Compare("GE"),
@@ -51,7 +50,6 @@ _SAME_AS: dict[str, Op] = {
     "Mul": ops.Multiply(),
     "Or": ops.Or(),
     "Sub": ops.Subtract(),
-    "Sum": ops.Add(),
     "Xor": ops.Xor(),
 }
 
@@ -85,9 +83,19 @@ def reciprocal(x: Tensor) -> Tensor:
     return 1 / x
 
 
+def _wide_total(operands: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(Tensor.__add__, map(Tensor.widened, operands))
+
+
+@operator("Sum")
+def total(first: Tensor, *rest: Tensor) -> Tensor:
+    # One addition rounds once in any type.
+    return first + rest[0] if len(rest) == 1 else _wide_total([first, *rest]).to(first.element)
+
+
 @operator("Mean")
 def mean(*operands: Tensor) -> Tensor:
-    return functools.reduce(Tensor.__add__, operands) / len(operands)
+    return (_wide_total(operands) / len(operands)).to(operands[0].element)
 
 
 @operator("Pow")
@@ -102,9 +110,20 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     return wide.apply(ops.Power(), exponent.to(wide.element)).to(base.element)
 
 
+def _divisor(b: Tensor) -> Tensor:
+    if b.element.is_integer:
+        b.differs(0).check("an integer divisor must not be zero", b)
+    return b
+
+
+@operator("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return a.apply(ops.Divide(), _divisor(b))
+
+
 @operator("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
-    rest = a.apply(ops.Remainder(), b)
+    rest = a.apply(ops.Remainder(), _divisor(b))
     if fmod or _is_unsigned(a):
         return rest
     floored = where((rest < 0).differs(b < 0), rest + b, rest)
