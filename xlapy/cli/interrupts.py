@@ -55,9 +55,11 @@ def interruptible() -> Iterator[None]:
             signal.signal(number, notice)
         yield
     except _Terminated as terminated:
+        (number,) = terminated.args
         remove_unfinished()  # Another thread may be writing too.
-        signal.signal(terminated.args[0], signal.SIG_DFL)
-        signal.raise_signal(terminated.args[0])
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        _exit_now(number, b"")  # A container's first process survives its own signal.
     finally:
         for number in taken:
             signal.signal(number, _DEFAULT_HANDLERS[number])
