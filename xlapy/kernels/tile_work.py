@@ -138,6 +138,7 @@ def _sizes(*shapes: Shape) -> str:
 @frozen
 class Load(Work):
     engine = "load"
+    stored_as = "TileLoad"
 
     target: Region
     source: Remote
@@ -148,6 +149,7 @@ class Store(Work):
     """Positions are stored in row-major order. `op`, if given, joins each to what is there."""
 
     engine = "store"
+    stored_as = "TileStore"
 
     target: Remote
     source: Region
@@ -157,6 +159,8 @@ class Store(Work):
 @frozen
 class Map(Work):
     """An elementwise op. A `Convert` to the same type is a copy."""
+
+    stored_as = "TileMap"
 
     target: Region
     op: Op

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from xlapy.instructions import Program
 from xlapy.ir import Function, TensorType, ops
@@ -37,6 +37,10 @@ class Layout:
     #: What follows the outputs, by its offset in the scratch. The first is the code to return.
     status_offsets: tuple[int, ...]
     checks: tuple[ops.CheckNote, ...]
+
+    def naming_outputs(self, names: Sequence[str]) -> Layout:
+        named = [evolve(port, name=name) for port, name in zip(self.outputs, names)]
+        return evolve(self, outputs=(*named, *self.outputs[len(named) :]))
 
 
 def _pack(sizes: Iterable[int], alignment: int) -> tuple[tuple[int, ...], int]:
