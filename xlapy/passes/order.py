@@ -12,6 +12,7 @@ PIPELINE = {
         "inline",
         "flatten_tuples",
         *_TIDY,
+        "prove_checks",
         "recognize",
         "fold_transposes",
         *_SWEEP,
@@ -20,6 +21,8 @@ PIPELINE = {
         "tensors_only",  # No tuple is left, and no token at a custom call.
     ),
     "narrow": ("group_quantized", "precision"),
+    # Checks and random state become ordinary ops, with inputs and results that no caller sees.
+    "expose": ("hidden",),
     # The backend's declared layout, its own patterns, and lowerings of whatever it declines.
     "lower": ("declared_layout", "patterns", "lower", "sum_in_pieces", *_TIDY),
     # The graph is partitioned here. For each partition: `Compiler.run_passes`, `build_program`.
@@ -35,6 +38,7 @@ PASS_NAMES = {
     "simplify": "apply local rewrites that keep every value",
     "simplify_control_flow": "pick known branches, and move known scalars into regions",
     "hoist": "move work that never changes out of loops",
+    "prove_checks": "drop the run-time checks that cannot fail",
     "recognize": "find softmax, layer norm and gelu",
     "fold_transposes": "fold transposes into dots and convolutions",
     "fold_scales": "fold batch norm and constant scales into the weights before them",
