@@ -23,6 +23,7 @@ from xlapy.kernels.kernel import Holds, Kernel, Read, Write
 from xlapy.kernels.scalar import mark_fusible_products, trace_scalar_function
 from xlapy.passes import rewrite
 from xlapy.passes.lowering.overlap_add import is_mostly_zeros
+from xlapy.passes.lowering.window import has_wide_tiles
 from xlapy.passes.scans import MIN_SHARED_WORK, is_recurrence, scanned_axis
 
 _MOVES = (
@@ -62,7 +63,8 @@ def _is_better_lowered(node: Node, op: ops.ReduceWindow) -> bool:
     window = math.prod(op.window_dimensions)
     work, shared_work = node.type.size * window, _MAX_WINDOW_OVERLAP * node.operands[0].type.size
     drifts = isinstance(op.combiner, ops.Add) and window > _MAX_SUMMED_WINDOW
-    return drifts or work > max(shared_work, MIN_SHARED_WORK) or scanned_axis(node) is not None
+    overlaps = work > max(shared_work, MIN_SHARED_WORK)
+    return drifts or overlaps or has_wide_tiles(node) or scanned_axis(node) is not None
 
 
 def _multiplies_zeros(node: Node) -> bool:

@@ -215,3 +215,12 @@ def test_the_place_of_an_extremum(direction, tie, axis):
     is_recast = all(len(node.results) == 1 for node in recast_maxima(function).nodes)
     assert is_recast == (tie == "LT")
     check(function, [rows], "cpu")
+
+
+@pytest.mark.parametrize("backend", [None, "cpu"])
+@pytest.mark.parametrize("combiner", [ops.Add(), ops.Maximum()])
+def test_pools_with_wide_windows(combiner, backend):
+    body = Builder.trace([TensorType((), F32)] * 2, lambda b, x, y: b.apply(combiner, x, y))
+    op = ops.ReduceWindow((1, 3, 6), (2, 4, 7), (1, 1, 1), (1, 2, 1), (0, 0, 0), (0, 0, 0), body)
+    image = whole_numbers(0, (13, 71, 83), specials=20)
+    check(traced(lambda b, x: b.apply(op, x, b.constant(2, F32)), image), [image], backend)

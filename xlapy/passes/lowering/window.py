@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import cast
+from typing import Any, cast
 
 from attrs import evolve
 
 from xlapy.ir import BOOL, I32, Builder, Function, Node, Op, Value, ops
-from xlapy.ir.ops.reduction import combiner_of
+from xlapy.ir.algebra import identity
+from xlapy.ir.ops.reduction import COMMUTATIVE, combiner_of
 from xlapy.ir.ops.window import WindowAxis, fold_runs, window_padding
 from xlapy.passes.lowering.arranging import (
     flatten,
@@ -21,9 +22,12 @@ from xlapy.passes.lowering.arranging import (
 )
 from xlapy.passes.lowering.reduction import halves
 from xlapy.passes.rewrite import Replacement, Rule
+from xlapy.passes.scans import MIN_SHARED_WORK
 
 #: Along one axis, a window of up to this size is folded one element after another.
 MAX_UNROLLED_WINDOW = 8
+#: Elements no further apart than this are read with whole vectors.
+MAX_NEAR_STRIDE = 4
 
 
 def _is_padded(op: ops.ReduceWindow) -> bool:
@@ -41,6 +45,28 @@ def pad_before_reduce_window(node: Node, build: Builder) -> Replacement:
         op, base_dilations=(1,) * rank, padding_low=(0,) * rank, padding_high=(0,) * rank
     )
     return build.apply_all(plain, *padded, *inits)
+
+
+def has_wide_tiles(node: Node) -> bool:
+    """Whether it is a large pool whose windows lie too far apart in a row to share a vector."""
+    op = cast(ops.ReduceWindow, node.op)
+    if not isinstance(op.combiner, COMMUTATIVE) or node.type.element.bits < 32 or not op.window:
+        return False
+    *others, last = op.window
+    is_wide = last.size > 1 and last.stride > MAX_NEAR_STRIDE and any(x.size > 1 for x in others)
+    return is_wide and node.operands[0].type.size > MIN_SHARED_WORK and not _is_padded(op)
+
+
+def reduce_columns_first(node: Node, build: Builder) -> Replacement:
+    """Whole rows are folded into one, which leaves little to fold along the row."""
+    if not has_wide_tiles(node):
+        return None
+    op, (operand, init) = cast(ops.ReduceWindow, node.op), node.operands
+    names, ones = ("window_dimensions", "window_strides", "window_dilations"), op.base_dilations
+    down: dict[str, Any] = {name: (*getattr(op, name)[:-1], 1) for name in names}
+    along: dict[str, Any] = {name: (*ones[:-1], getattr(op, name)[-1]) for name in names}
+    neutral = build.constant(identity(cast(Op, op.combiner), init.element))
+    return build.apply(evolve(op, **along), build.apply(evolve(op, **down), operand, neutral), init)
 
 
 def reduce_tiles(node: Node, build: Builder) -> Replacement:
@@ -177,6 +203,11 @@ def _pick_in_a_loop(
 
 
 LOWERINGS: dict[type[Op], tuple[Rule, ...]] = {
-    ops.ReduceWindow: (pad_before_reduce_window, reduce_tiles, reduce_window_axis_by_axis),
+    ops.ReduceWindow: (
+        pad_before_reduce_window,
+        reduce_columns_first,
+        reduce_tiles,
+        reduce_window_axis_by_axis,
+    ),
     ops.SelectAndScatter: (select_then_scatter,),
 }
