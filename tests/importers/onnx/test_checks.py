@@ -37,6 +37,7 @@ CASES = [
     ("LSTM", recurrent(4), {"hidden_size": 1}),
     ("RoiAlign", lambda v: [ones(2, 1, 4, 4), ones(1, 4), np.int64([v])], {"sampling_ratio": 1}),
     ("MaxUnpool", lambda v: [ones(1, 1, 2), np.int64([[[0, v]]])], {"kernel_shape": [2]}),
+    ("Dropout", lambda v: [ones(2), np.array(v / 4, np.float32)], {}),
     ("Div", lambda v: [np.int32([7]), np.int32([v])], {}),
     ("Div", lambda v: [ones(1), np.float32([v])], {}),
     ("Mod", lambda v: [np.int64([7]), np.int64([v])], {}),

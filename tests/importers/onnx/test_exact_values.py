@@ -156,3 +156,7 @@ def test_the_first_of_two_zeros_or_nans_is_the_extreme(run):
     pooled = run("MaxPool", x[None], kernel_shape=[3])
     for result in (values, *pooled, *run("ReduceMax", x, i64([1])), *run("Max", *x.T.copy())):
         np.testing.assert_array_equal(result.ravel(), [0, 0, NAN, NAN])
+
+
+def test_compress_ignores_a_condition_beyond_the_axis(run):
+    assert run("Compress", f32([1, 2]), np.array([True, False, True]))[0].tolist() == [1]

@@ -122,6 +122,8 @@ def hardmax(x: Tensor, *, axis: int, node: Context) -> Tensor:
 def dropout(
     x: Tensor, ratio: Tensor | float | None = None, training: Tensor | None = None, *, node: Context
 ) -> tuple[Tensor, Tensor]:
+    if isinstance(ratio, Tensor):
+        ((ratio >= 0) & (ratio < 1)).check("the ratio must be at least 0 and below 1", ratio)
     dropping = training is not None and training.known().item()
     if dropping and (ratio is None or x.like(ratio).known().item()):
         raise UnsupportedError(

@@ -143,7 +143,9 @@ def write_cache(
 
 @operator("Compress")
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    return (x.flatten() if axis is None else x).take(axis or 0, np.flatnonzero(condition.known()))
+    x, axis = (x.flatten(), 0) if axis is None else (x, axis)
+    # ONNX Runtime ignores the part of a condition that is beyond the axis.
+    return x.take(axis, np.flatnonzero(condition.known()[: x.shape[x.axis(axis)]]))
 
 
 @operator("ReverseSequence")
