@@ -81,6 +81,7 @@ ERRORS = {
     "array": (lambda i: tf.TensorArray(tf.float32, 3).unstack(ROW).read(i), 2, [3], "got 3"),
     "lengths": (lambda n: tf.reverse_sequence(GRID, n, 1, 0), [3, 2], [[4, 0]], "got 4"),
     "permutation": (tf.math.invert_permutation, [1, 2, 0], [[0, 1, 3], [1, 1, 0]], "repeat"),
+    "band": (lambda n: tf.linalg.band_part(GRID, n, 0), -1, [3], "diagonals.*got 3"),
     "floor division": (lambda n: 7 // n, -2, [0], "floordiv.*zero"),
     "modulo": (lambda n: 7 % n, -2, [0], "mod.*zero"),
     "power": (lambda n: 2**n, 3, [-1], "got -1"),
@@ -162,6 +163,42 @@ def test_edge_values_are_tensorflows():
 
     function = traced(body, x := as_array([-0.0, 0, -0.0, 0, 300, 32, -1, np.nan]))
     assert_same(xlapy.compile(function)(x), function(x))
+
+
+def test_nans_and_infinities_are_tensorflows():
+    def body(x):
+        labels = tf.one_hot([0, 0, 1], 3)
+        loss = tf.nn.softmax_cross_entropy_with_logits(labels, x)
+        return tf.argmax(x, 1), tf.argmin(x, 1), x**0.5, x**-0.5, loss
+
+    function = traced(body, x := as_array([[4, 3, np.nan], [1, -np.inf, 2], [1, 3, 2]]))
+    assert_same(xlapy.compile(function)(x), function(x))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_ranges_beside_a_computed_index(dtype):
+    def body(i):
+        x = tf.reshape(tf.range(60), [3, 4, 5])
+        plain = x[i, 1:], x[i, ::-1], x[i, ::2], x[i, 1:3, i], x[1:, i, 3:0:-2], x[-1, i, -2:]
+        return *plain, x[None, i, ..., None, 1:], x[1:, ..., i], x[i, tf.shape(x, i.dtype)[0] - 1 :]
+
+    function = traced(body, dtype(1))
+    run = xlapy.compile(function)
+    for index in map(dtype, (1, -1)):
+        assert_same(run(index), function(index))
+
+
+def test_an_op_that_no_output_needs_cannot_fail():
+    def both(i):
+        return tf.gather(ROW, i), i + 1
+
+    def body(i):
+        looped = tf.while_loop(lambda _, j: j < i, lambda _, j: both(j), (0.0, 0))
+        chosen = tf.cond(i > 0, lambda: both(i), lambda: both(-i))
+        return tf.function(both, autograph=False)(i)[1], looped[1], chosen[1]
+
+    function = traced(body, index := np.int32(7))
+    assert_same(xlapy.compile(function)(index), function(index))
 
 
 def test_a_list_that_grows_is_refused():

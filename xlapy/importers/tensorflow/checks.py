@@ -149,6 +149,12 @@ def _bounds(step: Step, *inputs: Any) -> Conditions:
     yield Condition("maxval must be above minval", high > low, high)
 
 
+def _band(step: Step, matrix: Any, lower: Any, upper: Any) -> Conditions:
+    """A negative count keeps the whole triangle."""
+    for count, axis in ((lower, -2), (upper, -1)):
+        yield from _within("a count of diagonals", count, _size(matrix, axis) + 1, start=None)
+
+
 def _invertible(step: Step, matrix: Any, *_: Any) -> Conditions:
     """TensorFlow raises where elimination meets a pivot of zero. XLA's method has no pivots."""
 
@@ -162,6 +168,8 @@ def _invertible(step: Step, matrix: Any, *_: Any) -> Conditions:
         return [at + 1, rest, holds & (tf.abs(pivot) > 0)]
 
     size = _size(matrix, -1)
+    if matrix.shape.num_elements() == 0:
+        return
     start = [tf.constant(0), matrix, tf.ones(tf.shape(matrix)[:-2], tf.bool)]
     end = loop(lambda at, *_: [at < size], eliminate, start, [False] * len(start), Guard())
     yield Condition("the matrix must be invertible", end[2])
@@ -214,6 +222,7 @@ CHECKS: dict[str, Callable[..., Conditions]] = {
     "Assert": _assertion,
     "GatherNd": _tensor_points,
     "InvertPermutation": _permutation,
+    "MatrixBandPart": _band,
     "Pow": lambda _, base, exponent: _not_negative("an integer exponent", exponent),
     "ResourceGather": _variable_rows,
     "ReverseSequence": _lengths,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -56,13 +57,71 @@ def _stack(step: Step, create: _Create, items: Any, shape: Any) -> list[Any]:
     return create([items, shape])
 
 
+def _arg_extreme(step: Step, create: _Create, numbers: Any, axis: Any) -> list[Any]:
+    """A NaN is passed over, where XLA forgets what came before it."""
+    if numbers.dtype.is_floating:
+        worst = tf.constant(-math.inf if step.op == "ArgMax" else math.inf, numbers.dtype)
+        numbers = tf.where(tf.math.is_nan(numbers), worst, numbers)
+    return create([numbers, axis])
+
+
+def _power(step: Step, create: _Create, base: Any, exponent: Any) -> list[Any]:
+    """TensorFlow's graph optimizer takes a root for a constant half, which differs at -inf."""
+    known = tf.get_static_value(exponent) if exponent.shape.rank == 0 else None
+    if known is not None and base.dtype.is_floating and abs(known) == 0.5:
+        return [(tf.sqrt if known > 0 else tf.math.rsqrt)(base, name=step.name)]
+    return create([base, exponent])
+
+
+def _cross_entropy(step: Step, create: _Create, logits: Any, labels: Any) -> list[Any]:
+    """A label of 0 times a logit of -inf is NaN, where XLA leaves that class out."""
+    loss, gradient = create([logits, labels])
+    is_undefined = tf.reduce_any(tf.equal(labels, 0) & tf.equal(logits, -math.inf), -1)
+    return [tf.where(is_undefined, tf.constant(math.nan, loss.dtype), loss), gradient]
+
+
+def _strided_slice(step: Step, create: _Create, source: Any, *bounds: Any) -> list[Any]:
+    """Beside a computed index, as in `x[i, 1:]`, XLA starts each range at 0 and steps by 1.
+
+    So the indices are taken first, and the ranges from what is left.
+    """
+    masks = {name: value.i for name, value in step.attributes.items() if name.endswith("_mask")}
+    single, new = masks["shrink_axis_mask"], masks["new_axis_mask"]
+    if not single or tf.get_static_value(bounds[0]) is not None:
+        return create([source, *bounds])
+    entries = [x.op.inputs if x.op.type == "Pack" else tf.unstack(x) for x in bounds]
+    places = range(len(entries[0]))
+    kept = [at for at in places if not single >> at & 1]
+    if not (ranges := sum(1 << at for at in kept) & ~new & ~masks["ellipsis_mask"]):
+        return create([source, *bounds])
+    whole = [
+        tf.stack([each[at] if single >> at & 1 else tf.constant(fill, x.dtype) for at in places])
+        for x, each, fill in zip(bounds, entries, (0, 0, 1))
+    ]
+    picked = tf.strided_slice(source, *whole, **masks | {"begin_mask": ranges, "end_mask": ranges})
+    # Each new axis is there by now, and is taken whole.
+    left = {name: masks[name] | new for name in ("begin_mask", "end_mask")}
+    left["ellipsis_mask"] = masks["ellipsis_mask"]
+    left = {
+        name: sum((mask >> at & 1) << place for place, at in enumerate(kept))
+        for name, mask in left.items()
+    }
+    rest = [tf.stack([each[at] for at in kept]) for each in entries]
+    return [tf.strided_slice(picked, *rest, **left, name=step.name)]
+
+
 #: By op: takes the step, a way to make the op, and the inputs.
 CORRECTIONS: dict[str, Callable[..., list[Any]]] = {
+    "ArgMax": _arg_extreme,
+    "ArgMin": _arg_extreme,
     "Bucketize": _bucketize,
     "Cast": _cast,
     "LeftShift": _shift,
     "NonMaxSuppressionV4": _suppression,
+    "Pow": _power,
     "RightShift": _shift,
+    "SoftmaxCrossEntropyWithLogits": _cross_entropy,
+    "StridedSlice": _strided_slice,
     "TensorListStack": _stack,
     "TopKV2": _top_k,
 }

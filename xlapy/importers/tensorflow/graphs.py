@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from attrs import frozen
+from attrs import evolve, frozen
 from tensorflow.python.framework import op_def_registry
 
 from xlapy.errors import UnsupportedError
@@ -64,6 +64,13 @@ class Body:
                 seen.add(name)
                 yield (step := self.steps[name])
                 pending += [*(source for source, _ in step.inputs), *step.after]
+
+    def giving(self, places: Sequence[int]) -> Body:
+        """With only these of its results."""
+        return evolve(self, results=tuple(self.results[at] for at in places))
+
+    def used(self) -> set[Port]:
+        return {*self.results, *(port for step in self.needed() for port in step.inputs)}
 
 
 class Library:

@@ -44,6 +44,7 @@ _IDENTITIES = (
     *("Enter", "RefEnter", "Exit", "LoopCond", "NextIteration", "CheckNumerics", "CheckNumericsV2"),
 )
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall", "BatchFunction")
+_UNUSED = Unusable(("XLA cannot compile a result that is taken to be unused",))
 
 
 @frozen(eq=False)
@@ -82,14 +83,24 @@ class Replay:
     is_compiled: bool = False
     #: The sides of TensorFlow 1's branches that this lies in.
     guard: Guard = field(factory=frozenset)
+    #: What the body at hand reads. TensorFlow does not run the rest, so its checks cannot fail.
+    _used: set[Port] = field(factory=set)
     #: The node that made each TensorArray of size 0, by the tensors that hold it.
     _empty_arrays: dict[Any, str] = field(factory=dict)
 
     def call(self, body: Body, *arguments: Any) -> list[Any]:
         values = dict(zip(body.parameters, arguments, strict=True))
         scope = _Scope(body, frames_of(body), values, {name: Guard() for name, _ in values})
-        inner = evolve(self, is_compiled=self.is_compiled or body.is_compiled)
+        inner = evolve(self, is_compiled=self.is_compiled or body.is_compiled, used=body.used())
         return inner._evaluate(scope, body.results, body.effects)
+
+    def _call_for(self, places: Sequence[int], body: Body, *arguments: Any) -> list[Any]:
+        """Computes only these of the results."""
+        computed = dict(zip(places, self.call(body.giving(places), *arguments)))
+        return [computed.get(at, _UNUSED) for at in range(len(body.results))]
+
+    def _used_results(self, step: Step) -> list[int]:
+        return [at for at in range(self._result_count(step)) if (step.name, at) in self._used]
 
     def _evaluate(
         self, scope: _Scope, results: Sequence[Port], effects: Sequence[str] = ()
@@ -154,25 +165,29 @@ class Replay:
     def _apply(self, step: Step, inputs: list[Any]) -> list[Any]:
         if step in self.graph.state or step.op == "Const":
             return [self._constant(step)]
+        call = partial(self._call_for, self._used_results(step))
         if step.definition is None:
-            return self.call(self.graph.library[step.op], *inputs)
+            return call(self.graph.library[step.op], *inputs)
         if step.op in _CALLS:
-            return self.call(self._function(step, "f"), *inputs)
+            return call(self._function(step, "f"), *inputs)
         if step.op in ("While", "StatelessWhile"):
             test, body = self._function(step, "cond"), self._function(step, "body")
-            fixed = [_source(body, x) == y for x, y in zip(body.results, body.parameters)]
-            return self._loop(partial(self.call, test), partial(self.call, body), inputs, fixed)
+            live = _live_state(test, body, self._used_results(step))
+            fixed = [
+                at not in live or _source(body, x) == y
+                for at, (x, y) in enumerate(zip(body.results, body.parameters))
+            ]
+            advance = partial(self._call_for, live, body)
+            return self._loop(partial(self.call, test), advance, inputs, fixed)
         if step.op in ("If", "StatelessIf"):
             otherwise, then = (self._function(step, f"{x}_branch") for x in ("else", "then"))
             # `tf.Assert` puts itself in a branch that runs only if it is going to fail.
             if step.name.endswith("AssertGuard"):
                 return self.call(otherwise, *inputs[1:])
-            return branch(
-                inputs[0], [partial(self.call, x, *inputs[1:]) for x in (otherwise, then)]
-            )
+            return branch(inputs[0], [partial(call, x, *inputs[1:]) for x in (otherwise, then)])
         if step.op in ("Case", "StatelessCase"):
             cases = [self.graph.library[name] for name in step.functions()]
-            calls = [partial(self.call, each, *inputs[1:]) for each in cases]
+            calls = [partial(call, each, *inputs[1:]) for each in cases]
             return branch(inputs[0], calls, is_index=True)
         if step.op in PARSERS and isinstance(inputs[0], Examples):
             return inputs[0].parse(step, inputs, self._result_count(step))
@@ -295,6 +310,19 @@ class Replay:
         start = [scope.values[port] for port in frame.starts]
         is_fixed = [False] * len(start)
         return self._loop(partial(run, [frame.test]), partial(run, frame.ends), start, is_fixed)
+
+
+def _live_state(test: Body, body: Body, used_results: Sequence[int]) -> list[int]:
+    """The places in a loop's state on which its test, its effects or these results depend."""
+
+    def read_by(function: Body) -> set[int]:
+        used = function.used()
+        return {at for at, port in enumerate(function.parameters) if port in used}
+
+    live = {*used_results, *read_by(test)}
+    while more := read_by(body.giving(sorted(live))) - live:
+        live |= more
+    return sorted(live)
 
 
 def _source(body: Body, port: Port) -> Port:
