@@ -310,11 +310,20 @@ def test_a_bundle_advances_its_random_state(tmp_path):
 
 def test_a_vendors_bundle_keeps_the_models_signature(monkeypatch):
     def bundle(function, options):
+        given.append(function)
         return {"net.txt": repr((function.parameter_types, function.result_types)).encode()}
 
-    backend, main = host_backend(compile_ahead_of_time=bundle), lookup().specialize().main
-    with pytest.warns(UserWarning, match="lacks the model's 2 run-time check"):
-        assert compile_ahead_of_time(lookup(), backend=backend) == bundle(main, None)
+    given, main = [], lookup().specialize().main
+    backend = host_backend(compile_ahead_of_time=bundle)
+    assert compile_ahead_of_time(lookup(), backend=backend) == bundle(main, None)
+    run = xlapy.compile(given[0], "reference")
+    assert [each.tolist() for each in run(*GOOD)] == [[30, 10], [3, 1]]
+    rows, shares = run(*BAD_INDEX)
+    assert np.isnan(rows).all() and shares.tolist() == [-(2**31)] * 2
+    backend = host_backend(all_but(ops.Compare, ops.Select), compile_ahead_of_time=bundle)
+    main = Builder.trace([SCALAR], lambda b, x: (below(b, x, 5), b.add(x, x))[1:])
+    with pytest.warns(UserWarning, match="cannot make the model's 1 run-time check"):
+        assert compile_ahead_of_time(main, backend=backend) == bundle(main, None)
     monkeypatch.syspath_prepend(PLUGINS)
     with pytest.raises(UnsupportedError, match="every call would draw the same numbers"):
         compile_ahead_of_time(xlapy.parse(NOISE), backend=old_backend("old_llvm"))

@@ -51,6 +51,20 @@ def drop_checks(function: Function) -> Function:
     return eliminate_dead_code(unchecked)
 
 
+def spoil_on_failure(function: Function) -> Function:
+    """With the same signature. If a check fails, each result is all NaN, or its type's least."""
+    exposed, hidden = expose_hidden(function)
+    build = Builder(exposed.name, _for_checks(None))
+    build.nodes = list(exposed.nodes)
+    passed = build.compare("EQ", exposed.results[-hidden.result_count], 0)
+    results = []
+    for each in exposed.results[: -hidden.result_count]:
+        mark = extremes(each.element)[0] if each.element.is_integer else np.nan
+        spoiled = build.full(each.type, False if each.element.is_bool else mark)
+        results.append(build.select(build.broadcast_to(passed, each.shape), each, spoiled))
+    return with_signature(build.finish(*results), exposed.parameters, results)
+
+
 def expose_hidden(function: Function) -> tuple[Function, Hidden]:
     """`function` with no `Check` or `FreshSeed`, and an account of what it gained."""
     if not has_hidden_ops(function):

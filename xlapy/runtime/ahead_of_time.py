@@ -15,9 +15,9 @@ from xlapy.compiler.settings import DEFAULT_BACKEND
 from xlapy.compiler.stages import Stages
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Model
-from xlapy.ir import Function, Module, Type, ops
+from xlapy.ir import Function, Module, TensorType, Type, ops
 from xlapy.passes import PassOptions
-from xlapy.passes.hidden import Hidden, drop_checks, is_for_checks
+from xlapy.passes.hidden import Hidden, drop_checks, is_for_checks, spoil_on_failure
 from xlapy.passes.tuples import leaf_names
 from xlapy.runtime.api import as_model, compile
 
@@ -85,9 +85,13 @@ def _fit_hidden(stages: Stages) -> Stages:
             f"{place}a bundle of {target.name!r} has no random state, so every call would draw "
             "the same numbers: pass the noise, or the state of a generator, as an input"
         )
+    elif all(isinstance(each, TensorType) for each in stages.graph.result_types):
+        spoiling = Stages(spoil_on_failure(stages.graph), target, stages.settings)
+        if not (spoiling.graph.has_effects or target.declined_nodes(spoiling.lowered)):
+            return spoiling
     warnings.warn(
-        f"a bundle of {target.name!r} cannot fail, so it lacks the model's "
-        f"{len(hidden.checks)} run-time check(s): its caller must pass valid inputs",
+        f"a bundle of {target.name!r} cannot make the model's {len(hidden.checks)} run-time "
+        "check(s): its caller must pass valid inputs",
         stacklevel=3,
     )
     return Stages(drop_checks(stages.graph), target, stages.settings)
