@@ -200,6 +200,14 @@ def test_options_keep_checks(options):
     assert_checks(xlapy.compile(lookup(), **options))
 
 
+def test_padding_fails_no_check():
+    text = "g (int32[N] a, int32[N] b) => (int32[1] y) { q = Div(a, b) y = ReduceMax(q) }"
+    run = xlapy.compile(from_onnx(parse_model(text)), buckets={"N": [4]}, padding=0)
+    assert run(np.int32([4]), np.int32([2]))[0].tolist() == [2]
+    with pytest.raises(xlapy.CheckError):
+        run(np.int32([4]), np.int32([0]))
+
+
 def test_tuples_and_calls():
     def callee(build, pair):
         below(build, build.apply(ops.GetTupleElement(1), pair), 5)

@@ -20,7 +20,7 @@ from xlapy.compiler.report import Report
 from xlapy.compiler.settings import Settings
 from xlapy.compiler.stages import Stages
 from xlapy.compiler.target import Target
-from xlapy.errors import XlapyError
+from xlapy.errors import CheckError, XlapyError
 from xlapy.importers.model import Model, Signature
 from xlapy.ir import Array, TupleType, Type
 from xlapy.passes.fitting.precision import Overflow
@@ -119,7 +119,11 @@ class CompiledModel:
             specialization.last_used = next(self._clock)
             return shortcut[1](arrays)
         if padded := self._pad(arrays, named_arrays):
-            return padded[1](self(*padded[0]))
+            try:
+                return padded[1](self(*padded[0]))
+            except CheckError:
+                if not self._can_retry_unpadded():
+                    raise
         specialization, leaves = self._bind(arrays, named_arrays)
         entry = specialization.runner(self._open).entry_point()
         result_types = specialization.program().result_types
@@ -240,6 +244,17 @@ class CompiledModel:
         given = nest(types, iter(leaves))
         padded, trim = self.buckets.pad(given)
         return (padded, trim) if any(a is not b for a, b in zip(padded, given)) else None
+
+    def _can_retry_unpadded(self) -> bool:
+        """Whether the padding may be what failed a check, and the call can be made again."""
+        assert self.buckets and self._latest
+        settings, buckets = self._settings, self.buckets
+        return (
+            any(buckets.can_pad(each) and not each.repeats_a_row for each in buckets.dimensions)
+            and settings.compile_on_call
+            and not isinstance(self.model, Precompiled)
+            and not (settings.donate or self._latest.program().plan.has_effects)
+        )
 
     def _bind(
         self, arrays: Sequence[Any], named: Mapping[str, Any], for_profile: bool = False
