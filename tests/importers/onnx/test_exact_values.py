@@ -160,3 +160,21 @@ def test_the_first_of_two_zeros_or_nans_is_the_extreme(run):
 
 def test_compress_ignores_a_condition_beyond_the_axis(run):
     assert run("Compress", f32([1, 2]), np.array([True, False, True]))[0].tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "message"),
+    [
+        ("ArgMin", [np.zeros((0, 2), "f4")], "axis 0 is empty"),
+        ("Resize", [f32([1, 2]), None, f32([0])], "must be above 0"),
+        ("ScatterElements", [f32([[1]]), i64([[0, 0]]), f32([[1, 2]])], "do not fit in"),
+        ("Unsqueeze", [f32([1]), i64([0, -3])], "repeat"),
+    ],
+)
+def test_what_has_no_right_value_is_refused(run, kind, inputs, message):
+    with pytest.raises(xlapy.XlapyError, match=message):
+        run(kind, *inputs)
+
+
+def test_a_float_wraps_around_in_a_narrow_integer(run):
+    assert run("Cast", f32([300, -1, 7.9]), to=2)[0].tolist() == [44, 255, 7]

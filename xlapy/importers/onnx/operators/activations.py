@@ -115,6 +115,8 @@ def hardmax(x: Tensor, *, axis: int, node: Context) -> Tensor:
     def rule(rows: Tensor, axis: int) -> Tensor:
         return rows.positions(axis).equals(arg_max(rows, axis=axis, keepdims=1))
 
+    if not x.size:
+        return x
     return _along_rows(x, axis, node, rule).to(x.element)
 
 

@@ -7,7 +7,7 @@ import ml_dtypes
 from xlapy.importers.onnx.operators.registry import choose, operator
 from xlapy.importers.onnx.weights import element_of
 from xlapy.importers.tracing.tensor import Tensor, where
-from xlapy.ir import F32, U8, U32, ElementType, ops
+from xlapy.ir import F32, I32, U8, U32, ElementType, ops
 
 
 def convert(x: Tensor, target: ElementType, saturate: int = 1, round_mode: str = "up") -> Tensor:
@@ -22,6 +22,9 @@ def convert(x: Tensor, target: ElementType, saturate: int = 1, round_mode: str =
         # The standard leaves the result open outside the range. Its reference gives zero.
         low, high = target.integer_range
         x = where((x.widened() > low - 1) & (x.widened() < high + 1), x.widened(), 0)
+    if target.is_integer and target.bits in (8, 16) and x.element.is_float:
+        # Open here too. ONNX Runtime, PyTorch and NumPy wrap around.
+        x = x.to(I32)
     return x.to(target)
 
 

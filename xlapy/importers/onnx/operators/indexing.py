@@ -117,6 +117,9 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
 ) -> Tensor:
+    others = [each for each in range(x.rank) if each != x.axis(axis)]
+    fits = all(indices.shape[each] <= x.shape[each] for each in others)
+    require(fits, f"indices of shape {list(indices.shape)} do not fit in {list(x.shape)}")
     places = [indices.positions(each, indices.element) for each in range(x.rank)]
     places[x.axis(axis)] = _wrapped(_checked(indices, x.shape[axis]), x.shape[axis])
     return scatter(x, stack(places, -1), updates, reduction)

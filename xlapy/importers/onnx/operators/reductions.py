@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from xlapy.importers.onnx.operators.indexing import gather_elements
 from xlapy.importers.onnx.operators.registry import operator
-from xlapy.importers.tracing.tensor import Ints, Tensor, integer, ints, where
+from xlapy.importers.tracing.tensor import Ints, Tensor, integer, ints, require, where
 from xlapy.ir import F64, I32, I64, Builder, Op, Value, ops
 
 _Reduction = Callable[[Tensor, Sequence[int]], Tensor]
@@ -86,6 +86,7 @@ for _kind, _rule in _REDUCTIONS.items():
 
 def _position_of(best: Tensor, x: Tensor, axis: int, keepdims: int, last: int) -> Tensor:
     """As in NumPy, a NaN wins."""
+    require(x.size > 0 or best.size == 0, f"axis {axis} is empty, so it has no such position")
     found, positions, keep = x.equals(best) | x.differs(x), x.positions(axis, I32), bool(keepdims)
     if last:
         return where(found, positions, 0).max([axis], keep).to(I64)

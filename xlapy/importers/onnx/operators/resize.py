@@ -97,7 +97,8 @@ def _stretches(
 ) -> list[_Stretch]:
     lengths = [x.shape[axis] for axis in axes]
     require(len(sizes or scales) == len(axes), f"it needs {len(axes)} scales or sizes")
-    require(min(scales or sizes) >= 0, "scales and sizes cannot be negative")
+    require(min(sizes, default=0) >= 0, "a size cannot be negative")
+    require(min(scales, default=1) > 0, "a scale must be above 0")
     ratios: Sequence[Fraction | float] = scales
     if not sizes:
         sizes = [int(np.float32(length) * np.float32(s)) for length, s in zip(lengths, scales)]

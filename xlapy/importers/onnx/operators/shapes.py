@@ -56,7 +56,9 @@ def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
 @operator("Unsqueeze")
 def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
     added, shape = ints(axes), list(x.shape)
-    for axis in sorted(x.axis(axis, len(added)) for axis in added):
+    places = {x.axis(axis, len(added)) for axis in added}
+    require(len(places) == len(added), f"the axes {added} repeat")
+    for axis in sorted(places):
         shape.insert(axis, 1)
     return x.reshape(shape)
 
