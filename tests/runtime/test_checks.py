@@ -200,6 +200,14 @@ def test_options_keep_checks(options):
     assert_checks(xlapy.compile(lookup(), **options))
 
 
+def test_padding_fails_no_check():
+    text = "g (int32[N] a, int32[N] b) => (int32[1] y) { q = Div(a, b) y = ReduceMax(q) }"
+    run = xlapy.compile(from_onnx(parse_model(text)), buckets={"N": [4]}, padding=0)
+    assert run(np.int32([4]), np.int32([2]))[0].tolist() == [2]
+    with pytest.raises(xlapy.CheckError):
+        run(np.int32([4]), np.int32([0]))
+
+
 def test_tuples_and_calls():
     def callee(build, pair):
         below(build, build.apply(ops.GetTupleElement(1), pair), 5)
@@ -310,11 +318,20 @@ def test_a_bundle_advances_its_random_state(tmp_path):
 
 def test_a_vendors_bundle_keeps_the_models_signature(monkeypatch):
     def bundle(function, options):
+        given.append(function)
         return {"net.txt": repr((function.parameter_types, function.result_types)).encode()}
 
-    backend, main = host_backend(compile_ahead_of_time=bundle), lookup().specialize().main
-    with pytest.warns(UserWarning, match="lacks the model's 2 run-time check"):
-        assert compile_ahead_of_time(lookup(), backend=backend) == bundle(main, None)
+    given, main = [], lookup().specialize().main
+    backend = host_backend(compile_ahead_of_time=bundle)
+    assert compile_ahead_of_time(lookup(), backend=backend) == bundle(main, None)
+    run = xlapy.compile(given[0], "reference")
+    assert [each.tolist() for each in run(*GOOD)] == [[30, 10], [3, 1]]
+    rows, shares = run(*BAD_INDEX)
+    assert np.isnan(rows).all() and shares.tolist() == [-(2**31)] * 2
+    backend = host_backend(all_but(ops.Compare, ops.Select), compile_ahead_of_time=bundle)
+    main = Builder.trace([SCALAR], lambda b, x: (below(b, x, 5), b.add(x, x))[1:])
+    with pytest.warns(UserWarning, match="cannot make the model's 1 run-time check"):
+        assert compile_ahead_of_time(main, backend=backend) == bundle(main, None)
     monkeypatch.syspath_prepend(PLUGINS)
     with pytest.raises(UnsupportedError, match="every call would draw the same numbers"):
         compile_ahead_of_time(xlapy.parse(NOISE), backend=old_backend("old_llvm"))
