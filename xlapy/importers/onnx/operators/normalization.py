@@ -17,6 +17,14 @@ def _standardised(x: Tensor, axis: int, epsilon: float) -> Tensor:
     return x.flatten(axis).op(ops.LayerNorm(epsilon)).reshape(x.shape)
 
 
+def _scaled_and_shifted(
+    x: Tensor, axis: int, epsilon: float, scale: Tensor, bias: Tensor
+) -> Tensor:
+    """In f32 at least, since the product may overflow a narrow float that the sum fits."""
+    y = _standardised(x.widened(), axis, epsilon) * scale.widened() + bias.widened()
+    return y.to(x.element)
+
+
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean and the variance."""
     centred = x - (mean := x.mean(axes))
@@ -34,8 +42,10 @@ def layer_norm(
     stash_type: int,
     node: Context,
 ) -> tuple[Tensor, ...]:
-    y = _standardised(x, x.axis(axis), epsilon) * scale
-    y = y if bias is None else y + bias
+    if bias is None:
+        y = _standardised(x, x.axis(axis), epsilon) * scale
+    else:
+        y = _scaled_and_shifted(x, x.axis(axis), epsilon, scale, bias)
     if not any(node.outputs[1:]):
         return (y,)
     mean, variance = _moments(x.widened(), range(x.axis(axis), x.rank))
@@ -52,8 +62,7 @@ def mean_variance_norm(x: Tensor, *, axes: Sequence[int], epsilon: float = 1e-9)
 
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    scale, bias = (vector.widened().along(1, x.rank) for vector in (scale, bias))
-    return (_standardised(x.widened(), 2, epsilon) * scale + bias).to(x.element)
+    return _scaled_and_shifted(x, 2, epsilon, scale.along(1, x.rank), bias.along(1, x.rank))
 
 
 @operator("GroupNormalization", ignored=("stash_type",))
@@ -63,7 +72,7 @@ def group_norm(
     grouped = x.reshape((x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     # The scale and bias are per group in opset 18, and per channel from opset 21 on.
     shape = (num_groups, scale.size // num_groups, *[1] * (x.rank - 2))
-    y = _standardised(grouped, 2, epsilon) * scale.reshape(shape) + bias.reshape(shape)
+    y = _scaled_and_shifted(grouped, 2, epsilon, scale.reshape(shape), bias.reshape(shape))
     return y.reshape(x.shape)
 
 
