@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from xlapy.ir import F32, Builder, Function, Node, Op, TensorType, Value, is_scalar_function, ops
+from xlapy.ir.algebra import scatters_narrow_sums, sums_narrow_floats
 from xlapy.kernels.elemental import (
     Elements,
     Position,
@@ -15,12 +16,16 @@ from xlapy.kernels.elemental import (
     indices_of,
     literal,
     new_axes,
+    skips_holes,
     window_element,
 )
 from xlapy.kernels.index import Axis, Index, flatten, within
-from xlapy.kernels.kernel import Kernel, Read, Write
+from xlapy.kernels.kernel import Holds, Kernel, Read, Write
 from xlapy.kernels.scalar import mark_fusible_products, trace_scalar_function
 from xlapy.passes import rewrite
+from xlapy.passes.lowering.overlap_add import is_mostly_zeros
+from xlapy.passes.lowering.window import has_wide_tiles
+from xlapy.passes.scans import MIN_SHARED_WORK, is_recurrence, scanned_axis
 
 _MOVES = (
     ops.Iota,
@@ -38,21 +43,39 @@ _MOVES = (
     ops.Put,
 )
 #: A kernel folds every window afresh. Past this much overlap, a lowering that shares work wins.
-_MAX_WINDOW_OVERLAP = 64
+_MAX_WINDOW_OVERLAP = 16
+#: A larger window is lowered to a reduction, which is added up in pieces.
+_MAX_SUMMED_WINDOW = 4096
 
 
 def has_kernel(node: Node) -> bool:
     """Whether `describe` can express the node. Scalar ops and types are the renderer's affair."""
     op = node.op
+    if scatters_narrow_sums(node):
+        return False
     if isinstance(op, ops.DotGeneral | ops.Convolution):
-        return len(node.elements) == 1
-    if isinstance(op, ops.ReduceWindow):
-        work = node.type.size * math.prod(op.window_dimensions)
-        if work > _MAX_WINDOW_OVERLAP * max(node.operands[0].type.size, 1024):
-            return False
+        return len(node.elements) == 1 and not _multiplies_zeros(node)
+    if isinstance(op, ops.ReduceWindow) and _is_better_lowered(node, op):
+        return False
     if isinstance(op, ops.Reduce | ops.ReduceWindow | ops.Scatter):
         return is_scalar_function(op.body)
     return isinstance(op, (ops.Elementwise, *_MOVES))
+
+
+def _is_better_lowered(node: Node, op: ops.ReduceWindow) -> bool:
+    window = math.prod(op.window_dimensions)
+    work, shared_work = node.type.size * window, _MAX_WINDOW_OVERLAP * node.operands[0].type.size
+    drifts = isinstance(op.combiner, ops.Add) and window > _MAX_SUMMED_WINDOW
+    overlaps = work > max(shared_work, MIN_SHARED_WORK)
+    return drifts or overlaps or has_wide_tiles(node) or scanned_axis(node) is not None
+
+
+def _multiplies_zeros(node: Node) -> bool:
+    return (
+        isinstance(node.op, ops.Convolution)
+        and is_mostly_zeros(node)
+        and not skips_holes(node.op, node.operands[1].shape)
+    )
 
 
 def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
@@ -74,6 +97,8 @@ def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
             kernels = _update_slice(root, elements, output)
         case ops.Scatter():
             kernels = _scatter(root, root.op, elements, output)
+        case ops.ReduceWindow() if is_recurrence(root) and not sums_narrow_floats(root.op.body):
+            kernels = _recurrence(root, root.op, elements, output)
         case _:
             kernels = _whole_results(function, elements, output)
     return tuple(
@@ -140,6 +165,26 @@ def _update_slice(root: Node, elements: Elements, output: int) -> _Parts:
     _, update, *starts = root.operands
     corner = elements.run(clamped_starts(starts, root.type.shape, update.shape))
     return _copy_into(update, corner, root, elements, output)
+
+
+def _recurrence(root: Node, op: ops.ReduceWindow, elements: Elements, output: int) -> _Parts:
+    """A scan that reads each result back for the next."""
+    (operand, init), shape, along = root.operands, root.type.shape, scanned_axis(root)
+    assert along is not None
+    axes = [Axis(extent, ordered=number == along) for number, extent in enumerate(shape)]
+
+    def position(step: Index) -> Position:
+        at = list(indices_of(axes))
+        at[along] = Index.of(shape[along] - 1) - step if any(op.padding_high) else step
+        return Position(tuple(at), shape)
+
+    step, moving = axes[along].index, tuple(axis for axis in axes if axis.extent > 1)
+    has_begun = within(step - 1, shape[along])
+    previous = Read(operand.element, output, position(step - 1).offset, has_begun, moving)
+    held = apply(ops.Select(), Holds(has_begun), previous, elements.at(init, Position((), ())))
+    new = elements.at(operand, position(step))
+    (total,) = trace_scalar_function(op.body, [held, new], literal, apply)
+    yield axes, [Write(total.element, output, position(step).offset, total)]
 
 
 def _scatter(root: Node, op: ops.Scatter, elements: Elements, output: int) -> _Parts:

@@ -9,6 +9,7 @@ import numpy as np
 from attrs import frozen
 
 from xlapy.ir import (
+    F32,
     I32,
     I64,
     Array,
@@ -21,6 +22,7 @@ from xlapy.ir import (
     element_type,
     ops,
 )
+from xlapy.ir.algebra import sums_narrow_floats, total_type
 from xlapy.ir.ops.indexing import Addressing
 from xlapy.ir.ops.reduction import COMMUTATIVE, combiner_of
 from xlapy.kernels.index import Axis, Guard, Index, flatten, unflatten, within
@@ -247,7 +249,21 @@ def _reduction(
 ) -> Sequence[Expr]:
     combiner = _commutative_combiner(body)
     moving = tuple(axis for axis in axes if axis.extent > 1)
-    return Reduction(moving, tuple(initial), tuple(inputs), body, combiner).results
+    if not sums_narrow_floats(body):
+        return Reduction(moving, tuple(initial), tuple(inputs), body, combiner).results
+    assert combiner
+    start, term = (_converted(each, F32) for each in (*initial, *inputs))
+    (total,) = _reduction(axes, [start], [term], _body_of(combiner, F32))
+    return [_converted(total, inputs[0].element)]
+
+
+def _converted(value: Expr, element: ElementType) -> Expr:
+    return value if value.element == element else apply(ops.Convert(element), value)
+
+
+def _body_of(combiner: Op, element: ElementType) -> Function:
+    scalar = TensorType((), element)
+    return Builder.trace((scalar, scalar), lambda build, *pair: build.apply(combiner, *pair))
 
 
 def _commutative_combiner(body: Function) -> Op | None:
@@ -256,10 +272,10 @@ def _commutative_combiner(body: Function) -> Op | None:
 
 
 def _sum_of_products(element: ElementType, axes: Sequence[Axis], *factors: Expr) -> Expr:
-    lhs, rhs = (x if x.element == element else apply(ops.Convert(element), x) for x in factors)
-    scalar = TensorType((), lhs.element)
-    add = Builder.trace((scalar, scalar), Builder.add)
-    return _reduction(axes, [zero(lhs.element)], [apply(FusibleProduct(), lhs, rhs)], add)[0]
+    wide = total_type(element)
+    product = apply(FusibleProduct(), *[_converted(factor, wide) for factor in factors])
+    (total,) = _reduction(axes, [zero(wide)], [product], _body_of(ops.Add(), wide))
+    return _converted(total, element)
 
 
 def _dot(
@@ -279,6 +295,17 @@ def _dot(
     return _sum_of_products(op.element, depth, *factors)
 
 
+def skips_holes(op: ops.Convolution, kernel_shape: tuple[int, ...]) -> bool:
+    """Whether each result is summed over only those taps that meet a pixel.
+
+    Then the taps differ from place to place, which suits only what is no matrix product anyway: a
+    depthwise convolution, with enough features to fill a vector.
+    """
+    features, depth = (kernel_shape[axis] for axis in op.kernel_axes[:2])
+    is_depthwise = depth == 1 and features == op.feature_group_count >= 8
+    return is_depthwise and set(op.rhs_dilation) == {1} and max(op.lhs_dilation) > 1
+
+
 def _convolution(
     op: ops.Convolution, operands: Sequence[Value], at: Coordinates, guard: Guard
 ) -> Recipe[Expr]:
@@ -288,22 +315,30 @@ def _convolution(
     batch, feature, *spots = (at[axis] for axis in op.output_axes)
     batch_size, _, *lengths = (image.shape[axis] for axis in op.input_axes)
     features, depth_size, *window = (weights.shape[axis] for axis in op.kernel_axes)
-    taps, depth = new_axes(window), Axis(depth_size)
+    hops = op.lhs_dilation if skips_holes(op, weights.shape) else (1,) * len(window)
+    taps, depth = new_axes(-(-size // hop) for size, hop in zip(window, hops)), Axis(depth_size)
 
     batch += (feature // (features // op.batch_group_count)) * (batch_size // op.batch_group_count)
     channel = (feature // (features // op.feature_group_count)) * depth_size + depth.index
-    steps = zip(spots, op.window_strides, indices_of(taps), op.rhs_dilation, op.padding_low)
-    shifted = [spot * stride + tap * gap - low for spot, stride, tap, gap, low in steps]
+    shifted, flipped = [], []
+    in_window: Guard = ()
+    motion = zip(spots, indices_of(taps), op.window(weights.shape), hops, op.window_reversal)
+    for spot, step, axis, hop, flip in motion:
+        # Round the window's start up to a multiple of the hop, where the first pixel lies.
+        start = spot * axis.stride - axis.low + (hop - 1)
+        tap = step * hop + (hop - 1) - start % hop
+        shifted.append((start // hop + step * axis.dilation) * hop)
+        flipped.append(Index.of(axis.size - 1) - tap if flip else tap)
+        in_window += within(tap, axis.size)
     sources, present = _unpad(shifted, lengths, op.lhs_dilation)
+    present += in_window
     pixel = yield _place(
         image, _arrange((batch, channel, *sources), op.input_axes), guard + present
     )
-
-    flips = zip(indices_of(taps), window, op.window_reversal)
-    flipped = [Index.of(size - 1) - tap if flip else tap for tap, size, flip in flips]
     weight = yield _place(
-        weights, _arrange((feature, depth.index, *flipped), op.kernel_axes), guard
+        weights, _arrange((feature, depth.index, *flipped), op.kernel_axes), guard + in_window
     )
+    weight = _or_else(weight, in_window, zero(weight.element))
     in_image_order = sorted(zip(op.input_axes[1:], (depth, *taps)), key=lambda pair: pair[0])
     axes = [axis for _, axis in in_image_order]
     return _sum_of_products(op.element, axes, _or_else(pixel, present, zero(pixel.element)), weight)

@@ -14,12 +14,14 @@ from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Builder, Function, Node, Value, ops
 from xlapy.passes.int8_dot import is_byte_product
+from xlapy.passes.scans import is_recurrence
 
 #: Bounds the size of one kernel's code, and the cost of copying cheap nodes into many fusions.
 MAX_FUSED_NODES = 192
 #: The longest row that a kernel may read several times over, counting on it to stay in cache.
 MAX_FUSED_ROW = 32768
 _MAX_SWEEPS = 3
+_LONG_ROW = 8
 #: Each reshape between two other moves can multiply the size of an index expression by the rank.
 _MAX_RESHAPES = 4
 
@@ -102,7 +104,11 @@ def _plan(function: Function) -> tuple[dict[Node, _Group], set[Node]]:
         must_store = node.op.has_effects or not stored.isdisjoint(node.results)
         for result in node.results:
             consumers = wanted.pop(result, {})
-            shareable = _is_cheap(node) or (len(consumers) == 1 and not must_store)
+            shareable = (
+                _is_cheap(node)
+                or _takes_long_rows(node)
+                or (len(consumers) == 1 and not must_store)
+            )
             for group, accesses in consumers.items():
                 if shareable and _may_join(group, node, accesses):
                     join(group, node, accesses)
@@ -136,6 +142,11 @@ def _is_cheap(node: Node) -> bool:
     )
 
 
+def _takes_long_rows(node: Node) -> bool:
+    """Looking each row up again in each consumer costs less than copying it once."""
+    return isinstance(node.op, ops.Take) and node.type.shape[-1] >= _LONG_ROW
+
+
 def _may_be_root(node: Node) -> bool:
     fusible = (ops.Elementwise, *_VIEWS, *_LOOKUPS, *_CONTRACTIONS, *_FOLDS, *_ROOTS_ONLY)
     # A reshape of stored data is a view, and needs no kernel.
@@ -144,7 +155,7 @@ def _may_be_root(node: Node) -> bool:
 
 def _may_join(group: _Group, node: Node, accesses: set[_Access]) -> bool:
     op, kinds = node.op, {access.kind for access in accesses}
-    if len(node.results) != 1 or _reads_what_is_updated(node, group.root):
+    if len(node.results) != 1 or is_recurrence(node) or _reads_what_is_updated(node, group.root):
         return False
     # A scalar constant adds no operand to the fusion, so it needs no room.
     if isinstance(op, ops.Constant):
@@ -228,7 +239,7 @@ def _rereads(node: Node, slot: int) -> bool:
     op, size = node.op, node.operands[slot].type.size
     if isinstance(op, ops.BroadcastInDim):
         return size < node.type.size
-    if isinstance(op, ops.Reduce):
+    if isinstance(op, ops.Reduce) or is_recurrence(node):
         return slot >= len(node.results)
     if isinstance(op, ops.Scatter | ops.Put):
         return slot == len(node.results)

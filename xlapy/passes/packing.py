@@ -73,9 +73,9 @@ def pack_weights(function: Function, panel_width: PanelWidth) -> Function:
 
 
 def _constant_behind(value: Value) -> tuple[Array | None, tuple[Op, ...]]:
-    """A constant's array, and the reshapes and transposes that make `value` of it."""
+    """A constant's array, and the rearrangements that make `value` of it."""
     views: tuple[Op, ...] = ()
-    while isinstance(value.op, ops.Reshape | ops.Transpose):
+    while isinstance(value.op, ops.Reshape | ops.Transpose | ops.Reverse):
         views, value = (value.op, *views), value.operands[0]
     return value.op.value if isinstance(value.op, ops.Constant) else None, views
 
@@ -87,7 +87,7 @@ def _viewed(array: Array, views: Sequence[Op]) -> Array:
 
 
 def known_array(value: Value) -> Array | None:
-    """The array behind a constant, or behind a few reshapes and transposes of one."""
+    """The array behind a constant, or behind a few rearrangements of one."""
     array, views = _constant_behind(value)
     return None if array is None else _viewed(array, views)
 
@@ -149,9 +149,11 @@ def pad_images(function: Function) -> Function:
         modest = all(
             min(ends) >= 0 and sum(ends) <= 2 * n for n, *ends in zip(image.shape, low, high)
         )
-        # With few features to a group, the copy would cost as much as the products.
+        # With few features to a group, the copy would cost as much as the products. But where
+        # vectors run along the rows, each would need a mask.
         features = weights.shape[op.kernel_axes[0]] // op.feature_group_count
-        if not modest or features < 8 or any(step != 1 for step in op.lhs_dilation):
+        repays = features >= 8 or op.input_axes[1] != image.type.rank - 1
+        if not modest or not repays or any(step != 1 for step in op.lhs_dilation):
             return None
         none = [0] * len(op.padding_low)
         unpadded = evolve(op, padding_low=none, padding_high=none)

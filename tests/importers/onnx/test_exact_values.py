@@ -50,6 +50,12 @@ OVERFLOWS = [
     ("Gemm", [f16([[256]]), f16([[512]])], {"alpha": 0.25}, [[32768]]),
     ("Gemm", [f16([[256]]), f16([[256]]), f16([-32768])], {}, [[32768]]),
     ("Conv", [f16([[[256]]]), f16([[[256]]]), f16([-32768])], {}, [[[32768]]]),
+    (
+        "LayerNormalization",
+        [f16([5, 0, 0, 0, 0]), f16([40000, 0, 0, 0, 0]), f16([-40000, 0, 0, 0, 0])],
+        {},
+        [40000, 0, 0, 0, 0],
+    ),
     ("Einsum", [f16([512]), f16([512]), f16([2**-9])], {"equation": "i,i,i->i"}, [512]),
     ("Einsum", [f16([40000, 40000]), f16([0.5])], {"equation": "i,j->j"}, [40000]),
     ("ScatterND", [f16([2048]), i64([[0], [0]]), f16([1, 1])], {"reduction": "add"}, [2050]),
@@ -156,3 +162,25 @@ def test_the_first_of_two_zeros_or_nans_is_the_extreme(run):
     pooled = run("MaxPool", x[None], kernel_shape=[3])
     for result in (values, *pooled, *run("ReduceMax", x, i64([1])), *run("Max", *x.T.copy())):
         np.testing.assert_array_equal(result.ravel(), [0, 0, NAN, NAN])
+
+
+def test_compress_ignores_a_condition_beyond_the_axis(run):
+    assert run("Compress", f32([1, 2]), np.array([True, False, True]))[0].tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "message"),
+    [
+        ("ArgMin", [np.zeros((0, 2), "f4")], "axis 0 is empty"),
+        ("Resize", [f32([1, 2]), None, f32([0])], "must be above 0"),
+        ("ScatterElements", [f32([[1]]), i64([[0, 0]]), f32([[1, 2]])], "do not fit in"),
+        ("Unsqueeze", [f32([1]), i64([0, -3])], "repeat"),
+    ],
+)
+def test_what_has_no_right_value_is_refused(run, kind, inputs, message):
+    with pytest.raises(xlapy.XlapyError, match=message):
+        run(kind, *inputs)
+
+
+def test_a_float_wraps_around_in_a_narrow_integer(run):
+    assert run("Cast", f32([300, -1, 7.9]), to=2)[0].tolist() == [44, 255, 7]

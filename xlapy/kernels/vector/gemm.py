@@ -16,13 +16,15 @@ from xlapy.kernels.reductions import fold_in_order
 from xlapy.kernels.routine import Memory, Register, Routine
 from xlapy.kernels.scope import Scope
 from xlapy.kernels.space import ceil_div
+from xlapy.kernels.vector.accesses import VectorWriter
 from xlapy.kernels.vector.gemm_sizes import Blocking
 from xlapy.kernels.vector.prefetching import prefetch, streamed
 from xlapy.kernels.vector.staging import stage_transposed
-from xlapy.kernels.writer import Lane, Writer
+from xlapy.kernels.writer import Lane
 
 #: How far ahead of the row being packed the right factor is fetched.
 _ROWS_AHEAD = 12
+_MAX_UNROLLED_RUN = 3
 
 
 class GemmEmitter:
@@ -37,7 +39,7 @@ class GemmEmitter:
         row_blocks = ceil_div(self.tiles, blocking.tiles_per_task)
         column_blocks = ceil_div(self.panels, blocking.panels_per_task)
         tasks = product.batch.extent * row_blocks * column_blocks
-        writer = self.writer = Writer(operands, tasks, narrow_indices=blocking.narrow_indices)
+        writer = self.writer = VectorWriter(operands, tasks, narrow_indices=blocking.narrow_indices)
         self.first_panel = writer.task % column_blocks * blocking.panels_per_task
         self.first_tile = writer.task // column_blocks % row_blocks * blocking.tiles_per_task
         batch = product.batch.at(writer.task // (row_blocks * column_blocks))
@@ -175,6 +177,16 @@ class GemmEmitter:
         if self.packed_lhs or run == depth.extent:
             with writer.loop(back, front) as step:
                 yield step
+            return
+        if self.slabs == 1 and self.blocking.reads_rhs_by_rows and len(depth.runs) == 3:
+            # A loop for each run spares every step a division.
+            taps = depth.outer.inner.extent
+            with writer.loop(depth.outer.outer.extent) as plane, writer.loop(taps) as row:
+                if run <= _MAX_UNROLLED_RUN:
+                    yield from ((plane * taps + row) * run + inner for inner in range(run))
+                    return
+                with writer.loop(run) as inner:
+                    yield (plane * taps + row) * run + inner
             return
         runs = self.blocking.slab_depth // run
         last = writer.at_most(slab * runs + runs, depth.extent // run)

@@ -64,6 +64,11 @@ def _lanes(element: ElementType, machine: Machine) -> int:
     return machine.lanes(max(element.itemsize, 4))
 
 
+def _widest_panel(machine: Machine) -> int:
+    """In vectors. One row of sums must leave a register for each factor."""
+    return min(_MAX_PANEL_VECTORS, max(machine.vector_registers - 2, 1))
+
+
 def _register_tile(rows: int, vectors: int, fixed: int | None, machine: Machine) -> tuple[int, int]:
     """The (rows, vectors) that waste the least, counting padding and loads.
 
@@ -81,7 +86,7 @@ def _register_tile(rows: int, vectors: int, fixed: int | None, machine: Machine)
         tallest = min(rows, _MAX_TILE_ROWS, (machine.vector_registers - 1) // width - 1)
         return range(1, max(tallest, 1) + 1)
 
-    widths = [fixed] if fixed else range(1, min(_MAX_PANEL_VECTORS, vectors) + 1)
+    widths = [fixed] if fixed else range(1, min(_widest_panel(machine), vectors) + 1)
     return min(((height, width) for width in widths for height in heights(width)), key=cycles)
 
 
@@ -89,7 +94,7 @@ def panel_width(element: ElementType, columns: int, machine: Machine) -> int:
     """The width to pack a constant to. It ignores the rows, so every batch size shares one copy."""
     lanes = _lanes(element, machine)
     if columns < MIN_COLUMNS:
-        return columns
+        return 1
     # Tiles of any height divide this many rows, so that none is charged for padding.
     rows = math.lcm(*range(1, _MAX_TILE_ROWS + 1))
     return lanes * _register_tile(rows, ceil_div(columns, lanes), None, machine)[1]
@@ -102,7 +107,7 @@ def stored_panel_vectors(product: Contraction, machine: Machine) -> int | None:
         return None
     (axis,) = product.columns.axes
     width = product.depth.stride(rhs)
-    if width is None or width % lanes or not 0 < width <= _MAX_PANEL_VECTORS * lanes:
+    if width is None or width % lanes or not 0 < width <= _widest_panel(machine) * lanes:
         return None
     one_panel = axis.extent <= width and product.columns.stride(rhs) == 1
     many_panels = rhs.offset.terms.get(Modulo(axis.index, width)) == 1
@@ -118,13 +123,15 @@ def choose_blocking(
     tile_rows, vectors = _register_tile(rows, ceil_div(columns, lanes), stored, machine)
     tiles, panels = ceil_div(rows, tile_rows), ceil_div(columns, vectors * lanes)
     # A task's panels get half of L2.
-    panel_row_bytes, budget = vectors * lanes * itemsize, machine.l2_bytes // 2
+    panel_row_bytes, budget = vectors * lanes * itemsize, max(machine.l2_bytes // 2, 1)
     deepest_slab = max(budget // panel_row_bytes, lanes)
 
     # The left factor is read where it lies if each slab holds whole runs of its depth.
+    # Short runs are worth their loops only to an image, whose taps lie irregularly anyway.
     run = product.depth.inner.extent
+    shortest_run = 2 if tiles == 1 and len(product.columns.runs) == 1 else 4
     regular = isinstance(lhs, Read) and not lhs.guard and product.depth.stride(lhs) is not None
-    packs_lhs = not regular or (run < depth and not 4 <= run <= deepest_slab)
+    packs_lhs = not regular or (run < depth and not shortest_run <= run <= deepest_slab)
     # The right one is if its rows are contiguous, and too few tiles read it to repay a copy.
     one_run = isinstance(rhs, Read) and len(product.columns.runs) == 1
     dense = one_run and product.columns.is_dense_for([rhs])
