@@ -99,7 +99,7 @@ def test_a_tool_that_never_stops_talking_still_times_out():
 def test_a_child_does_not_outlive_its_killed_parent(program):
     script = f"""if True:
         import os, time
-        from xlapy.child import Child
+        from xlapy.child.supervisor import Child
         child = Child({program}, "sleeper")
         print(child.pid, flush=True)
         os.kill(os.getpid(), 9)

@@ -1,5 +1,7 @@
 import shlex
 
+import pytest
+
 from tests.support.cli import REPOSITORY, xlapy
 from tests.support.pages import code_blocks
 from xlapy.cli.entry import COMMANDS
@@ -11,6 +13,7 @@ def test_every_command_is_in_the_manual():
     assert all(f"`{command}`" in PAGE.read_text() for command in COMMANDS)
 
 
+@pytest.mark.integration
 def test_every_command_line_in_the_manual_succeeds(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block in code_blocks(PAGE):

@@ -16,6 +16,7 @@ def on_ray(*arguments):
     return pytest.param(*arguments, marks=pytest.mark.integration)
 
 
+@pytest.mark.integration
 def test_one_file_is_served_and_sigterm_drains(tmp_path):
     (model := tmp_path / "add.mlir").write_text(adder(1))
     flags = batching(tmp_path, "batch_timeout_micros { value: 3000000 }") | monitoring(tmp_path)

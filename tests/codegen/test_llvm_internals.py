@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import llvmlite
+import pytest
 
 from xlapy.codegen import llvm_internals
 from xlapy.codegen.native import prepare_object
@@ -43,6 +44,7 @@ finally:
 """
 
 
+@pytest.mark.integration
 def test_a_fork_while_other_threads_compile_can_compile(monkeypatch):
     monkeypatch.setenv("XLAPY_CACHE", "off")
     subprocess.run([sys.executable, "-W", "ignore", "-c", FORKS], check=True, timeout=300)

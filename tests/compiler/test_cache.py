@@ -120,6 +120,7 @@ print([bool(xlapy.compile(model, "strict").report.loaded_from) for _ in range(2)
 """
 
 
+@pytest.mark.integration
 def test_an_edited_plugin_never_gets_a_stale_hit(tmp_path):
     found = install_strict(tmp_path)["PYTHONPATH"]
     next(tmp_path.glob("*/entry_points.txt")).write_text("[xlapy]\nstrict = edited\n")

@@ -78,6 +78,7 @@ def test_executables_and_rejections_come_back_from_a_child_process():
     assert not COMPILES
 
 
+@pytest.mark.integration
 def test_an_installed_plugin_compiles_with_no_fork(tmp_path, monkeypatch):
     monkeypatch.setenv("XLAPY_REPRODUCERS", str(tmp_path / "made on demand"))
     install_strict(tmp_path)

@@ -94,6 +94,7 @@ def test_a_declared_deviation_is_allowed_and_shown(conform):
     assert "declared deviation: flushes_subnormals" in done.stdout
 
 
+@pytest.mark.integration
 def test_fallback_is_no_pass(conform):
     chosen = ("--only", "op", "--op", "sqrt", "--op", "negate", "--op", "add", "--dtype", "f32")
     done = conform("faulty:fault=partial", *chosen)

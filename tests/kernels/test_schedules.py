@@ -12,6 +12,7 @@ from xlapy.kernels import Machine, Memory, describe, schedule_vectors
 BACKENDS = ["cpu", "cpu:threads=5,vector_bits=256", "cpu:threads=1,vector_bits=128", *CUDA_MODES]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", CASES)
 def test_every_schedule_gives_the_reference_values(name, backend):

@@ -66,6 +66,7 @@ def test_a_forked_child_gets_workers_of_its_own():
     assert in_new_process(script).split() == ["0", "True"]
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(os.name != "posix", reason="it uses mprotect")
 def test_no_kernel_reads_outside_its_inputs():
     """Each input ends, and then starts, at a page that may not be touched."""

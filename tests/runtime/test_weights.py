@@ -58,6 +58,7 @@ def test_every_shape_reads_one_copy(backend, precision, path):
     assert len(large[0]) == 2 and all(map(np.shares_memory, *large))
 
 
+@pytest.mark.integration
 def test_memory_grows_by_the_weights_alone(tmp_path, monkeypatch):
     """The difference of two sizes leaves out what LLVM and onnx take."""
     monkeypatch.chdir(cli.REPOSITORY)

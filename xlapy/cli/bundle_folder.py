@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 import click
 
+from xlapy.archive.encoding import digest_of
 from xlapy.codegen.cross.c_text import EXAMPLE, is_unedited_example
 from xlapy.errors import XlapyError
 from xlapy.files import check_destinations, write_together
@@ -39,7 +39,7 @@ def write_bundle(
     record_path = folder / record_name
     earlier = _parse(record_path.read_bytes()) if record_path.is_file() else {}
     digests = earlier[_DIGESTS] if isinstance(earlier.get(_DIGESTS), dict) else {}
-    record[_DIGESTS] = digests | {x: _digest(files[x]) for x in files if x != EXAMPLE}
+    record[_DIGESTS] = digests | {x: digest_of(files[x]) for x in files if x != EXAMPLE}
     files[record_name] = json.dumps(record, indent=2).encode() + b"\n"
 
     def is_ours(file_name: str, content: bytes) -> bool:
@@ -49,7 +49,7 @@ def write_bundle(
             return True
         if not digests and _is_manifest(earlier, name):
             return _fits_manifest(file_name.removeprefix(name), content, earlier)
-        return bool(digests.get(file_name) == _digest(content))
+        return bool(digests.get(file_name) == digest_of(content))
 
     for each in files:
         path = folder / each
@@ -60,10 +60,6 @@ def write_bundle(
     check_destinations([folder / each for each in files], read)
     write_together((folder / each, content) for each, content in files.items())
     return written
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
 
 
 def _parse(content: bytes) -> dict[str, Any]:
@@ -80,7 +76,7 @@ def _is_manifest(data: Mapping[str, Any], name: str) -> bool:
 
 
 def _fits_manifest(suffix: str, content: bytes, manifest: Mapping[str, Any]) -> bool:
-    """For a bundle with no digests: one of xlapy 0.1, or one that a program wrote out itself."""
+    """For a bundle of xlapy 0.1, whose manifest has no digests."""
     if suffix == ".weights.bin":
         return bool(len(content) == manifest["constant_bytes"])
     if suffix == ".h":

@@ -27,6 +27,8 @@ from xlapy.importers.onnx import from_onnx
 from xlapy.importers.onnx.operators import OPERATORS
 from xlapy.importers.onnx.support import is_supported
 
+pytestmark = pytest.mark.integration
+
 SEEDS = [int(os.environ["XLAPY_ONNX_SEED"])] if "XLAPY_ONNX_SEED" in os.environ else range(12)
 MINUTES = float(os.environ.get("XLAPY_ONNX_MINUTES", 0))
 #: One example in this many runs on `cpu`, which has to compile it.

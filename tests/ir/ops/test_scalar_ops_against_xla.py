@@ -10,6 +10,8 @@ from xlapy.ir import ops
 from xlapy.ir.numerics import widen
 from xlapy.ir.types import ELEMENT_TYPES, element_type
 
+pytestmark = pytest.mark.integration
+
 EXACT = {
     ops.Add(): lax.add,
     ops.Subtract(): lax.sub,

@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any
 
+from xlapy.archive.encoding import digest_of
 from xlapy.backend import AotCompilationOptions
 from xlapy.codegen.cross import c_text, elf
 from xlapy.codegen.cross.layout import Layout, Port, plan_layout
@@ -80,13 +81,15 @@ def make_bundle(
         f"{name}.o": compiled.code,
         f"{name}.h": c_text.header(name, layout, target.triple, stack, embeds).encode(),
         f"{name}.weights.bin": weights,
-        f"{name}.manifest.json": json.dumps(manifest, indent=2).encode() + b"\n",
         c_text.EXAMPLE: c_text.example(name, layout, embeds).encode(),
     }
     if options.listings:
         files[f"{name}.ll"] = ir.encode()
         files[f"{name}.s"] = target.compile(ir, assembly=True).code
-    return files
+    # By these, a later bundle knows which files it may replace. The example is the user's to edit.
+    made = {each: content for each, content in files.items() if each != c_text.EXAMPLE}
+    manifest["sha256"] = {each: digest_of(content) for each, content in made.items()}
+    return files | {f"{name}.manifest.json": json.dumps(manifest, indent=2).encode() + b"\n"}
 
 
 def _check_sizes(layout: Layout, target: CrossTarget, embeds: bool) -> None:

@@ -27,6 +27,8 @@ from xlapy.ir.accuracy import ULP_BOUNDS
 from xlapy.ir.types import F32, F64
 from xlapy.passes.lowering.scalar.double_word import PI
 
+pytestmark = pytest.mark.integration
+
 COUNT = 600_000 if os.environ.get("XLAPY_FULL") == "1" else 12_000
 #: NumPy rounds every product. The `cpu` backend fuses products into sums where it can.
 SETTINGS = [
