@@ -8,6 +8,8 @@ from grpc_tools import protoc
 from xlapy.serving.protocol.messages import SCHEMA, read_text
 from xlapy.serving.status import ServingError
 
+pytestmark = pytest.mark.integration
+
 
 def test_the_descriptors_are_those_of_the_proto_file(tmp_path):
     folder, made = resources.files("xlapy.serving.protocol"), tmp_path / "made.binpb"
