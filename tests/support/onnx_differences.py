@@ -77,6 +77,10 @@ difference(
     lambda n: n.name == "Attention" and given(n, "is_causal") and input_at(n, 4) is not None,
 )(by_reference)
 difference(
+    "Masked scores that Attention returns",
+    lambda n: n.name == "Attention" and given(n, "qk_matmul_output_mode") == 2,
+)(by_reference)
+difference(
     "SplitToSequence with split and no keepdims",
     lambda n: n.name == "SplitToSequence" and len(n.inputs) > 1 and given(n, "keepdims") == 0,
 )(by_reference)
