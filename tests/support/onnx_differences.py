@@ -86,6 +86,11 @@ difference(
 )(by_reference)
 
 
+@difference("A loss whose large terms cancel", lambda n: n.name == "NegativeLogLikelihoodLoss")
+def loss_in_f64(node):
+    return by_reference(node, lambda x: x.astype("f8") if is_float(x.dtype) else x)
+
+
 @difference("ReduceLogSumExp by the plain formula", lambda n: n.name == "ReduceLogSumExp")
 def log_sum_exp(node):
     x, axes = node.inputs[0], given(node, "axes", input_at(node, 1))

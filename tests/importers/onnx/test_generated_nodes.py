@@ -106,6 +106,13 @@ def assert_all_close(node, actual, expected):
         assert_close(node, ours, np.asarray(theirs))
 
 
+def is_close(node, actual, expected):
+    with contextlib.suppress(AssertionError):
+        assert_close(node, actual, np.asarray(expected))
+        return True
+    return False
+
+
 def compare(node, backend, constants):
     model, inputs = node.model(constants)
     actual = xlapy.compile(from_onnx(model), backend, fallback=False)(*inputs)
@@ -121,7 +128,12 @@ def compare(node, backend, constants):
         for difference, (applies, right_results) in DIFFERENCES.items():
             with contextlib.suppress(AssertionError):
                 if applies(node):
-                    assert_all_close(node, actual, right_results(node))
+                    for ours, usual, right in zip(
+                        actual, expected, right_results(node), strict=True
+                    ):
+                        # A difference need not touch every output.
+                        if not is_close(node, ours, usual):
+                            assert_close(node, ours, np.asarray(right))
                     return difference
         raise
     return oracle
