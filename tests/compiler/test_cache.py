@@ -110,8 +110,10 @@ class Edited(strict_device.StrictCompiler):
 def xlapy_backend():
     return evolve(strict_device.xlapy_backend(), make_compiler=Edited)
 """
-COMPILE = """import xlapy
+COMPILE = """import time, xlapy
 from xlapy.compiler import sources
+# Its guess at the start is early when other threads were busy, and may then precede the edit.
+sources._STARTED_NS = time.time_ns()
 real = sources._stamp_package
 sources._stamp_package = lambda name: real(name) if name == "edited" else name
 build = xlapy.Builder()
