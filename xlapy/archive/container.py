@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from xlapy.archive import version_1
-from xlapy.archive.encoding import Decoder, Encoder
+from xlapy.archive.encoding import Decoder, Encoder, digest_of
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, aligned_empty, weights
 from xlapy.ir.mapping import chunks, freeze
@@ -44,7 +44,7 @@ def pieces(tree: Any, blobs: Mapping[str, Array]) -> Iterator[bytes | memoryview
     index = _FIRST_READER.ljust(_READER_SIZE) + content.encode()
     start = _HEADER.size + len(index)
     size = sum(each + -each % _ALIGNMENT for each in (start, *[x.size for x in blobs.values()]))
-    yield _HEADER.pack(MAGIC, FORMAT_VERSION, size, len(index), _checksum(index))
+    yield _HEADER.pack(MAGIC, FORMAT_VERSION, size, len(index), digest_of(index).encode())
     yield index + bytes(-start % _ALIGNMENT)
     for blob in blobs.values():
         yield from (chunk.data for chunk in chunks(blob))
@@ -104,10 +104,6 @@ def read_blob(file: BinaryIO, size: int, digest: str, version: int = FORMAT_VERS
     return weights.share(blob)
 
 
-def _checksum(index: bytes) -> bytes:
-    return hashlib.sha256(index).hexdigest().encode()
-
-
 def _skip_padding(file: BinaryIO, part: str) -> None:
     if any(file.read(-file.tell() % _ALIGNMENT)):
         raise ArchiveError(_DAMAGED.format(part))
@@ -134,7 +130,7 @@ def _read_index(file: BinaryIO) -> tuple[int, bytes]:
     if actual > size:
         raise ArchiveError(f"it was altered: it has {actual:,} bytes instead of {size:,}")
     index = file.read(min(index_size, size))
-    if not version or _checksum(index) != checksum:
+    if not version or digest_of(index).encode() != checksum:
         raise ArchiveError(_DAMAGED.format("index"))
     _skip_padding(file, "index")
     return version, index if version == 1 else index[_READER_SIZE:]

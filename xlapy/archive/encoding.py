@@ -19,6 +19,7 @@ import numpy as np
 from xlapy import ir
 from xlapy.errors import UnsupportedError
 from xlapy.ir import ELEMENT_TYPES, Array, ElementType, Function, Node, TensorType, ops, weights
+from xlapy.ir.mapping import flat_bytes
 from xlapy.text import syntax
 
 
@@ -93,7 +94,7 @@ class Encoder:
         raise UnsupportedError(f"a {type(value).__name__} cannot be serialised")
 
     def _blob(self, array: Array) -> str:
-        flat = weights.flat_bytes(np.asarray(array, TensorType.of(array).dtype, order="C"))
+        flat = flat_bytes(np.asarray(array, TensorType.of(array).dtype, order="C"))
         self.blobs[digest := weights.digest(flat)] = flat
         return digest
 

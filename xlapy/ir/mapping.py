@@ -126,9 +126,13 @@ def evict(array: Array) -> None:
         _libc().madvise(*mapping.span, mmap.MADV_DONTNEED)
 
 
+def flat_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
 def chunks(array: Array) -> Iterator[Array]:
     """The bytes of a dense array, of which only one chunk need be in memory at a time."""
-    flat = array.reshape(-1).view(np.uint8)
+    flat = flat_bytes(array)
     for start in range(0, flat.size, CHUNK_BYTES):
         yield flat[start : start + CHUNK_BYTES]
         evict(array)

@@ -16,6 +16,7 @@ from xlapy.ir.mapping import (
     MIN_MAPPED_BYTES,
     chunks,
     evict,
+    flat_bytes,
     freeze,
     is_frozen,
     owner_of,
@@ -53,10 +54,6 @@ class WeakViews:
 #: By the identity of a frozen array that owns its memory: what is known of it and its views.
 _facts: dict[int, dict[Hashable, Any]] = {}
 _by_sample = WeakViews()
-
-
-def flat_bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
 
 
 def _span(array: Array) -> tuple[int, int]:
