@@ -69,6 +69,9 @@ class Compiler(ABC):
     #: Whether the loops of its code test `Program.stop_flag`, as `render_program`'s do. The
     #: executor's `copy_to_device` must then work while a launch runs.
     reads_stop_flag: bool = False
+    #: Whether its time follows an axis's length and not its capacity. It is then given `ops.Mask`
+    #: and `ops.Live` in place of plain selects, and is compiled for fewer and larger capacities.
+    live_extents: bool = False
 
     @abstractmethod
     def supports(self, node: Node) -> bool:

@@ -72,6 +72,7 @@ from xlapy.ir.ops.fft import Fft
 from xlapy.ir.ops.fitting import CompareAs, HostCast, HostJoin, HostOp, HostSlice, SelectNonzero
 from xlapy.ir.ops.hidden import Check, CheckNote, FreshSeed, RaiseFailure
 from xlapy.ir.ops.indexing import Gather, Put, Scatter, Take
+from xlapy.ir.ops.lengths import Live, Mask
 from xlapy.ir.ops.linalg import Cholesky, TriangularSolve
 from xlapy.ir.ops.normalization import BatchNormGrad, BatchNormInference, BatchNormTraining
 from xlapy.ir.ops.precision import BitcastResize, ReducePrecision
@@ -219,10 +220,12 @@ __all__ = [
     "IsPosInf",
     "LayerNorm",
     "Lgamma",
+    "Live",
     "Log",
     "Log1p",
     "Logistic",
     "Map",
+    "Mask",
     "Maximum",
     "Minimum",
     "Mulhi",
