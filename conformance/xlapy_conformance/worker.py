@@ -70,7 +70,7 @@ class Worker:
                 "elements": each.elements and sorted(element.name for element in each.elements),
                 "ulps": each.ulps,
             }
-            for each in self._backend.capabilities.deviations
+            for each in self._backend.deviations()
         ]
         return {
             "backend": self._backend.spec,

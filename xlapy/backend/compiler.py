@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from attrs import field, frozen
 
@@ -16,6 +17,9 @@ from xlapy.ir import Function, Node, Op
 from xlapy.passes import PassOptions
 from xlapy.passes.hidden import Hidden
 from xlapy.passes.rewrite import Rule
+
+if TYPE_CHECKING:
+    from xlapy.backend.record import Deviation
 
 
 @frozen
@@ -107,6 +111,10 @@ class Compiler(ABC):
         A call that should reach the backend whole needs no entry: accept it in `supports`.
         """
         return {}
+
+    def deviations(self) -> Sequence[Deviation]:
+        """Those that depend on the options or the processor, beyond `Capabilities.deviations`."""
+        return ()
 
     def estimate_cost(self, node: Node) -> float | None:
         """Seconds to run a supported node, or None to have xlapy guess from its size."""

@@ -183,6 +183,10 @@ class Backend:
     def create_compiler(self) -> Compiler:
         return self._create(self.make_compiler, Compiler)
 
+    def deviations(self) -> tuple[Deviation, ...]:
+        """All that it declares: those of its capabilities, and those of its compiler."""
+        return (*self.capabilities.deviations, *self.create_compiler().deviations())
+
     def create_transfer_manager(self) -> TransferManager:
         return self._create(self.make_transfer_manager, TransferManager)
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from xlapy.codegen.text import Body, Term, constant, shuffle
+from xlapy.codegen.text import Body, Pointer, Term, constant, shuffle
 from xlapy.errors import UnsupportedError
 from xlapy.ir import (
     BOOL,
@@ -30,6 +30,7 @@ from xlapy.ir import (
     integer_type,
     ops,
 )
+from xlapy.kernels import FragmentLayout, MatrixUnit
 from xlapy.kernels.scalar import FusibleProduct, mark_fusible_products, trace_scalar_function
 from xlapy.passes import expand
 
@@ -154,6 +155,33 @@ class Arithmetic:
                 return self.intrinsic("ctpop", first)
         return self._expand(op, operands)
 
+    def multiply_accumulate(self, unit: MatrixUnit, lhs: Term, rhs: Term, total: Term) -> Term:
+        """A unit's plain meaning, on fragments. Override it to use the instruction."""
+        if unit.threads > 1:
+            raise UnsupportedError(f"no code is known for the matrix unit {unit.name}")
+        factors = []
+        sides = (lhs, unit.lhs_layout), (rhs, unit.rhs_layout)
+        for (factor, layout), lines in zip(sides, unit.total_layout.places[:, 0]):
+            lanes = {(line, step): n for n, (line, step) in enumerate(layout.places[:, 0].T)}
+            picks = [lanes[line, step] for line in lines for step in range(unit.depth)]
+            factors.append(self.convert(self.pick_lanes(factor, picks), unit.total))
+        terms = self.calculate(FusibleProduct(), *factors)
+        while terms.lanes > total.lanes:
+            evens, odds = (self.pick_lanes(terms, range(n, terms.lanes, 2)) for n in (0, 1))
+            terms = self.calculate(ops.Add(), evens, odds)
+        return self.calculate(ops.Add(), total, terms)
+
+    def load_fragment(
+        self,
+        layout: FragmentLayout,
+        element: ElementType,
+        corner: Pointer,
+        pitch: int,
+        transposed: bool,
+    ) -> Term:
+        """A `LoadFragment`. Override it for a `GridMachine` that lists a matrix unit."""
+        raise UnsupportedError("no code is known to load a fragment of a matrix")
+
     def _expand(self, op: Op, operands: tuple[Term, ...]) -> Term:
         """Inline the op's lowering. This is where exp, tanh and the rest come from."""
         recipe = _recipe(op, tuple(each.element for each in operands))
@@ -185,7 +213,13 @@ class Arithmetic:
         return self.body.term(element, goal.lanes, f"bitcast {value} to {goal.type}")
 
     def pick_lanes(self, vector: Term, lanes: Sequence[int]) -> Term:
-        return self.body.term(vector.element, len(lanes), shuffle(vector, vector, lanes))
+        """From a vector, or from a scalar, which has only lane 0."""
+        source: Term | str = vector
+        if vector.lanes == 1:
+            single = f"<1 x {vector.type}>"
+            lifted = self.body.assign(f"insertelement {single} poison, {vector}, i32 0")
+            source = f"{single} {lifted}"
+        return self.body.term(vector.element, len(lanes), shuffle(source, source, lanes))
 
     def select(self, condition: Term, yes: Term, no: Term) -> Term:
         return self.body.term(yes.element, yes.lanes, f"select {condition}, {yes}, {no}")

@@ -13,6 +13,7 @@ from attrs import evolve
 from xlapy.backend import (
     ArchiveError,
     Compiler,
+    Deviation,
     DeviceBuffer,
     Executable,
     ProfileEvent,
@@ -21,24 +22,23 @@ from xlapy.backend import (
     pack,
     unpack,
 )
-from xlapy.codegen.arithmetic import NATIVE_ELEMENTS, can_calculate
+from xlapy.codegen.arithmetic import NATIVE_ELEMENTS, Arithmetic, can_calculate
 from xlapy.codegen.chips import chip_objection, describe_chip
-from xlapy.codegen.dot_products import preferred_bytes
 from xlapy.codegen.native import LoadedObject, compile_assembly, compile_object
 from xlapy.codegen.parallel import ObjectCompiler
+from xlapy.codegen.products import deviations_of, lay_out_factors, unit_for
 from xlapy.codegen.target import Target
+from xlapy.codegen.text import Body
+from xlapy.codegen.unit_arithmetic import UnitArithmetic
 from xlapy.codegen.whole_program import ENTRY, RUN_STEPS_MODULE, render_program
 from xlapy.instructions.program import Program
 from xlapy.ir import Array, Function, Node, ops
-from xlapy.kernels import has_kernel, panel_width
+from xlapy.kernels import MatrixUnit, has_kernel
 from xlapy.lazy import lazy
 from xlapy.passes import (
     PassOptions,
-    fit_byte_products,
     fuse,
     is_byte_product,
-    pack_weights,
-    pad_images,
     split_reductions,
 )
 from xlapy.passes.layout import layout_for_vectors
@@ -53,9 +53,19 @@ _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 class KernelCompiler(Compiler):
     """Accepts and fuses all that the shared emitter can render. A subclass adds `run_backend`."""
 
+    @property
+    def matrix_units(self) -> Sequence[MatrixUnit]:
+        """Those of the machine that it schedules for."""
+        return ()
+
+    def deviations(self) -> Sequence[Deviation]:
+        return deviations_of(self.matrix_units)
+
     def supports(self, node: Node) -> bool:
         if isinstance(node.op, ops.While | ops.Case):
             return True
+        if unit_for(node, self.matrix_units) and node.elements <= NATIVE_ELEMENTS:
+            return not is_mostly_zeros(node) or has_kernel(node)
         if isinstance(node.op, ops.Elementwise):
             return can_calculate(node)
         return node.elements <= NATIVE_ELEMENTS and has_kernel(node)
@@ -67,15 +77,8 @@ class KernelCompiler(Compiler):
 def prepare_products(function: Function, target: Target, options: PassOptions) -> Function:
     """The passes that suit the vector schedules. They come just before fusion."""
     return options.run_stage(
-        "backend", function, layout=layout_for_vectors, pack=partial(_pack, target)
+        "backend", function, layout=layout_for_vectors, pack=partial(lay_out_factors, target)
     )
-
-
-def _pack(target: Target, function: Function) -> Function:
-    function = pad_images(function)
-    if target.machine.multiplies_bytes:
-        function = fit_byte_products(function, preferred_bytes(target))
-    return pack_weights(function, partial(panel_width, machine=target.machine))
 
 
 @cache
@@ -87,13 +90,18 @@ class JitExecutable(Executable):
     """A whole program as one native call in this process, on buffers in host memory."""
 
     def __init__(self, program: Program, target: Target) -> None:
+        self.program, self.target = program, target
         with ObjectCompiler(target) as compiler:
             hand_over = compiler.add if target.machine.threads > 1 else None
-            rendered = render_program(program, target, hand_over=hand_over)
+            rendered = render_program(program, target, self.arithmetic, hand_over=hand_over)
             images = compiler.finish(rendered.rest)
-        self.program, self.target, self.ir = program, target, rendered.ir
+        self.ir = rendered.ir
         self.scratch_size = rendered.scratch_size  # type: ignore[misc]
         self._link([*images, _run_steps_image(target)])
+
+    def arithmetic(self, body: Body) -> Arithmetic:
+        """What spells elementwise ops and matrix units. Override it to use an instruction."""
+        return UnitArithmetic(body, self.target)
 
     def _link(self, images: Sequence[bytes]) -> None:
         self._images, self._code = tuple(images), LoadedObject(images, [ENTRY])
@@ -158,7 +166,7 @@ class JitExecutable(Executable):
 
     @lazy
     def _with_probes(self) -> tuple[LoadedObject, Sequence[str]]:
-        rendered = render_program(self.program, self.target, probes=True)
+        rendered = render_program(self.program, self.target, self.arithmetic, probes=True)
         return LoadedObject(compile_object(rendered.ir, self.target), [ENTRY]), rendered.probed
 
     def listings(self) -> Mapping[str, str]:
@@ -175,6 +183,10 @@ class JitCompiler(KernelCompiler):
 
     def __init__(self, target: Target) -> None:
         self.target = target
+
+    @property
+    def matrix_units(self) -> Sequence[MatrixUnit]:
+        return self.target.machine.matrix_units
 
     def supports(self, node: Node) -> bool:
         if is_recurrence(node):
@@ -193,7 +205,7 @@ class JitCompiler(KernelCompiler):
                 min_elements=1 << 18,
             )
 
-        packing = partial(_pack, self.target)
+        packing = partial(lay_out_factors, self.target)
         function = options.run_stage(
             "backend",
             function,

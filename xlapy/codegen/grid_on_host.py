@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from xlapy.codegen.arithmetic import Arithmetic
-from xlapy.codegen.render import Pointer, render_routine
+from xlapy.codegen.render import render_routine
 from xlapy.codegen.target import Habits, host_target
-from xlapy.codegen.text import Body, Term
+from xlapy.codegen.text import Body, Pointer, Term
 from xlapy.ir import I32
 from xlapy.kernels import Routine
 from xlapy.kernels.routine import Barrier, all_statements

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from xlapy.codegen.arithmetic import Arithmetic
 from xlapy.codegen.induction import Induction
 from xlapy.codegen.target import Habits
-from xlapy.codegen.text import Body, Term, constant, scalar_type, shuffle, vector_type
+from xlapy.codegen.text import Body, Pointer, Term, constant, scalar_type, shuffle, vector_type
 from xlapy.ir import BOOL, I32, I64, U8, ElementType
 from xlapy.kernels import routine as loops
 from xlapy.kernels.routine import Address, Memory, Register, Routine, Statement, Variable
@@ -19,15 +19,6 @@ T = TypeVar("T")
 _MAX_PIPELINED_LINES = 250
 _MAX_WEIGHT = 1000
 _NO_PIPELINING = '!900 = distinct !{!900, !{!"llvm.loop.pipeline.disable", i1 true}}'
-
-
-class Pointer(NamedTuple):
-    text: str
-    address_space: int = 0
-
-    @property
-    def type(self) -> str:
-        return f"ptr addrspace({self.address_space})" if self.address_space else "ptr"
 
 
 def render_routine(
@@ -114,16 +105,23 @@ class _Renderer:
                 case loops.Barrier():
                     assert self.barrier, "only a routine with several threads has barriers"
                     self.barrier()
+                case loops.MultiplyAccumulate():
+                    operands = map(self.term, (each.lhs, each.rhs, each.total))
+                    total = self.arithmetic.multiply_accumulate(each.unit, *operands)
+                    self.terms[each.result] = total
+                case loops.LoadFragment():
+                    space = self.pointers[each.address.memory].address_space
+                    corner = Pointer(self._pointer(each.address)[1], space)
+                    self.terms[each.result] = self.arithmetic.load_fragment(
+                        each.layout, each.result.element, corner, each.pitch, each.transposed
+                    )
 
     def _shuffle(self, statement: loops.Shuffle) -> Term:
         first, second = self.term(statement.sources[0]), self.term(statement.sources[-1])
-        sources: tuple[Term | str, Term | str] = first, second
-        if first.lanes == 1:
-            single = f"<1 x {first.type}>"
-            lifted = self.body.assign(f"insertelement {single} poison, {first}, i32 0")
-            sources = f"{single} {lifted}", f"{single} poison"
         picks = statement.picks
-        return self.body.term(first.element, len(picks), shuffle(*sources, picks))
+        if first.lanes == 1:
+            return self.arithmetic.pick_lanes(first, picks)
+        return self.body.term(first.element, len(picks), shuffle(first, second, picks))
 
     # Memory
 

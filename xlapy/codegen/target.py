@@ -5,11 +5,15 @@ from __future__ import annotations
 import os
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import llvmlite.binding as llvm
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
+from xlapy.codegen.processor_units import instructions
 from xlapy.kernels import Machine
+
+T = TypeVar("T", bound="Target")
 
 
 @frozen
@@ -20,6 +24,20 @@ class Target:
     cpu: str = ""
     features: str = ""
     machine: Machine = field(factory=Machine)
+
+    def has(self, feature: str) -> bool:
+        """Whether the processor is known to have an instruction set, such as "avx2"."""
+        signs = [each[0] for each in self.features.split(",") if each[1:] == feature]
+        # A CPU's name only implies these, but the machine's vectors could not be so wide without.
+        needed_for = {"sse2": 16, "avx2": 32, "avx512bw": 64}
+        implied = needed_for.get(feature) == self.machine.vector_bytes
+        return signs[-1] == "+" if signs else implied
+
+
+def with_own_units(target: T) -> T:
+    """With a machine that lists the processor's matrix instructions."""
+    units = tuple(instructions(target.triple, target.machine.lanes(4), target.has))
+    return evolve(target, machine=evolve(target.machine, matrix_units=units))
 
 
 @frozen
@@ -79,7 +97,7 @@ def host_target(threads: int = 1, vector_bits: int | None = None) -> Target:
     )
     flags = ",".join(("+" if on else "-") + name for name, on in sorted(features.items()))
     machine = Machine(vector_bytes, registers, l1, l2, threads, multiplies_bytes=True)
-    return Target(triple, llvm.get_host_cpu_name(), flags, machine)
+    return with_own_units(Target(triple, llvm.get_host_cpu_name(), flags, machine))
 
 
 def _cache_sizes() -> dict[int, int]:

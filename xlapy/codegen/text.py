@@ -43,6 +43,15 @@ class Term(NamedTuple):
         return f"{self.type} {self.text}"
 
 
+class Pointer(NamedTuple):
+    text: str
+    address_space: int = 0
+
+    @property
+    def type(self) -> str:
+        return f"ptr addrspace({self.address_space})" if self.address_space else "ptr"
+
+
 def constant(value: Array | float, element: ElementType, lanes: int = 1) -> Term:
     array = np.asarray(value, element.dtype)
     if element.is_float:

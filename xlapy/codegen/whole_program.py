@@ -16,10 +16,10 @@ from itertools import groupby
 from attrs import define, field, frozen
 
 from xlapy.codegen.arithmetic import Arithmetic
-from xlapy.codegen.dot_products import DotProductArithmetic
-from xlapy.codegen.render import Pointer, render_routine
+from xlapy.codegen.render import render_routine
 from xlapy.codegen.target import Habits, Target
-from xlapy.codegen.text import Body, Term
+from xlapy.codegen.text import Body, Pointer, Term
+from xlapy.codegen.unit_arithmetic import UnitArithmetic
 from xlapy.instructions.program import Block, Branch, Compute, Copy, Loop, Program, View
 from xlapy.ir import I64
 from xlapy.kernels import Launch, Routine, RoutineTable, schedule_vectors
@@ -99,7 +99,7 @@ def render_program(
     just after each launch of a routine. `hand_over` receives modules of routines as soon as they
     are written, so that they can be compiled meanwhile.
     """
-    arithmetic = arithmetic or partial(DotProductArithmetic, target=target)
+    arithmetic = arithmetic or partial(UnitArithmetic, target=target)
     table = table or RoutineTable(partial(schedule_vectors, machine=target.machine))
     routines = _Routines(arithmetic, habits or Habits.of(target), hand_over)
     entry = _Entry(program, table, routines, separate_workspace, probes)

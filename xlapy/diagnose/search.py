@@ -168,7 +168,7 @@ class _Investigation:
         actual = self._run(trial, optimize, skip)
         if isinstance(actual, str):
             return actual
-        return trial.symptom(actual, self._device.backend.capabilities.deviations)
+        return trial.symptom(actual, self._device.backend.deviations())
 
     def _drift(self, trial: _Trial) -> str:
         actual = self._run(trial, optimize=True)

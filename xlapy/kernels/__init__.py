@@ -13,6 +13,7 @@ from xlapy.kernels.interpreter import RoutineError, interpret_kernel, interpret_
 from xlapy.kernels.kernel import Kernel
 from xlapy.kernels.launches import Launch, RoutineTable, Schedule
 from xlapy.kernels.machine import GridMachine, Machine
+from xlapy.kernels.matrix_unit import FragmentLayout, MatrixUnit
 from xlapy.kernels.printer import print_kernel, print_routine
 from xlapy.kernels.reductions import each_point, fold_in_order
 from xlapy.kernels.routine import Memory, Routine
@@ -20,6 +21,7 @@ from xlapy.kernels.scope import Scope
 from xlapy.kernels.space import Span
 from xlapy.kernels.tile_work import TileMachine
 from xlapy.kernels.tiled.schedule import LocalMemoryError, TiledKernel, TileTable, schedule_tiles
+from xlapy.kernels.unit_tile import UnitTile
 from xlapy.kernels.unrolling import unroll_lanes
 from xlapy.kernels.vector.gemm_sizes import panel_width
 from xlapy.kernels.vector.schedule import schedule_vectors, schedule_within
@@ -28,6 +30,7 @@ from xlapy.kernels.writer import Lane, Writer
 __all__ = [
     "Atom",
     "Contraction",
+    "FragmentLayout",
     "GridMachine",
     "Index",
     "Kernel",
@@ -35,6 +38,7 @@ __all__ = [
     "Launch",
     "LocalMemoryError",
     "Machine",
+    "MatrixUnit",
     "Memory",
     "Modulo",
     "Quotient",
@@ -47,6 +51,7 @@ __all__ = [
     "TileMachine",
     "TileTable",
     "TiledKernel",
+    "UnitTile",
     "Writer",
     "describe",
     "each_point",

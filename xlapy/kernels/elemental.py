@@ -26,7 +26,17 @@ from xlapy.ir.algebra import sums_narrow_floats, total_type
 from xlapy.ir.ops.indexing import Addressing
 from xlapy.ir.ops.reduction import COMMUTATIVE, combiner_of
 from xlapy.kernels.index import Axis, Guard, Index, flatten, unflatten, within
-from xlapy.kernels.kernel import Apply, Expr, Holds, IndexValue, Literal, Lookup, Read, Reduction
+from xlapy.kernels.kernel import (
+    Apply,
+    Expr,
+    Holds,
+    IndexValue,
+    Literal,
+    Lookup,
+    Read,
+    Reduction,
+    Widened,
+)
 from xlapy.kernels.scalar import FusibleProduct, result_element
 
 T = TypeVar("T")
@@ -273,7 +283,8 @@ def _commutative_combiner(body: Function) -> Op | None:
 
 def _sum_of_products(element: ElementType, axes: Sequence[Axis], *factors: Expr) -> Expr:
     wide = total_type(element)
-    product = apply(FusibleProduct(), *[_converted(factor, wide) for factor in factors])
+    widened = [x if x.element == wide else Widened(wide, ops.Convert(wide), (x,)) for x in factors]
+    product = apply(FusibleProduct(), *widened)
     (total,) = _reduction(axes, [zero(wide)], [product], _body_of(ops.Add(), wide))
     return _converted(total, element)
 

@@ -35,6 +35,8 @@ _PLACES = 1 << 40
 #: In place of a mark, on an element that nothing has been stored in.
 _UNWRITTEN = -1
 
+_Access = loops.Load | loops.Store | loops.LoadFragment
+
 
 class RoutineError(XlapyError):
     """A routine broke a rule. The message gives the line of `print_routine`, and the place."""
@@ -111,7 +113,7 @@ class _Interpreter:
             nbytes = memory.size * itemsize
             if array.nbytes < nbytes or not array.flags.c_contiguous:
                 raise XlapyError(f"operand {number} must be a dense array of {nbytes} bytes")
-            # A product of bytes sees them as words, so bytes may stand for any type.
+            # A schedule may see bytes as words, so bytes may stand for any type.
             if array.dtype != memory.element.dtype and array.itemsize > 1:
                 raise XlapyError(f"operand {number} must hold {memory.element}, not {array.dtype}")
             if memory in stored and not array.flags.writeable:
@@ -177,6 +179,10 @@ class _Interpreter:
                         self._block(each.body, taken)
                 case loops.Barrier():
                     self._barrier(active)
+                case loops.MultiplyAccumulate():
+                    self._multiply_accumulate(each, active)
+                case loops.LoadFragment():
+                    self._load(each, active)
 
     # Values
 
@@ -206,7 +212,7 @@ class _Interpreter:
             row, lane = np.argwhere(marks)[0]
             line, place = divmod(int(marks[row, lane]), _PLACES)
             load = next(x for x, number in self.text.numbers.items() if number == line)
-            assert isinstance(load, loops.Load)
+            assert isinstance(load, loops.Load | loops.LoadFragment)
             element = f"{self.text.memories[load.address.memory]}[{place}]"
             origin = f"{self._quote(line)} read {element} before anything wrote it"
             self._fail(row, f"unwritten memory: {origin}, and the {role} here depends on that")
@@ -240,6 +246,47 @@ class _Interpreter:
             marks = np.where(active, self._marks(each.value), self._marks(variable))
         self._define(variable, np.where(active, value, self.values.get(variable, value)), marks)
 
+    # Matrix units
+
+    def _by_team(self, value: Array, threads: int) -> Array:
+        """A register as [team, thread, lane], where a team is the threads that run a unit."""
+        rows = np.broadcast_to(value, (len(self.tasks), value.shape[1]))
+        return rows.reshape(-1, threads, value.shape[1])
+
+    def _require_whole_teams(self, threads: int, active: Array) -> None:
+        if self.routine.threads % threads:
+            self._fail(None, f"a task's threads do not make whole teams of {threads}")
+        teams = self._by_team(active, threads)
+        if (absent := teams.any(axis=1, keepdims=True) & ~teams).any():
+            self._fail(int(absent.argmax()), f"it skips what {threads} threads must do together")
+
+    def _multiply_accumulate(self, each: loops.MultiplyAccumulate, active: Array) -> None:
+        unit, operands, lanes = each.unit, (each.lhs, each.rhs, each.total), each.result.lanes
+        self._require_whole_teams(unit.threads, active)
+        value = unit.evaluate(*[self._by_team(self._value(x), unit.threads) for x in operands])
+        marks = None
+        if self._is_marked(*operands):
+            lhs, rhs, marks = (self._by_team(self._marks(x), unit.threads) for x in operands)
+            # A sum depends on one row of the left factor, and on one column of the right.
+            factors = (lhs, unit.lhs_layout), (rhs, unit.rhs_layout)
+            for (factor, layout), lines in zip(factors, unit.total_layout.places):
+                meets = lines[:, :, None, None] == layout.places[0]
+                marks = np.maximum(marks, (factor[:, None, None] * meets).max(axis=(-2, -1)))
+            marks = marks.reshape(-1, lanes)
+        self._define(each.result, value.reshape(-1, lanes), marks)
+
+    def _fragment_offsets(self, load: loops.LoadFragment, active: Array) -> Array:
+        """How far from the matrix's first element each thread's lanes lie."""
+        threads, address = load.layout.thread_count, load.address
+        self._require_whole_teams(threads, active)
+        corners = self._by_team(self._value(address.offset) * active, threads)
+        if (differs := corners != corners[:, :1]).any():
+            self._fail(int(differs.argmax()), f"the {threads} threads must give one address")
+        if load.pitch * address.memory.element.itemsize % address.alignment:
+            self._fail(None, f"misaligned: lines are {load.pitch} elements apart")
+        lines, along = load.layout.places[::-1] if load.transposed else load.layout.places
+        return np.asarray((lines * load.pitch + along)[self.threads % threads])
+
     # Control flow
 
     def _loop(self, loop: loops.For, active: Array) -> None:
@@ -257,7 +304,7 @@ class _Interpreter:
 
     # Memory
 
-    def _load(self, load: loops.Load, active: Array) -> None:
+    def _load(self, load: loops.Load | loops.LoadFragment, active: Array) -> None:
         memory, used, places, cells = self._access(load, load.result.lanes, active)
         value, marks = np.zeros(used.shape, memory.values.dtype), None
         value[used] = memory.values[cells]
@@ -277,7 +324,7 @@ class _Interpreter:
             )
 
     def _access(
-        self, access: loops.Load | loops.Store, lanes: int, active: Array
+        self, access: _Access, lanes: int, active: Array
     ) -> tuple[_Cells, Array, Array, Array]:
         """Check it. Gives the memory, the lanes that touch it, and each one's place and cell."""
         address, size = access.address, access.address.memory.size
@@ -290,7 +337,10 @@ class _Interpreter:
         rows, columns = used.nonzero()
         offsets = _at(self._sound(address.offset, used, "address"), used)
         starts = offsets.astype(np.int64) + address.shift
-        places = starts if address.offset.lanes > 1 else starts + columns
+        if isinstance(access, loops.LoadFragment):
+            places = starts + self._fragment_offsets(access, active)[used]
+        else:
+            places = starts if address.offset.lanes > 1 else starts + columns
         # A negative place is a huge unsigned one.
         if (outside := places.view(np.uint64) >= size).any():
             at = outside.argmax()
@@ -306,9 +356,7 @@ class _Interpreter:
             self._check_races(access, memory, rows, cells)
         return memory, used, places, cells
 
-    def _check_races(
-        self, access: loops.Load | loops.Store, memory: _Cells, rows: Array, cells: Array
-    ) -> None:
+    def _check_races(self, access: _Access, memory: _Cells, rows: Array, cells: Array) -> None:
         assert memory.logs
         routine, (loads, stores), parties = self.routine, memory.logs, []
         if routine.tasks > 1 and not memory.is_local:

@@ -111,6 +111,14 @@ class Apply(Expr):
 
 
 @frozen(eq=False, repr=False)
+class Widened(Apply):
+    """A factor of a dot or a convolution, converted by that op itself to the type of its sums.
+
+    So its operand has the type that the program gave it, which is what asks for a matrix unit.
+    """
+
+
+@frozen(eq=False, repr=False)
 class Reduction:
     """Folds `inputs` over `axes` in order with `body`, starting from `initial`.
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from numbers import Real
 
-from attrs import frozen
+from attrs import field, frozen
 
 from xlapy.errors import XlapyError
+from xlapy.kernels.matrix_unit import MatrixUnit, byte_dots
 from xlapy.kernels.space import power_of_two_below
 
 
@@ -35,13 +36,27 @@ class Machine:
     l1_bytes: int = 32 * 1024
     l2_bytes: int = 256 * 1024
     threads: int = 1
-    #: Whether its code generator renders int8 dot products, as `PortableArithmetic` does.
+    #: Short for `matrix_units` that multiply four bytes in each lane, where it lists none for them.
     multiplies_bytes: bool = False
     #: Whether scalar indices should be 32 bits wide where they fit.
     narrow_indices: bool = False
+    #: Best first. To list one says that its code generator renders `MultiplyAccumulate`.
+    matrix_units: tuple[MatrixUnit, ...] = field(
+        default=(), converter=tuple[MatrixUnit, ...], kw_only=True
+    )
 
     def __attrs_post_init__(self) -> None:
         require_whole(self, vector_bytes=0, vector_registers=0, l1_bytes=0, l2_bytes=0, threads=1)
+        alone = all(isinstance(x, MatrixUnit) and x.threads == 1 for x in self.matrix_units)
+        require(self, "matrix_units", alone, "MatrixUnits that one thread runs")
+
+    @property
+    def units(self) -> tuple[MatrixUnit, ...]:
+        """`matrix_units`, and those that `multiplies_bytes` stands for."""
+        listed = self.matrix_units
+        if not self.multiplies_bytes or any(unit.total.is_integer for unit in listed):
+            return listed
+        return listed + byte_dots(self.lanes(4))
 
     def lanes(self, itemsize: int) -> int:
         return power_of_two_below(self.vector_bytes // itemsize)
@@ -69,10 +84,17 @@ class GridMachine:
     shared_bytes: int = 48 * 1024
     #: How many blocks it takes to occupy every multiprocessor once.
     resident_blocks: int = 128
+    #: Best first. To list one says that its code generator renders `MultiplyAccumulate` and
+    #: `LoadFragment`.
+    matrix_units: tuple[MatrixUnit, ...] = field(
+        default=(), converter=tuple[MatrixUnit, ...], kw_only=True
+    )
 
     def __attrs_post_init__(self) -> None:
         require_whole(self, block_threads=1, access_bytes=1, shared_bytes=0, resident_blocks=0)
         require(self, "access_bytes", self.access_bytes.bit_count() == 1, "a power of two")
+        are_units = all(isinstance(each, MatrixUnit) for each in self.matrix_units)
+        require(self, "matrix_units", are_units, "MatrixUnits")
 
     @property
     def busy_threads(self) -> int:

@@ -112,6 +112,12 @@ class RoutineText:
                 return f"if {name(each.condition)} {{"
             case loops.Barrier():
                 return "barrier"
+            case loops.MultiplyAccumulate():
+                operands = ", ".join(map(name, (each.lhs, each.rhs, each.total)))
+                return f"{typed(each.result)} = multiply_accumulate({each.unit.name}) {operands}"
+            case loops.LoadFragment():
+                lines = f"pitch {each.pitch}" + " transposed" * each.transposed
+                return f"{typed(each.result)} = load_fragment {self._address(each.address)} {lines}"
 
 
 class _KernelText:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from attrs import field, frozen
 
 from xlapy.ir import Array, ElementType, Op
+from xlapy.kernels.matrix_unit import FragmentLayout, MatrixUnit
 
 
 @frozen(eq=False)
@@ -134,8 +135,50 @@ class Barrier:
     """Wait for every thread of the task, and see what they stored in local memory."""
 
 
+@frozen(eq=False)
+class MultiplyAccumulate:
+    """Run a matrix unit on fragments. All of the unit's threads must reach it together.
+
+    Only a machine that lists the unit is given this.
+    """
+
+    result: Register
+    unit: MatrixUnit
+    lhs: Register
+    rhs: Register
+    total: Register
+
+
+@frozen(eq=False)
+class LoadFragment:
+    """All of a unit's threads load a factor's matrix, whose first element is at `address`.
+
+    The matrix lies in local memory, in lines that are `pitch` elements apart. Each line runs along
+    the depth, or across it if `transposed`, and starts at a multiple of the address's alignment.
+    Only a `GridMachine` that lists a unit is given this.
+    """
+
+    result: Register
+    layout: FragmentLayout
+    address: Address
+    pitch: int
+    transposed: bool
+
+
 Statement: TypeAlias = (
-    Calculate | Shuffle | LaneNumbers | Load | Store | Prefetch | Get | Set | For | If | Barrier
+    Calculate
+    | Shuffle
+    | LaneNumbers
+    | Load
+    | Store
+    | Prefetch
+    | Get
+    | Set
+    | For
+    | If
+    | Barrier
+    | MultiplyAccumulate
+    | LoadFragment
 )
 
 

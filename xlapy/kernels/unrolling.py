@@ -7,13 +7,17 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from attrs import evolve
 
-from xlapy.ir import I32
+from xlapy.errors import UnsupportedError
+from xlapy.ir import I32, Op, ops
 from xlapy.kernels import routine as loops
 from xlapy.kernels.routine import Address, Register, Routine, Statement, Variable
 
 
 def unroll_lanes(routine: Routine) -> Routine:
-    """The same work on scalars alone, with no `Shuffle`, `LaneNumbers` or `Prefetch` left."""
+    """The same work on scalars alone, with no `Shuffle`, `LaneNumbers` or `Prefetch` left.
+
+    A matrix unit that one thread runs becomes plain products and sums.
+    """
     return evolve(routine, body=_Unroller().block(routine.body))
 
 
@@ -82,3 +86,28 @@ class _Unroller:
                 yield loops.If(lanes(each.condition)[0], self.block(each.body))
             case loops.Barrier():
                 yield each
+            case loops.MultiplyAccumulate() if each.unit.threads == 1:
+                yield from self._multiply_accumulate(each)
+            case loops.MultiplyAccumulate() | loops.LoadFragment():
+                raise UnsupportedError("a matrix unit of several threads cannot be unrolled")
+
+    def _multiply_accumulate(self, each: loops.MultiplyAccumulate) -> Iterator[Statement]:
+        unit, statements = each.unit, []
+
+        def apply(op: Op, *operands: Register) -> Register:
+            statements.append(loops.Calculate(Register(unit.total), op, operands))
+            return statements[-1].result
+
+        lhs, rhs = (
+            {
+                (line, step): apply(ops.Convert(unit.total), lane)
+                for line, step, lane in zip(*layout.places[:, 0], self.lanes(factor))
+            }
+            for factor, layout in ((each.lhs, unit.lhs_layout), (each.rhs, unit.rhs_layout))
+        )
+        sums = self._registers[each.result] = list(self.lanes(each.total))
+        for lane, (row, column) in enumerate(unit.total_layout.places[:, 0].T):
+            for step in range(unit.depth):
+                term = apply(ops.Multiply(), lhs[row, step], rhs[column, step])
+                sums[lane] = apply(ops.Add(), sums[lane], term)
+        yield from statements

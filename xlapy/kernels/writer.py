@@ -13,6 +13,7 @@ from attrs import define, evolve, field, frozen
 from xlapy.ir import I32, I64, U32, U64, ElementType, Function, Op, element_type, ops
 from xlapy.kernels import routine as loops
 from xlapy.kernels.index import Atom, Guard, Index, Modulo, Quotient
+from xlapy.kernels.matrix_unit import FragmentLayout, MatrixUnit
 from xlapy.kernels.routine import Address, Memory, Register, Routine, Statement, Variable
 from xlapy.kernels.scalar import result_element, trace_scalar_function
 
@@ -124,6 +125,16 @@ class Writer:
             return self.constant(value.constant, value.element, lanes)
         return self.shuffle((value,), (0,) * lanes)
 
+    def multiply_accumulate(
+        self, unit: MatrixUnit, lhs: Register, rhs: Register, total: Register
+    ) -> Register:
+        """`total` plus the product of two fragments. A scalar stands for the same in every lane."""
+        layouts = unit.lhs_layout, unit.rhs_layout, unit.total_layout
+        fragments = [self.spread(x, at.lane_count) for x, at in zip((lhs, rhs, total), layouts)]
+        assert [each.element for each in fragments] == [unit.lhs, unit.rhs, unit.total]
+        result = Register(unit.total, unit.total_layout.lane_count)
+        return self._produce(loops.MultiplyAccumulate(result, unit, *fragments))
+
     def _place(
         self,
         key: Hashable,
@@ -141,7 +152,9 @@ class Writer:
             self._homes[statement.result] = home
         return home.calculated[key]
 
-    def _produce(self, statement: loops.Load | loops.Get) -> Register:
+    def _produce(
+        self, statement: loops.Load | loops.Get | loops.MultiplyAccumulate | loops.LoadFragment
+    ) -> Register:
         self.block.statements.append(statement)
         self._homes[statement.result] = self.block
         return statement.result
@@ -242,6 +255,17 @@ class Writer:
             )
             return self.apply(ops.Select(), mask, loaded, self.constant(0, memory.element))
         return self._produce(loops.Load(Register(memory.element, lanes), address))
+
+    def load_fragment(
+        self, layout: FragmentLayout, memory: Memory, corner: Index, pitch: int, transposed: bool
+    ) -> Register:
+        address = self._address(memory, corner, (), 1)
+        alignment = math.gcd(address.alignment, pitch * memory.element.itemsize)
+        result, start = (
+            Register(memory.element, layout.lane_count),
+            evolve(address, alignment=alignment),
+        )
+        return self._produce(loops.LoadFragment(result, layout, start, pitch, transposed))
 
     def store(self, memory: Memory, offset: Index, value: Register, guard: Guard = ()) -> None:
         lanes = max(value.lanes, *map(lanes_of, (offset, *[bound.index for bound in guard])))

@@ -4,7 +4,6 @@ from xlapy.passes.collectives import lower_collectives
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.fusion import fuse
 from xlapy.passes.inlining import inline_calls
-from xlapy.passes.int8_dot import fit_byte_products, is_byte_product
 from xlapy.passes.layout import channels_last
 from xlapy.passes.lifting import lift_constants
 from xlapy.passes.lowering.driver import Lowerings, Supports, expand, lower
@@ -23,6 +22,7 @@ from xlapy.passes.rewrite import Replacement, Rule, rewrite
 from xlapy.passes.splitting import split_reductions
 from xlapy.passes.subexpressions import eliminate_common_subexpressions
 from xlapy.passes.tuples import flatten_tuples, leaf_types
+from xlapy.passes.unit_products import fit_byte_products, is_byte_product
 
 __all__ = [
     "PASS_NAMES",

@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Builder, Function, Node, Value, ops
-from xlapy.passes.int8_dot import is_byte_product
+from xlapy.passes.packing import KnownSmall
 from xlapy.passes.scans import is_recurrence
+from xlapy.passes.unit_products import is_byte_product
 
 #: Bounds the size of one kernel's code, and the cost of copying cheap nodes into many fusions.
 MAX_FUSED_NODES = 192
@@ -135,6 +136,8 @@ def _row_length(shape: tuple[int, ...]) -> int:
 
 def _is_cheap(node: Node) -> bool:
     """Whether computing it again in each consumer costs no more than reading it."""
+    if isinstance(node.op, KnownSmall):
+        return True
     if isinstance(node.op, ops.Elementwise):
         return node.type.size == 1 and not any(each.is_float for each in node.elements)
     return isinstance(node.op, _VIEWS) or (

@@ -6,8 +6,10 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from attrs import evolve
+import numpy as np
+from attrs import evolve, frozen
 
 from xlapy.ir import (
     Array,
@@ -34,11 +36,36 @@ _MIN_PACKED_TAPS = 32
 PanelWidth = Callable[[ElementType, int], int]
 
 
-def pack_weights(function: Function, panel_width: PanelWidth) -> Function:
+@frozen
+class KnownSmall(ops.Convert):
+    """Converts integers to their own type, to tell a schedule that none is beyond ±`limit`."""
+
+    name = "convert"
+
+    limit: int
+
+
+class UnitPanels(NamedTuple):
+    """How a matrix unit reads weights."""
+
+    width: int
+    #: The steps of depth that lie together.
+    together: int
+    #: The bound on their magnitude that it relies on, if any.
+    limit: int | None
+
+
+def pack_weights(
+    function: Function,
+    panel_width: PanelWidth,
+    *,
+    unit_panels: Callable[[Node, int], UnitPanels | None] | None = None,
+) -> Function:
     """Store each constant right factor as panels of columns, each contiguous down the depth.
 
     The graph keeps its meaning: views turn the panels back into the factor, and then fuse with
-    the product into an index map that the schedule recognises.
+    the product into an index map that the schedule recognises. `unit_panels` is given each product
+    and its number of columns, and answers for those that a matrix unit takes.
     """
     done: set[Value] = set()
 
@@ -63,9 +90,13 @@ def pack_weights(function: Function, panel_width: PanelWidth) -> Function:
             isinstance(op, ops.Convolution) and op.feature_group_count * op.batch_group_count > 1
         )
         width = columns if grouped else panel_width(rhs.element, columns)
-        widening = op.element.itemsize // rhs.element.itemsize
-        together = widening if widening > 1 and rhs.shape[-2] % widening == 0 and not grouped else 1
-        view = _as_panels(build, rhs, width, together)
+        for_unit = unit_panels(node, columns) if unit_panels and not grouped else None
+        if for_unit and rhs.shape[-2] % for_unit.together == 0:
+            view = _as_panels(build, rhs, for_unit.width, for_unit.together)
+            if for_unit.limit is not None:
+                view = build.apply(KnownSmall(view.element, for_unit.limit), view)
+        else:
+            view = _as_panels(build, rhs, width, 1)
         done.add(view)
         return build.apply(op, lhs, view)
 
@@ -101,6 +132,20 @@ def derive_from(
     return derive_weights(
         source, (views, how), lambda: make(_viewed(source, views)), resident=resident
     )
+
+
+def largest_magnitude(weights: Value) -> float:
+    """Of known integers. For anything else it is infinite."""
+    array, _ = _constant_behind(weights)
+    if array is None or not (weights.element.is_integer and array.size):
+        return math.inf
+
+    def measure() -> Array:
+        ends = np.array([array.min(), array.max()], np.float64)
+        evict(array)
+        return ends
+
+    return float(np.abs(derive_weights(array, "range", measure)).max())
 
 
 def _panels(weights: Array, width: int, together: int) -> Array:

@@ -68,7 +68,7 @@ def _compiled_samples(
 
 
 def _require_right(subject: Subject, case: Case, outputs: Sequence[Any], moment: str) -> None:
-    rules = Rules(deviations=subject.backend.capabilities.deviations)
+    rules = Rules(deviations=subject.backend.deviations())
     if mismatch := find_mismatch(expect(case, rules), outputs):
         names = ", ".join(node.op.name for node in case.operations)
         require(False, f"{moment}, a program of {names} was wrong: {mismatch.message}")

@@ -18,7 +18,16 @@ from xlapy.codegen.text import Body
 from xlapy.codegen.whole_program import RenderedProgram, render_program
 from xlapy.instructions import Program
 from xlapy.ir import Function, Node
-from xlapy.kernels import Kernel, Memory, Routine, RoutineTable, schedule_within, unroll_lanes
+from xlapy.kernels import (
+    Kernel,
+    MatrixUnit,
+    Memory,
+    Routine,
+    RoutineTable,
+    schedule_within,
+    unroll_lanes,
+)
+from xlapy.kernels.routine import MultiplyAccumulate, all_statements
 from xlapy.passes import PassOptions, is_byte_product
 
 
@@ -27,6 +36,10 @@ class CrossCompiler(KernelCompiler):
 
     def __init__(self, target: CrossTarget) -> None:
         self.target = target
+
+    @property
+    def matrix_units(self) -> Sequence[MatrixUnit]:
+        return self.target.machine.matrix_units
 
     def supports(self, node: Node) -> bool:
         return is_byte_product(node) or super().supports(node)
@@ -37,7 +50,11 @@ class CrossCompiler(KernelCompiler):
     def schedule(self, kernel: Kernel, operands: Sequence[Memory]) -> Routine:
         machine = self.target.machine
         routine = schedule_within(kernel, operands, machine, self.target.workspace_limit)
-        return routine if machine.vector_bytes > SCALAR_BYTES else unroll_lanes(routine)
+        # Even on a scalar core, a unit's fragments are vectors.
+        uses_unit = any(isinstance(x, MultiplyAccumulate) for x in all_statements(routine.body))
+        if machine.vector_bytes > SCALAR_BYTES or (machine.matrix_units and uses_unit):
+            return routine
+        return unroll_lanes(routine)
 
     def arithmetic(self, body: Body) -> Arithmetic:
         return PortableArithmetic(body, self.target)

@@ -11,8 +11,8 @@ from typing import Any
 from xlapy.codegen.arithmetic import is_instruction
 from xlapy.codegen.cross import substitutes
 from xlapy.codegen.cross.target import CrossTarget
-from xlapy.codegen.dot_products import DotProductArithmetic
 from xlapy.codegen.text import Body, Term, constant
+from xlapy.codegen.unit_arithmetic import UnitArithmetic
 from xlapy.ir import (
     F32,
     F64,
@@ -68,7 +68,7 @@ def _helper(name: str, bits: int) -> str:
     )
 
 
-class PortableArithmetic(DotProductArithmetic):
+class PortableArithmetic(UnitArithmetic):
     """Replaces what is `missing` in the target. With no f64 in hardware, f32 does without it."""
 
     def __init__(self, body: Body, target: CrossTarget) -> None:

@@ -21,6 +21,13 @@ _DOT_FEATURES = {
     "+avx512vnni": r"\tvpdpbusd\t.*%zmm",
     "+avxvnni": r"\{vex\}\s+vpdpbusd",
 }
+#: Each shows by another of its instructions, which LLVM chooses with no intrinsic. These stay out
+#: of a target's features, by which stored code names its chip.
+_MATRIX_FEATURES = {
+    "i8mm": r"\tusdot[\t.]",
+    "bf16": r"\tbfcvtn[\t.]",
+    "avx512bf16": r"\tvcvtneps2bf16\t.*%zmm",
+}
 #: A reserved name, or a function of libm; not an instruction such as `f32.floor` or `sqrt.s`.
 _LIBRARY_CALL = re.compile(r"(?<![\w.])(__\w+|_?(floor|ceil|rint|sqrt)f?)(?![\w.])")
 _INSTRUCTION = re.compile(r"^\s+[^\s.#/@;].*", re.MULTILINE)
@@ -61,7 +68,7 @@ def _module() -> str:
     return "\n".join(parts)
 
 
-def _int8_dot_product(lanes: int, extension: str) -> str:
+def _int8_dot_product(number: int, lanes: int, extension: str) -> str:
     narrow, wide = f"<{lanes} x i8>", f"<{lanes} x i32>"
     lines = (
         f"%a = load {narrow}, ptr %p",
@@ -72,7 +79,13 @@ def _int8_dot_product(lanes: int, extension: str) -> str:
         f"%r = call i32 @llvm.vector.reduce.add.v{lanes}i32({wide} %products)",
         "store i32 %r, ptr %p",
     )
-    return _function(0, "\n  ".join(lines))
+    return _function(number, "\n  ".join(lines))
+
+
+def _rounding_to_bf16(number: int, lanes: int) -> str:
+    wide, narrow = f"<{lanes} x float>", f"<{lanes} x bfloat>"
+    lines = f"%a = load {wide}, ptr %p", f"%r = fptrunc {wide} %a to {narrow}"
+    return _function(number, "\n  ".join((*lines, f"store {narrow} %r, ptr %q")))
 
 
 def _function(number: int, body: str) -> str:
@@ -83,8 +96,14 @@ _PROBES = _probes()
 MODULE = _module()
 #: By architecture. ARM's instruction takes its left factor signed, and x86's unsigned.
 DOT_MODULES = {
-    "aarch64": _int8_dot_product(16, "sext"),
-    "x86_64": _int8_dot_product(64, "zext"),
+    "aarch64": "\n".join(
+        (
+            _int8_dot_product(0, 16, "sext"),
+            _int8_dot_product(1, 16, "zext"),
+            _rounding_to_bf16(2, 4),
+        )
+    ),
+    "x86_64": "\n".join((_int8_dot_product(0, 64, "zext"), _rounding_to_bf16(1, 16))),
 }
 #: The operations that `PortableArithmetic` has code of its own for.
 REPLACEABLE = frozenset(name for name in _PROBES if not name.startswith("fdiv"))
@@ -109,6 +128,11 @@ def library_calls(listing: str) -> frozenset[str]:
 def dot_product_features(listing: str) -> list[str]:
     """Those that the processor has, from the assembly of one of `DOT_MODULES`."""
     return [feature for feature, sign in _DOT_FEATURES.items() if re.search(sign, listing)]
+
+
+def matrix_features(listing: str) -> frozenset[str]:
+    """The same for the later instruction sets."""
+    return frozenset(name for name, sign in _MATRIX_FEATURES.items() if re.search(sign, listing))
 
 
 def riscv_extensions(listing: str) -> list[str]:

@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 
 import llvmlite.binding as llvm
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from xlapy.backend import AotCompilationOptions
 from xlapy.codegen.cross import probes
@@ -23,7 +23,7 @@ from xlapy.codegen.cross.triples import (
     unknown_triple,
     with_defaults,
 )
-from xlapy.codegen.target import Target, host_target
+from xlapy.codegen.target import Target, host_target, with_own_units
 from xlapy.kernels import Machine
 
 #: `Machine.vector_bytes` of a processor with no SIMD.
@@ -46,6 +46,11 @@ class CrossTarget(Target):
     compiler_command: str = ""
     #: What our LLVM has against a target that is left to that command.
     objection: str = ""
+    #: Instruction sets that the CPU's name brings, and that `features` therefore need not list.
+    implied: frozenset[str] = field(default=frozenset(), kw_only=True)
+
+    def has(self, feature: str) -> bool:
+        return feature in self.implied or super().has(feature)
 
     @property
     def parts(self) -> Triple:
@@ -164,9 +169,11 @@ def _probe(target: CrossTarget, choice: Choice, asked: list[str]) -> CrossTarget
     target = evolve(target, pointer_bytes=pointer_bytes, missing=missing)
     if module := probes.DOT_MODULES.get(triple.arch):
         # The emitter looks for these by name, and a CPU's name only implies them.
-        present = probes.dot_product_features(target.compile(module, assembly=True).code.decode())
-        target = evolve(target, features=",".join(dict.fromkeys((*choice.features, *present))))
-    return _sized(target, triple, probes.vector_bytes(listing) or SCALAR_BYTES)
+        products = target.compile(module, assembly=True).code.decode()
+        features = dict.fromkeys((*choice.features, *probes.dot_product_features(products)))
+        implied = probes.matrix_features(products)
+        target = evolve(target, features=",".join(features), implied=implied)
+    return with_own_units(_sized(target, triple, probes.vector_bytes(listing) or SCALAR_BYTES))
 
 
 def _check_names(choice: Choice, asked: list[str]) -> None:

@@ -50,10 +50,16 @@ class GemmEmitter:
         self.tile_size = blocking.tile_rows * blocking.panel_width
         live_tiles = blocking.tiles_per_task * blocking.panels_per_task if self.slabs > 1 else 1
         self.sums = writer.local(element, live_tiles * self.tile_size + blocking.panel_width)
-        lhs_size = blocking.tile_rows * blocking.lhs_pitch
         rhs_size = blocking.panels_per_task * blocking.slab_depth * blocking.panel_width
-        self.packed_lhs = writer.local(element, lhs_size) if blocking.packs_lhs else None
-        self.packed_rhs = writer.local(element, rhs_size) if blocking.packs_rhs else None
+        self.packed_lhs = self._room_for_lhs() if blocking.packs_lhs else None
+        self.packed_rhs = self._room_for_rhs(rhs_size) if blocking.packs_rhs else None
+
+    def _room_for_lhs(self) -> Memory:
+        size = self.blocking.tile_rows * self.blocking.lhs_pitch
+        return self.writer.local(self.product.total.element, size)
+
+    def _room_for_rhs(self, size: int) -> Memory:
+        return self.writer.local(self.product.total.element, size)
 
     def emit(self) -> Routine:
         writer, blocking, product = self.writer, self.blocking, self.product

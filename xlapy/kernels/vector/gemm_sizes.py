@@ -22,11 +22,28 @@ MIN_COLUMNS = 3
 #: Fewer rows than this in a task, and packing the panels costs a visible share of its time.
 _ROWS_THAT_REPAY_PACKING = 192
 _MAX_TILE_ROWS = 12
+#: Tiles of any height divide this many rows, so that none is charged for padding.
+ANY_ROWS = math.lcm(*range(1, _MAX_TILE_ROWS + 1))
 _MAX_PANEL_VECTORS = 4
 #: How many rows of a large unpacked factor are read side by side: few enough to be prefetched.
 _STREAMS = 16
 #: After so short a depth, even the cost of a loop in the epilogue shows.
 _SHORT_DEPTH = 128
+
+
+@frozen(kw_only=True)
+class Microkernel:
+    """The register tile, and what it asks of the factors."""
+
+    lanes: int
+    tile_rows: int
+    panel_vectors: int
+    rhs_is_panels: bool
+    rhs_itemsize: int
+    #: How many steps of depth it takes at once.
+    steps: int = 1
+    must_pack_lhs: bool = False
+    must_pack_rhs: bool = False
 
 
 @frozen(kw_only=True)
@@ -69,7 +86,7 @@ def _widest_panel(machine: Machine) -> int:
     return min(_MAX_PANEL_VECTORS, max(machine.vector_registers - 2, 1))
 
 
-def _register_tile(rows: int, vectors: int, fixed: int | None, machine: Machine) -> tuple[int, int]:
+def register_tile(rows: int, vectors: int, fixed: int | None, machine: Machine) -> tuple[int, int]:
     """The (rows, vectors) that waste the least, counting padding and loads.
 
     `fixed` gives the vectors, where stored panels leave no choice.
@@ -95,9 +112,7 @@ def panel_width(element: ElementType, columns: int, machine: Machine) -> int:
     lanes = _lanes(element, machine)
     if columns < MIN_COLUMNS:
         return 1
-    # Tiles of any height divide this many rows, so that none is charged for padding.
-    rows = math.lcm(*range(1, _MAX_TILE_ROWS + 1))
-    return lanes * _register_tile(rows, ceil_div(columns, lanes), None, machine)[1]
+    return lanes * register_tile(ANY_ROWS, ceil_div(columns, lanes), None, machine)[1]
 
 
 def stored_panel_vectors(product: Contraction, machine: Machine) -> int | None:
@@ -114,17 +129,35 @@ def stored_panel_vectors(product: Contraction, machine: Machine) -> int | None:
     return width // lanes if one_panel or many_panels else None
 
 
-def choose_blocking(
-    kernel: Kernel, product: Contraction, operands: Sequence[Memory], machine: Machine
-) -> Blocking:
-    lhs, rhs, itemsize = product.lhs, product.rhs, product.total.element.itemsize
-    rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
+def _plain_microkernel(product: Contraction, machine: Machine) -> Microkernel:
     lanes, stored = _lanes(product.total.element, machine), stored_panel_vectors(product, machine)
-    tile_rows, vectors = _register_tile(rows, ceil_div(columns, lanes), stored, machine)
+    vectors = ceil_div(product.columns.extent, lanes)
+    tile_rows, panel_vectors = register_tile(product.rows.extent, vectors, stored, machine)
+    return Microkernel(
+        lanes=lanes,
+        tile_rows=tile_rows,
+        panel_vectors=panel_vectors,
+        rhs_is_panels=bool(stored),
+        rhs_itemsize=product.total.element.itemsize,
+    )
+
+
+def choose_blocking(
+    kernel: Kernel,
+    product: Contraction,
+    operands: Sequence[Memory],
+    machine: Machine,
+    core: Microkernel | None = None,
+) -> Blocking:
+    core = core or _plain_microkernel(product, machine)
+    lhs, rhs, itemsize = product.lhs, product.rhs, core.rhs_itemsize
+    rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
+    lanes, stored = core.lanes, core.rhs_is_panels
+    tile_rows, vectors = core.tile_rows, core.panel_vectors
     tiles, panels = ceil_div(rows, tile_rows), ceil_div(columns, vectors * lanes)
     # A task's panels get half of L2.
     panel_row_bytes, budget = vectors * lanes * itemsize, max(machine.l2_bytes // 2, 1)
-    deepest_slab = max(budget // panel_row_bytes, lanes)
+    deepest_slab = max(budget // panel_row_bytes, lanes * core.steps)
 
     # The left factor is read where it lies if each slab holds whole runs of its depth.
     # Short runs are worth their loops only to an image, whose taps lie irregularly anyway.
@@ -132,15 +165,16 @@ def choose_blocking(
     shortest_run = 2 if tiles == 1 and len(product.columns.runs) == 1 else 4
     regular = isinstance(lhs, Read) and not lhs.guard and product.depth.stride(lhs) is not None
     packs_lhs = not regular or (run < depth and not shortest_run <= run <= deepest_slab)
+    packs_lhs = packs_lhs or core.must_pack_lhs
     # The right one is if its rows are contiguous, and too few tiles read it to repay a copy.
     one_run = isinstance(rhs, Read) and len(product.columns.runs) == 1
     dense = one_run and product.columns.is_dense_for([rhs])
     rhs_fits = depth * columns * itemsize <= budget
-    packs_rhs = not stored and not (dense and tiles <= (4 if rhs_fits else 2))
+    packs_rhs = core.must_pack_rhs or not (stored or (dense and tiles <= (4 if rhs_fits else 2)))
     streams_rhs = not (packs_rhs or stored or rhs_fits or packs_lhs or run < depth)
 
     # Equal slabs of whole runs or whole vectors, so that the last one is not a sliver.
-    grain = run if run < depth and not packs_lhs else lanes
+    grain = run if run < depth and not packs_lhs else lanes * core.steps
     grains = ceil_div(depth, grain)
     slab_count = ceil_div(grains, deepest_slab // grain)
     slab_depth = _STREAMS if streams_rhs else ceil_div(grains, slab_count) * grain
@@ -166,7 +200,8 @@ def choose_blocking(
         row_blocks = ceil_div(threads, column_blocks)
     if slab_depth < depth:
         # The partial sums of the whole block wait in local memory between slabs.
-        row_blocks = max(row_blocks, ceil_div(rows * panel_row_bytes, budget))
+        sum_row_bytes = vectors * lanes * product.total.element.itemsize
+        row_blocks = max(row_blocks, ceil_div(rows * sum_row_bytes, budget))
 
     epilogue = walk(kernel.writes, into_reductions=False)
     return Blocking(
@@ -178,7 +213,7 @@ def choose_blocking(
         panels_per_task=ceil_div(panels, column_blocks),
         packs_lhs=packs_lhs,
         packs_rhs=packs_rhs,
-        rhs_is_panels=bool(stored),
+        rhs_is_panels=stored,
         unrolls_epilogue=depth <= _SHORT_DEPTH and not any(map(is_costly, epilogue)),
         prefetched_operands=far_operands(operands, machine),
         narrow_indices=machine.narrow_indices,

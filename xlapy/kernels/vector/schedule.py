@@ -11,11 +11,13 @@ from xlapy.kernels.kernel import Kernel
 from xlapy.kernels.machine import Machine
 from xlapy.kernels.routine import Memory, Routine
 from xlapy.kernels.space import Span
+from xlapy.kernels.unit_tile import find_unit
 from xlapy.kernels.vector.gemm import GemmEmitter
 from xlapy.kernels.vector.gemm_sizes import MIN_COLUMNS, choose_blocking, stored_panel_vectors
-from xlapy.kernels.vector.int8_dot import as_word_product
 from xlapy.kernels.vector.loop_sizes import choose_loops
 from xlapy.kernels.vector.loops import LoopEmitter
+from xlapy.kernels.vector.unit_gemm import UnitGemmEmitter
+from xlapy.kernels.vector.unit_sizes import choose_unit_blocking
 
 _SMALLEST_CACHE = 256
 #: A product with fewer rows, or no more depth, does not repay gathering its right factor.
@@ -31,9 +33,11 @@ def schedule_vectors(kernel: Kernel, operands: Sequence[Memory], machine: Machin
     product = product and _one_row_at_a_time(product)
     wide = product and product.columns.extent >= MIN_COLUMNS
     if product and wide and product.columns.axes[-1] is kernel.axes[-1]:
-        words = as_word_product(kernel, product, operands) if machine.multiplies_bytes else None
-        if words or product.rows.axes or stored_panel_vectors(product, machine):
-            product, operands = words or (product, operands)
+        found = find_unit(product, machine.units)
+        if chosen := found and choose_unit_blocking(kernel, found, operands, machine):
+            found, blocking = chosen
+            return UnitGemmEmitter(kernel, found, operands, blocking).emit()
+        if product.rows.axes or stored_panel_vectors(product, machine):
             blocking = choose_blocking(kernel, product, operands, machine)
             return GemmEmitter(kernel, product, operands, blocking).emit()
     return LoopEmitter(kernel, operands, choose_loops(kernel, operands, machine)).emit()

@@ -30,16 +30,22 @@ def stage_transposed(
         if is_far and isinstance(expr, Read):
             for each in range(lanes):
                 prefetch(point(row, column + lanes + each), [expr], 1)
-        for each, vector in enumerate(_transpose(writer, square)):
+        for each, vector in enumerate(transpose_square(writer, square)):
             writer.store(tile, place(row + each, column + lane), vector)
 
 
-def _transpose(writer: Writer, square: Sequence[Register]) -> Sequence[Register]:
-    """Interleaving the two halves of the rows, once per bit of the side, transposes a square."""
+def transpose_square(
+    writer: Writer, square: Sequence[Register], together: int = 1
+) -> Sequence[Register]:
+    """Interleaving the two halves of the rows, once per bit of the side, transposes a square.
+
+    Each of its elements is `together` neighbouring lanes.
+    """
     side = len(square)
     half = side // 2
-    square = [writer.spread(vector, side) for vector in square]
+    square = [writer.spread(vector, side * together) for vector in square]
     zips = [[start + k // 2 + k % 2 * side for k in range(side)] for start in (0, half)]
+    zips = [[pick * together + k for pick in picks for k in range(together)] for picks in zips]
     for _ in range(side.bit_length() - 1):
         pairs = zip(square[:half], square[half:])
         square = [writer.shuffle(pair, picks) for pair in pairs for picks in zips]

@@ -1,6 +1,8 @@
-"""Fits products of 8-bit integers to instructions that take four steps of depth at once."""
+"""Fits products of known weights to instructions that take several steps of depth at once."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,15 +24,30 @@ def fit_byte_products(function: Function, lhs_element: ElementType) -> Function:
     Run it after `pad_images`, since a convolution's own padding would change its meaning.
     """
 
+    def wanted(node: Node) -> tuple[ElementType, int] | None:
+        is_signed = is_byte_product(node) and node.operands[1].element == I8
+        return (lhs_element, 4) if is_signed else None
+
+    return fit_products(function, wanted)
+
+
+def fit_products(
+    function: Function, wanted: Callable[[Node], tuple[ElementType, int] | None]
+) -> Function:
+    """`wanted` gives a product's left factor a type, and its depth a number to be a multiple of.
+
+    The type is its own, or for bytes the other kind of byte.
+    """
+
     def fit(node: Node, build: Builder) -> Value | None:
-        if not is_byte_product(node) or node.operands[1].element != I8:
+        if not isinstance(node.op, ops.DotGeneral | ops.Convolution) or not (wish := wanted(node)):
             return None
-        op, (lhs, rhs) = node.op, node.operands
+        op, (lhs, rhs), (lhs_element, steps) = node.op, node.operands, wish
         weights, axes = known_array(rhs), _axes(node)
         if weights is None or axes is None or not weights.size:
             return None
         lhs_depth, rhs_depth, rhs_columns, columns = axes
-        if missing := -weights.shape[rhs_depth] % 4:
+        if missing := -weights.shape[rhs_depth] % steps:
             high = [missing * (axis == lhs_depth) for axis in range(lhs.type.rank)]
             ends = [(0, missing * (axis == rhs_depth)) for axis in range(weights.ndim)]
             padded = build.pad(lhs, 0, [0] * len(high), high)
