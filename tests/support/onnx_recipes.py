@@ -796,7 +796,18 @@ def packed_matmul(d):
     scales = (0.5 ** d.integers([n, count], 3, 8)).astype(d.dtype)
     zeros = d.maybe(d.stored([n, math.ceil(count * bits / 8)], "u1"))
     inputs = d.data([*d.shape(1, 2), k]), packed, scales, zeros, None, d.maybe(d.data([n]))
-    d.set(*inputs, K=k, N=n, bits=bits, block_size=block)
+    d.set(*inputs, K=k, N=n, bits=bits, block_size=block, accuracy_level=d.pick(0, 1))
+
+
+@microsoft("GatherBlockQuantized")
+def packed_gather(d):
+    rows, bits, block, count = d.randint(1, 9), d.pick(2, 4, 8), d.pick(16, 32), d.randint(1, 3)
+    outer = [rows, *d.pick([], [], [2])]
+    data = d.stored([*outer, count * block * bits // 8], "u1")
+    scales = (0.5 ** d.integers([*outer, count], 3, 8)).astype(d.dtype)
+    zeros = d.maybe(d.stored([*outer, math.ceil(count * bits / 8)], "u1"))
+    inputs = data, d.integers(d.shape(1, 2), -rows - 1, rows + 1), scales, zeros
+    d.set(*inputs, bits=bits, block_size=block, gather_axis=0, quantize_axis=len(outer))
 
 
 # Subgraphs and sequences

@@ -13,6 +13,7 @@ from xlapy_conformance.strategies import (
     elementwise,
     folds,
     movement,
+    packed,
     quantized,
 )
 from xlapy_conformance.strategies.choices import Choices
@@ -28,7 +29,7 @@ Generator: TypeAlias = Callable[[Choices], Case]
 #: Every op that the kit can generate, by its name in StableHLO text.
 RECIPES: dict[str, Recipe] = {
     recipe.name: recipe
-    for family in (elementwise, movement, folds, algebra, quantized, composition)
+    for family in (elementwise, movement, folds, algebra, quantized, packed, composition)
     for recipe in family.RECIPES
 }
 #: The element types of generated programs, unless others are asked for.

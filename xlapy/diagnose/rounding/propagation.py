@@ -17,13 +17,14 @@ from xlapy.diagnose.rounding.estimate import (
     distance,
     epsilon,
     finite,
+    largest,
     smallest_normal,
     ulp,
     unknown_of,
 )
 from xlapy.diagnose.rounding.scalar import elementwise
 from xlapy.errors import LimitError
-from xlapy.ir import Array, Builder, Function, Kind, Node, Op, TensorType, Value, ops
+from xlapy.ir import F32, Array, Builder, Function, Kind, Node, Op, TensorType, Value, ops
 from xlapy.ir.interpreter import is_scalar_function
 from xlapy.ir.numerics import widest
 from xlapy.ir.ops.reduction import combiner_of
@@ -132,6 +133,8 @@ class Oracle:
         if isinstance(op, ops.Quantized):
             result = Estimate.of(values[0]).opened(not all(x.is_exact for x in operands))
             return [result if op.is_exact else result.off_by_one(feeds)]
+        if isinstance(op, ops.PackedDot) and op.may_round_input:
+            operands[0] = _rounded_by_groups(operands[0], op.group_size)
         if isinstance(op, (ops.Composite, *_BATCH_NORMS)):
             return self._formula(node, operands, values)
         if isinstance(op, ops.Reduce | ops.ReduceWindow | ops.Scatter | ops.SelectAndScatter):
@@ -186,6 +189,15 @@ def _ends_of_groups(function: Function) -> set[Node]:
         ):
             after.add(node)
     return {node for node in after if isinstance(node.op, ops.UniformQuantize | ops.QuantizeLinear)}
+
+
+def _rounded_by_groups(x: Estimate, size: int) -> Estimate:
+    """Each group of `size` along the last axis may be rounded to 8 bits."""
+    length = x.value.shape[-1]
+    peak = np.maximum.reduceat(x.magnitude + x.slack, np.arange(0, length, size), axis=-1)
+    # The step itself is an f32, and so is no finer than the least of those.
+    error = np.repeat(peak, size, axis=-1)[..., :length] / 254 + smallest_normal(F32)
+    return Estimate(x.value, x.slack + np.where(error < largest(F32) / 254, error, UNKNOWN))
 
 
 def _traced(node: Node, body: Callable[..., Any]) -> Function:

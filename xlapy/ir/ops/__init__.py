@@ -75,6 +75,7 @@ from xlapy.ir.ops.indexing import Gather, Put, Scatter, Take
 from xlapy.ir.ops.lengths import Live, Mask
 from xlapy.ir.ops.linalg import Cholesky, TriangularSolve
 from xlapy.ir.ops.normalization import BatchNormGrad, BatchNormInference, BatchNormTraining
+from xlapy.ir.ops.packed import PackedDot, PackedTake
 from xlapy.ir.ops.precision import BitcastResize, ReducePrecision
 from xlapy.ir.ops.quantized import QuantizeLinear, Rescale, UniformDequantize, UniformQuantize
 from xlapy.ir.ops.quantized_group import Quantized
@@ -237,6 +238,8 @@ __all__ = [
     "OptimizationBarrier",
     "Or",
     "Outfeed",
+    "PackedDot",
+    "PackedTake",
     "Pad",
     "PartitionId",
     "Placeholder",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from xlapy.importers.onnx.operators.packed import packed_matrix
 from xlapy.importers.onnx.operators.registry import choose, operator
 from xlapy.importers.tracing.tensor import Tensor, integer_mean, require, stack, where, widened
 from xlapy.ir import I64, Array, Builder, Op, Value, ops
@@ -47,6 +48,8 @@ def _checked_coordinates(indices: Tensor, sizes: Sequence[int]) -> Tensor:
 @operator("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     length = x.shape[x.axis(axis)]
+    if x.axis(axis) == 0 and (table := packed_matrix(x, 0)):
+        return table.rows(_wrapped(_checked(indices, length), length))
     if not indices.rank and isinstance(indices.value.op, ops.Constant):
         index = indices.known().item()
         require(-length <= index < length, f"the index {index} is outside an axis of size {length}")

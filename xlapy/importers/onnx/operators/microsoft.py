@@ -8,15 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from attrs import evolve
 
-from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators import activations, convolution, products
 from xlapy.importers.onnx.operators.quantization import centred, dequantize, quantize, rounded
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.tracing.tensor import Tensor, concatenate, require, where
-from xlapy.ir import F32, I32, U8
+from xlapy.ir import F32
 
 operator("com.microsoft.QuantizeLinear")(quantize)
 operator("com.microsoft.DequantizeLinear")(dequantize)
@@ -107,38 +105,3 @@ def gemm(
         return total.to(F32) * factor
     target = a.element if zero is None else zero.element
     return rounded(total.to(F32) * (factor / scale), zero, target)
-
-
-def _unpacked(packed: Tensor, bits: int) -> Tensor:
-    """Each row's bytes as fields of `bits`, the lowest first."""
-    fields = (packed.unsqueeze(-1) >> np.arange(0, 8, bits)) & ((1 << bits) - 1)
-    return fields.flatten(1).to(I32)
-
-
-@operator("com.microsoft.MatMulNBits", ignored=("accuracy_level",))
-def packed_matmul(
-    a: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    weight_prepacked: int = 0,
-) -> Tensor:
-    if bits not in (2, 4, 8) or groups is not None or weight_prepacked:
-        raise UnsupportedError("it needs 2, 4 or 8 bits, with no g_idx and no weight_prepacked")
-    blocks = -(-K // block_size)
-    weights = _unpacked(packed, bits).reshape((N, blocks, block_size)).to(a.element)
-    if zeros is None:
-        zeros = a.like(1 << (bits - 1))
-    else:
-        zeros = zeros.reshape((N, zeros.size // N))
-        zeros = _unpacked(zeros, bits).slice(1, 0, blocks) if zeros.element == U8 else zeros
-        zeros = zeros.to(a.element).unsqueeze(2)
-    weights = ((weights - zeros) * scales.reshape((N, blocks, 1))).flatten(1).slice(1, 0, K)
-    return products.gemm(a, weights, bias, alpha=1.0, beta=1.0, transA=0, transB=1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from xlapy.importers.onnx.operators.packed import packed_matrix
 from xlapy.importers.onnx.operators.reductions import arg_max
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.tracing.loops import repeat
@@ -16,6 +17,8 @@ from xlapy.ir import I32, ops
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     require(a.rank and b.rank, "it cannot multiply scalars")
     require(a.element == b.element, f"it cannot multiply {a.element} by {b.element}")
+    if weights := packed_matrix(b, 1):
+        return weights.multiply(a)
     if a.rank == 1 or b.rank <= 2:
         return a.op(ops.DotGeneral((), (), (a.rank - 1,), (max(b.rank - 2, 0),), a.element), b)
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -34,7 +37,10 @@ def gemm(
     )
     c = c if beta else None
     element = a.element if c is None and alpha == 1 else widened(a.element)
-    y = _scaled(a.op(ops.DotGeneral((), (), (left,), (right,), element), b), alpha)
+    if left == a.rank - 1 and (weights := packed_matrix(b, 1 - right)):
+        y = _scaled(weights.multiply(a.to(element)), alpha)
+    else:
+        y = _scaled(a.op(ops.DotGeneral((), (), (left,), (right,), element), b), alpha)
     y = y if c is None else y + _scaled(c.widened(), beta).broadcast_to(y.shape)
     return y.to(a.element)
 

@@ -9,6 +9,7 @@ import numpy as np
 from xlapy.errors import XlapyError
 from xlapy.importers.onnx.operators.casting import convert
 from xlapy.importers.onnx.operators.convolution import conv
+from xlapy.importers.onnx.operators.packed import dequantize_blocks
 from xlapy.importers.onnx.operators.products import matmul
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.onnx.weights import element_of
@@ -86,11 +87,15 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
+    element = element_of(output_dtype) if output_dtype else scale.element
+    may_stay_packed = block_size > 0 and element == scale.element
+    if may_stay_packed and (y := dequantize_blocks(x, scale, zero, axis, block_size)):
+        return y
     if not block_size and (type_ := _quantized_type(x, x.element, scale, zero, axis)):
         y = x.op(ops.UniformDequantize(type_))
     else:
         y = centred(x, zero, axis, block_size).to(F32) * _spread(scale.to(F32), x, axis, block_size)
-    return y.to(element_of(output_dtype) if output_dtype else scale.element)
+    return y.to(element)
 
 
 @operator("DynamicQuantizeLinear")
