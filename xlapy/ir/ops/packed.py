@@ -169,7 +169,7 @@ class PackedTake(GroupQuantized):
         return shared_loops([0])
 
     def decompose(self, build: Builder, indices: Value, *tables: Value) -> Value:
-        packed, *scaling = (build.apply(ops.Take(), table, indices) for table in tables)
+        packed, *scaling = (ops.Take().decompose(build, table, indices) for table in tables)
         element = working_type(*[each.element for each in scaling])
         integers = unpacked(build, packed, self.bits)
         weights = self.dequantized(build, integers, *scaling, element=element)

@@ -83,7 +83,8 @@ def dequantize_blocks(
     rows, width = (x.shape[each] for each in order)
     groups = -(-width // block_size)
     shape = tuple((rows, groups)[each] for each in order)
-    if not _is_constant(x, zero) or any(each and each.shape != shape for each in (scale, zero)):
+    shapes = {each.shape for each in (scale, zero) if each is not None}
+    if not _is_constant(x, zero) or shapes != {shape}:
         return None
     middle = -x.element.integer_range[0]
 
@@ -189,7 +190,7 @@ def _dequantized(
     middle = 0
     if data.element == U8:
         data, middle = _fields(data, bits), 1 << (bits - 1)
-        zeros = zeros and _fields(zeros, bits).slice(-1, 0, scales.shape[-1])
+        zeros = None if zeros is None else _fields(zeros, bits).slice(-1, 0, scales.shape[-1])
     shape = [-(-size // block_size) if at == axis else size for at, size in enumerate(data.shape)]
     scales, zeros = (
         x and _require_size(x, "a scale or zero point", *shape) for x in (scales, zeros)
