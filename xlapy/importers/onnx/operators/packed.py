@@ -62,14 +62,16 @@ def _derived(x: Tensor, how: Hashable, make: Callable[[Array], Array]) -> Tensor
     return x.wrap(x.build.constant(derive_from(x.value, how, make)))
 
 
-def _fields(packed: Tensor, bits: int) -> Tensor:
-    """Each byte of the last axis as its integers, in ui8."""
-    if _is_constant(packed):
-        return _derived(packed, ("unpacked", bits), lambda x: unpack_bits(x, bits))
+def _fields(packed: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` integers in the bytes of the last axis, in ui8."""
     *rows, length = packed.shape
+    require(count * bits <= 8 * length, f"{length} bytes cannot hold {count} zero points")
+    if _is_constant(packed):
+        how = "unpacked", bits, count
+        return _derived(packed, how, lambda x: unpack_bits(x, bits)[..., :count])
     matrix = packed.reshape((packed.size // length, length))
     fields = packed.wrap(unpacked(packed.build, matrix.value, bits))
-    return fields.to(U8).reshape((*rows, length * 8 // bits))
+    return fields.to(U8).slice(1, 0, count).reshape((*rows, count))
 
 
 def dequantize_blocks(
@@ -120,7 +122,7 @@ def _matrix(
         return PackedMatrix(evolve(op, zero_point=1 << (op.bits - 1)), (packed, scales))
     if zeros.element == U8:
         zeros = _require_size(zeros, "zero_points", rows, -(-groups * op.bits // 8))
-        return PackedMatrix(op, (packed, scales, _fields(zeros, op.bits).slice(1, 0, groups)))
+        return PackedMatrix(op, (packed, scales, _fields(zeros, op.bits, groups)))
     zeros = _require_size(zeros, "zero_points", rows, groups)
     if _is_constant(zeros, scales):
         factors = ops.Constant(scales.known())
@@ -189,13 +191,13 @@ def _dequantized(
 ) -> Tensor:
     middle = 0
     if data.element == U8:
-        data, middle = _fields(data, bits), 1 << (bits - 1)
-        zeros = None if zeros is None else _fields(zeros, bits).slice(-1, 0, scales.shape[-1])
+        data, middle = _fields(data, bits, data.shape[-1] * 8 // bits), 1 << (bits - 1)
+        zeros = None if zeros is None else _fields(zeros, bits, scales.shape[-1])
     shape = [-(-size // block_size) if at == axis else size for at, size in enumerate(data.shape)]
-    scales, zeros = (
-        x and _require_size(x, "a scale or zero point", *shape) for x in (scales, zeros)
-    )
-    if not middle and (table := dequantize_blocks(data, scales, zeros, axis, block_size)):
+    scales = _require_size(scales, "scales", *shape)
+    zeros = None if zeros is None else _require_size(zeros, "zero_points", *shape)
+    table = None if middle else dequantize_blocks(data, scales, zeros, axis, block_size)
+    if table is not None:
         return table
     blocks = np.arange(data.shape[axis]) // block_size
     centred = data.to(I32) - (middle if zeros is None else zeros.to(I32).take(axis, blocks))

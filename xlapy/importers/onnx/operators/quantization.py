@@ -89,7 +89,7 @@ def dequantize(
 ) -> Tensor:
     element = element_of(output_dtype) if output_dtype else scale.element
     may_stay_packed = block_size > 0 and element == scale.element
-    if may_stay_packed and (y := dequantize_blocks(x, scale, zero, axis, block_size)):
+    if may_stay_packed and (y := dequantize_blocks(x, scale, zero, axis, block_size)) is not None:
         return y
     if not block_size and (type_ := _quantized_type(x, x.element, scale, zero, axis)):
         y = x.op(ops.UniformDequantize(type_))
