@@ -37,11 +37,14 @@ class CpuOptions(PipeOptions):
 def _make_compiler(options: CpuOptions) -> Compiler:
     # Imported here, so that listing the backends does not load LLVM.
     from xlapy.codegen import PipeCompiler, host_target, usable_cores
-    from xlapy_cpu.compiler import CpuCompiler
+    from xlapy_cpu.compiler import CpuCompiler, with_narrow_storage
 
     if options.target:
-        return PipeCompiler(options)
-    return CpuCompiler(host_target(options.threads or usable_cores(), options.vector_bits))
+        compiler = PipeCompiler(options)
+        compiler.target = with_narrow_storage(compiler.target)
+        return compiler
+    target = host_target(options.threads or usable_cores(), options.vector_bits)
+    return CpuCompiler(with_narrow_storage(target))
 
 
 def _make_executor(options: CpuOptions) -> StreamExecutor:

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TypeVar
+
+from attrs import evolve
 
 from xlapy.backend import AotCompilationOptions
-from xlapy.codegen import CrossCompiler, JitCompiler, JitExecutable, describe_target
+from xlapy.codegen import CrossCompiler, JitCompiler, JitExecutable, Target, describe_target
 from xlapy.ir import Function
 from xlapy_cpu import pool
+
+T = TypeVar("T", bound=Target)
+
+
+def with_narrow_storage(target: T) -> T:
+    return evolve(target, machine=evolve(target.machine, narrow_storage=True))
 
 
 class CpuExecutable(JitExecutable):
@@ -23,4 +32,5 @@ class CpuCompiler(JitCompiler):
     def compile_ahead_of_time(
         self, function: Function, options: AotCompilationOptions
     ) -> Mapping[str, bytes]:
-        return CrossCompiler(describe_target(options)).compile_ahead_of_time(function, options)
+        target = with_narrow_storage(describe_target(options))
+        return CrossCompiler(target).compile_ahead_of_time(function, options)

@@ -23,12 +23,16 @@ from xlapy_cuda.options import CudaOptions
 from xlapy_cuda.ptx import GpuArithmetic, compile_ptx, nvptx_module
 from xlapy_cuda.steps import plan_steps
 
-MACHINE = GridMachine()
+MACHINE = GridMachine(narrow_storage=True)
 
 
 class CudaCompiler(KernelCompiler):
     def __init__(self, options: CudaOptions) -> None:
         self.options = options
+
+    @property
+    def narrow_storage(self) -> bool:
+        return MACHINE.narrow_storage
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         split = partial(split_reductions, results=MACHINE.busy_threads // 4)

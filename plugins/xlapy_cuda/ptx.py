@@ -47,6 +47,12 @@ class GpuArithmetic(Arithmetic):
         return super().calculate(op, *operands)
 
 
+class _PtxArithmetic(GpuArithmetic):
+    """The emulator's host may lack these conversions."""
+
+    converts_f16 = True
+
+
 def nvptx_module(routines: Mapping[str, Routine]) -> str:
     """LLVM IR with a kernel for each routine, which takes the addresses of its `used_operands`."""
     declarations: dict[str, str] = {}
@@ -71,7 +77,7 @@ def _define(name: str, routine: Routine, body: Body) -> str:
     def barrier() -> None:
         body.line(body.call("void", "llvm.nvvm.barrier0"))
 
-    render_routine(routine, GpuArithmetic(body), pointers, block, thread, barrier)
+    render_routine(routine, _PtxArithmetic(body), pointers, block, thread, barrier)
     bounds = f'"nvvm.maxntid"="{routine.threads}"'
     if routine.keeps_tiles_in_registers:
         # Otherwise ptxas guesses at an occupancy, and spills to reach it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from attrs import evolve
 
-from xlapy.ir import BF16, ELEMENT_TYPES, F32, F64, I8, I32, Builder, Node, Op, Value, ops
+from xlapy.ir import BF16, ELEMENT_TYPES, F32, F64, I8, I32, U8, Builder, Node, Op, Value, ops
 from xlapy.kernels import has_kernel
 from xlapy_npu.machine.functions import FOLDS
 from xlapy_npu.machine.isa import DTYPES
@@ -61,6 +61,9 @@ def supports(node: Node) -> bool:
         if lhs != rhs or SUM_TYPES.get(lhs, lhs) != op.element:
             return False
         return has_kernel(Node(evolve(op, element=lhs), node.operands))
+    if isinstance(op, ops.PackedDot):
+        # The vector unit decodes each tile of weights in the scratchpad.
+        return elements <= {F32, U8}
     if isinstance(op, ops.Convert):
         return BF16 not in elements or elements <= {BF16, F32}
     if isinstance(op, ops.Rsqrt | ops.Exp | ops.Log | ops.Tanh):

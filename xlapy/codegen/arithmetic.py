@@ -7,10 +7,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from xlapy.codegen.text import Body, Term, constant, shuffle
+from xlapy.codegen.text import Body, Term, constant, shuffle, vector_type
 from xlapy.errors import UnsupportedError
 from xlapy.ir import (
     BOOL,
+    F16,
     F32,
     F64,
     I8,
@@ -30,6 +31,7 @@ from xlapy.ir import (
     integer_type,
     ops,
 )
+from xlapy.ir.types import HALF_FLOATS
 from xlapy.kernels.scalar import FusibleProduct, mark_fusible_products, trace_scalar_function
 from xlapy.passes import expand
 
@@ -95,9 +97,15 @@ def is_instruction(node: Node) -> bool:
     return type(op) in _INSTRUCTIONS
 
 
-def can_calculate(node: Node) -> bool:
+def _is_step_on_halves(node: Node) -> bool:
+    """Whether it may stand in the recipe for an op on f16 or bf16."""
+    is_conversion = isinstance(node.op, ops.Convert) and node.elements - HALF_FLOATS == {F32}
+    return is_conversion or (isinstance(node.op, ops.Elementwise) and can_calculate(node))
+
+
+def can_calculate(node: Node, held: frozenset[ElementType] = NATIVE_ELEMENTS) -> bool:
     """Whether an elementwise node is an instruction, or has a recipe made of instructions."""
-    if not node.elements <= NATIVE_ELEMENTS:
+    if not node.elements <= held:
         return False
     elements = tuple(operand.type.element for operand in node.operands)
     return is_instruction(node) or _recipe(node.op, elements) is not None
@@ -105,12 +113,17 @@ def can_calculate(node: Node) -> bool:
 
 @lru_cache(maxsize=1024)
 def _recipe(op: Op, elements: tuple[ElementType, ...]) -> Function | None:
-    recipe = expand(op, [TensorType((), element) for element in elements], is_instruction)
+    computes_halves = not HALF_FLOATS.isdisjoint(elements) and not isinstance(op, ops.Convert)
+    types = [TensorType((), element) for element in elements]
+    recipe = expand(op, types, _is_step_on_halves if computes_halves else is_instruction)
     return None if recipe is None else mark_fusible_products(recipe, {F32, F64})
 
 
 class Arithmetic:
     """Emits elementwise ops. Override `calculate` to use an instruction that a target has."""
+
+    #: Whether the target converts between f16 and f32 in an instruction.
+    converts_f16 = False
 
     def __init__(self, body: Body) -> None:
         self.body = body
@@ -118,6 +131,8 @@ class Arithmetic:
     def calculate(self, op: Op, *operands: Term) -> Term:
         first, kind = operands[0], type(op)
         element = first.element
+        if element in HALF_FLOATS and kind not in (ops.Convert, ops.Bitcast, ops.Reinterpret):
+            return self._expand(op, operands)
         if element.is_float and kind in _FLOAT_BINARY:
             return self.binary(_FLOAT_BINARY[kind], *operands)
         if element.is_float and kind in _FLOAT_INTRINSICS:
@@ -135,7 +150,7 @@ class Arithmetic:
                 return self._compare(op.direction, *operands)
             case ops.Convert():
                 return self.convert(first, op.element)
-            case ops.Bitcast():
+            case ops.Bitcast() | ops.Reinterpret():
                 return self._cast("bitcast", first, op.element)
             case ops.Maximum() | ops.Minimum():
                 return self._extreme(isinstance(op, ops.Maximum), *operands)
@@ -254,6 +269,8 @@ class Arithmetic:
 
     def convert(self, value: Term, target: ElementType) -> Term:
         source = value.element
+        if source != target and not HALF_FLOATS.isdisjoint((source, target)):
+            return self._convert_halves(value, target)
         if target.is_bool and not source.is_bool:
             return self._compare("NE", value, _like(value, 0))
         if source.is_float and target.is_integer:
@@ -267,6 +284,19 @@ class Arithmetic:
         else:
             instruction = "sext" if source.is_signed else "zext"
         return self._cast(instruction, value, target)
+
+    def _convert_halves(self, value: Term, target: ElementType) -> Term:
+        source, lanes = value.element, value.lanes
+        if source in HALF_FLOATS and target != F32:
+            return self.convert(self.convert(value, F32), target)
+        if target == F32 and value.known is not None:
+            return constant(value.known.astype(np.float32), F32, lanes)
+        if not self.converts_f16 or {source, target} != {F16, F32}:
+            return self._expand(ops.Convert(target), (value,))
+        first, second = ("bitcast", "fpext") if source == F16 else ("fptrunc", "bitcast")
+        halves, goal = vector_type("half", lanes), Term("", target, lanes).type
+        half = self.body.assign(f"{first} {value} to {halves}")
+        return self.body.term(target, lanes, f"{second} {halves} {half} to {goal}")
 
     def _saturate(self, value: Term, target: ElementType) -> Term:
         # Not llvm.fptosi.sat, which most targets run one lane at a time.

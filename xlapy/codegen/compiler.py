@@ -29,11 +29,13 @@ from xlapy.codegen.parallel import ObjectCompiler
 from xlapy.codegen.target import Target
 from xlapy.codegen.whole_program import ENTRY, RUN_STEPS_MODULE, render_program
 from xlapy.instructions.program import Program
-from xlapy.ir import Array, Function, Node, ops
+from xlapy.ir import F32, Array, Builder, Function, Node, ops
+from xlapy.ir.types import HALF_FLOATS
 from xlapy.kernels import has_kernel, panel_width
 from xlapy.lazy import lazy
 from xlapy.passes import (
     PassOptions,
+    Rule,
     fit_byte_products,
     fuse,
     is_byte_product,
@@ -44,6 +46,7 @@ from xlapy.passes import (
 from xlapy.passes.layout import layout_for_vectors
 from xlapy.passes.lowering.overlap_add import is_mostly_zeros
 from xlapy.passes.maxima import recast_maxima
+from xlapy.passes.narrow_weights import absorb_widening, interleave_weights, widen_images
 from xlapy.passes.scans import is_recurrence, split_scans
 
 _EntryFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -53,12 +56,30 @@ _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 class KernelCompiler(Compiler):
     """Accepts and fuses all that the shared emitter can render. A subclass adds `run_backend`."""
 
+    @property
+    def narrow_storage(self) -> bool:
+        """What its machine says. With it, f16 and bf16 are native and weights stay packed."""
+        return False
+
     def supports(self, node: Node) -> bool:
-        if isinstance(node.op, ops.While | ops.Case):
+        op, elements = node.op, node.elements
+        held = NATIVE_ELEMENTS | HALF_FLOATS if self.narrow_storage else NATIVE_ELEMENTS
+        if isinstance(op, ops.While | ops.Case):
             return True
-        if isinstance(node.op, ops.Elementwise):
-            return can_calculate(node)
-        return node.elements <= NATIVE_ELEMENTS and has_kernel(node)
+        if isinstance(op, ops.Elementwise):
+            return can_calculate(node, held)
+        if not elements <= held:
+            return False
+        if isinstance(op, ops.PackedDot):
+            return self.narrow_storage
+        if isinstance(op, ops.DotGeneral | ops.Convolution) and elements <= HALF_FLOATS | {F32}:
+            # Each factor is widened as it is read, so their types may differ.
+            wide = [Builder().input(x.shape, F32) for x in node.operands]
+            node = node if len(elements) == 1 else Node(evolve(op, element=F32), tuple(wide))
+        return has_kernel(node)
+
+    def patterns(self) -> Sequence[Rule]:
+        return (absorb_widening,) if self.narrow_storage else ()
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         return options.run("fuse", fuse, function)
@@ -72,6 +93,8 @@ def prepare_products(function: Function, target: Target, options: PassOptions) -
 
 
 def _pack(target: Target, function: Function) -> Function:
+    if target.machine.narrow_storage:
+        function = widen_images(interleave_weights(function, target.machine.lanes(4)))
     function = pad_images(function)
     if target.machine.multiplies_bytes:
         function = fit_byte_products(function, preferred_bytes(target))
@@ -175,6 +198,10 @@ class JitCompiler(KernelCompiler):
 
     def __init__(self, target: Target) -> None:
         self.target = target
+
+    @property
+    def narrow_storage(self) -> bool:
+        return self.target.machine.narrow_storage
 
     def supports(self, node: Node) -> bool:
         if is_recurrence(node):

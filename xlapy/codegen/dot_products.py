@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from xlapy.codegen.arithmetic import Arithmetic
+from xlapy.codegen.byte_dots import byte_dots
 from xlapy.codegen.target import Target
 from xlapy.codegen.text import Body, Term, constant
 from xlapy.ir import I8, I16, I32, U8, ElementType, Op, ops
+from xlapy.ir.ops.interleaved import ByteDots
 from xlapy.kernels.vector.int8_dot import Int8Dot
 
 #: By lanes: the feature that it needs, and the intrinsic.
@@ -44,12 +46,16 @@ class DotProductArithmetic(Arithmetic):
     def __init__(self, body: Body, target: Target) -> None:
         super().__init__(body)
         self._target = target
+        is_arm = target.triple.startswith(("aarch64", "arm64"))
+        self.converts_f16 = is_arm or "+f16c" in target.features.split(",")
         #: For each product so far: its instruction and operands, so that a sum can take it in.
         self._products: dict[str, tuple[str, Term, Term]] = {}
 
     def calculate(self, op: Op, *operands: Term) -> Term:
         if isinstance(op, ops.Add) and operands[1].text in self._products:
             return self._accumulate(operands[0], *self._products[operands[1].text])
+        if isinstance(op, ByteDots) and (dots := byte_dots(self, self._target, op.bits, operands)):
+            return dots
         if not isinstance(op, Int8Dot):
             return super().calculate(op, *operands)
         lhs, rhs = operands

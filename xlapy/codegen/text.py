@@ -11,7 +11,8 @@ from xlapy.ir import Array, ElementType
 
 
 def scalar_type(element: ElementType) -> str:
-    if element.is_float:
+    """f16 and bf16 are held as their bits, for which every target has registers."""
+    if element.is_float and element.bits > 16:
         return {32: "float", 64: "double"}[element.bits]
     return f"i{element.bits}"
 
@@ -36,7 +37,8 @@ class Term(NamedTuple):
     @property
     def suffix(self) -> str:
         """How the type is spelt in the name of an overloaded intrinsic."""
-        scalar = f"{'f' if self.element.is_float else 'i'}{self.element.bits}"
+        is_float = self.element.is_float and self.element.bits > 16
+        scalar = f"{'f' if is_float else 'i'}{self.element.bits}"
         return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 
     def __str__(self) -> str:
@@ -45,7 +47,7 @@ class Term(NamedTuple):
 
 def constant(value: Array | float, element: ElementType, lanes: int = 1) -> Term:
     array = np.asarray(value, element.dtype)
-    if element.is_float:
+    if element.is_float and element.bits > 16:
         # Through the bits, so that a NaN keeps its payload.
         bits = int(array.view(f"i{element.itemsize}"))
         text = f"bitcast (i{element.bits} {bits} to {scalar_type(element)})"

@@ -103,6 +103,7 @@ F64 = ElementType("f64", Kind.FLOAT, 64, np.float64)
 C64 = ElementType("complex<f32>", Kind.COMPLEX, 64, np.complex64)
 C128 = ElementType("complex<f64>", Kind.COMPLEX, 128, np.complex128)
 
+HALF_FLOATS = frozenset({F16, BF16})
 _MINIFLOATS = (
     ElementType("f4E2M1FN", Kind.FLOAT, 4, ml_dtypes.float4_e2m1fn),
     ElementType("f6E2M3FN", Kind.FLOAT, 6, ml_dtypes.float6_e2m3fn),

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from xlapy.ir import F32, Builder, Function, Node, Op, TensorType, Value, is_scalar_function, ops
 from xlapy.ir.algebra import scatters_narrow_sums, sums_narrow_floats
+from xlapy.ir.ops.interleaved import INTERLEAVED_DOTS
 from xlapy.kernels.elemental import (
     Elements,
     Position,
@@ -79,12 +80,15 @@ def _multiplies_zeros(node: Node) -> bool:
 
 
 def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
-    """The kernels of a fusion, or of one op that `has_kernel`. They may run in any order."""
+    """The kernels of a fusion, or of one op that `has_kernel`. They may run in any order.
+
+    It takes a `PackedDot` too, whose factor then decodes the weights.
+    """
     if isinstance(op, ops.Fusion):
         function = op.body
     else:
         function = Builder.trace(operand_types, lambda build, *given: build.apply_all(op, *given))
-    function = rewrite(function, [_as_general_indexing], into_regions=False)
+    function = rewrite(function, [_spelt_out], into_regions=False)
     # Those who choose f64 want the same roundings as everywhere else more than they want speed.
     function = mark_fusible_products(function, {F32})
     root, elements = function.results[0].node, Elements(function)
@@ -110,8 +114,8 @@ def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
 _Parts = Iterator[tuple[Sequence[Axis], Sequence[Write]]]
 
 
-def _as_general_indexing(node: Node, build: Builder) -> Value | Sequence[Value] | None:
-    if isinstance(node.op, ops.Take | ops.Put):
+def _spelt_out(node: Node, build: Builder) -> Value | Sequence[Value] | None:
+    if isinstance(node.op, (ops.Take, ops.Put, ops.PackedDot, *INTERLEAVED_DOTS)):
         return node.op.decompose(build, *node.operands)
     return None
 

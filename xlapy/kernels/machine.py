@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numbers import Real
 
-from attrs import frozen
+from attrs import field, frozen
 
 from xlapy.errors import XlapyError
 from xlapy.kernels.space import power_of_two_below
@@ -37,6 +37,9 @@ class Machine:
     threads: int = 1
     #: Whether its code generator renders int8 dot products, as `PortableArithmetic` does.
     multiplies_bytes: bool = False
+    #: Whether its code generator takes routines on f16 and bf16, and products that decode packed
+    #: weights. `Arithmetic` does.
+    narrow_storage: bool = field(default=False, kw_only=True)
     #: Whether scalar indices should be 32 bits wide where they fit.
     narrow_indices: bool = False
 
@@ -67,6 +70,8 @@ class GridMachine:
     access_bytes: int = 16
     #: The most shared memory in a block.
     shared_bytes: int = 48 * 1024
+    #: As for a `Machine`.
+    narrow_storage: bool = field(default=False, kw_only=True)
     #: How many blocks it takes to occupy every multiprocessor once.
     resident_blocks: int = 128
 

@@ -99,6 +99,8 @@ class Writer:
         return self._root.calculated[key]
 
     def apply(self, op: Op, *operands: Register) -> Register:
+        if isinstance(op, ops.Convert) and op.element == operands[0].element:
+            return operands[0]
         lanes = max(operand.lanes for operand in operands)
         spread = tuple([self.spread(operand, lanes) for operand in operands])
         result = Register(result_element(op, [operand.element for operand in operands]), lanes)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Builder, Function, Node, Value, ops
+from xlapy.ir.ops.interleaved import INTERLEAVED_DOTS
 from xlapy.passes.int8_dot import is_byte_product
 from xlapy.passes.scans import is_recurrence
 
@@ -27,7 +28,7 @@ _MAX_RESHAPES = 4
 
 _VIEWS = (ops.BroadcastInDim, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse, ops.Pad, ops.Iota)
 _LOOKUPS = (ops.DynamicSlice, ops.Gather, ops.Take)
-_CONTRACTIONS = (ops.DotGeneral, ops.Convolution)
+_CONTRACTIONS = (ops.DotGeneral, ops.Convolution, ops.PackedDot, *INTERLEAVED_DOTS)
 _FOLDS = (ops.Reduce, ops.ReduceWindow)
 _ROOTS_ONLY = (ops.Concatenate, ops.DynamicUpdateSlice, ops.Scatter, ops.Put)
 

@@ -63,9 +63,9 @@ def pack_weights(function: Function, panel_width: PanelWidth) -> Function:
             isinstance(op, ops.Convolution) and op.feature_group_count * op.batch_group_count > 1
         )
         width = columns if grouped else panel_width(rhs.element, columns)
-        widening = op.element.itemsize // rhs.element.itemsize
+        widening = 1 if op.element.is_float else op.element.itemsize // rhs.element.itemsize
         together = widening if widening > 1 and rhs.shape[-2] % widening == 0 and not grouped else 1
-        view = _as_panels(build, rhs, width, together)
+        view = as_panels(build, rhs, width, together)
         done.add(view)
         return build.apply(op, lhs, view)
 
@@ -126,7 +126,8 @@ def _panels(weights: Array, width: int, together: int) -> Array:
     return panels
 
 
-def _as_panels(build: Builder, weights: Value, width: int, together: int) -> Value:
+def as_panels(build: Builder, weights: Value, width: int, together: int) -> Value:
+    """The constant `weights`, as a view of its panels."""
     *depth, columns = weights.shape
     arrange = partial(_panels, width=width, together=together)
     panels = derive_from(weights, ("panels", width, together), arrange, resident=True)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 
+from attrs import evolve
+
 from xlapy.backend import AotCompilationOptions, UnsupportedError
 from xlapy.backend.partition import Partition
 from xlapy.codegen.arithmetic import Arithmetic
@@ -27,6 +29,10 @@ class CrossCompiler(KernelCompiler):
 
     def __init__(self, target: CrossTarget) -> None:
         self.target = target
+
+    @property
+    def narrow_storage(self) -> bool:
+        return self.target.machine.narrow_storage
 
     def supports(self, node: Node) -> bool:
         return is_byte_product(node) or super().supports(node)
@@ -66,7 +72,9 @@ class CrossCompiler(KernelCompiler):
         check_bundle_name(options.entry_point)
         compiler = copy.copy(self)
         if options.names_a_machine:
-            compiler.target = describe_target(options)
+            target = describe_target(options)
+            machine = evolve(target.machine, narrow_storage=self.narrow_storage)
+            compiler.target = evolve(target, machine=machine)
         program = Partition(compiler, function, options.passes, options.aliases).program
         if program is None:
             raise UnsupportedError("a compiler that takes whole graphs must make its own bundles")

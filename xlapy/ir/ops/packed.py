@@ -56,17 +56,13 @@ def unpacked(build: Builder, packed: Value, bits: int) -> Value:
     return build.and_(build.shift_right_logical(word, shift), (1 << bits) - 1)
 
 
-def working_type(*elements: ElementType) -> ElementType:
-    return F64 if F64 in elements else F32
-
-
 @frozen
 class GroupQuantized(Composite):
     """An op on a matrix of floats, whose rows are cut into groups of `group_size`.
 
     Its last operands are (packed[N, B], scales[N, G]) and perhaps offsets[N, G], where a row has
     `G` groups, the last of which may be partly unused. `packed` is ui8, and holds each row's
-    unsigned integers `q` as `pack_bits` lays them out. A weight is, in f32 or wider:
+    integers `q >= 0` as `pack_bits` lays them out. A weight is, in f32 (f64 for f64 results):
 
     - `(q - zero_point) * scale` with no offsets;
     - `(q - zero_point) * scale + offset` with float offsets;
@@ -103,8 +99,8 @@ class GroupQuantized(Composite):
     def dequantized(
         self, build: Builder, integers: Value, scales: Value, *offsets: Value, element: ElementType
     ) -> Value:
-        """The weights that i32 `integers` stand for. They have whole groups along the last axis."""
-        rows, groups = scales.shape
+        """The weights that whole groups of i32 `integers` stand for, to give `element` results."""
+        (rows, groups), element = scales.shape, F64 if element == F64 else F32
 
         def spread(each: Value, element: ElementType) -> Value:
             shape = (rows, groups, self.group_size)
@@ -117,6 +113,13 @@ class GroupQuantized(Composite):
             integers, offsets = build.subtract(integers, spread(offsets[0], I32)), ()
         weights = build.multiply(build.convert(integers, element), spread(scales, element))
         return build.add(weights, spread(offsets[0], element)) if offsets else weights
+
+    @staticmethod
+    def multiplied(build: Builder, x: Value, weights: Value, depth_axes: int) -> Value:
+        """A product over the last axes of both, which is rounded once, to the type of `x`."""
+        axes = (range(each.type.rank - depth_axes, each.type.rank) for each in (x, weights))
+        dot = ops.DotGeneral((), (), *axes, x.element)
+        return build.apply(dot, build.convert(x, weights.element), weights)
 
 
 @frozen
@@ -142,12 +145,16 @@ class PackedDot(GroupQuantized):
         return [*shared_loops(range(last)), columns]
 
     def decompose(self, build: Builder, x: Value, packed: Value, *scaling: Value) -> Value:
-        element = working_type(x.element, *[each.element for each in scaling])
         integers = unpacked(build, packed, self.bits)
-        weights = self.dequantized(build, integers, *scaling, element=element)
-        weights = build.slice_axis(weights, 1, 0, x.shape[-1])
-        dot = ops.DotGeneral((), (), (x.type.rank - 1,), (1,), element)
-        return build.convert(build.apply(dot, build.convert(x, element), weights), x.element)
+        weights = self.dequantized(build, integers, *scaling, element=x.element)
+        (*rows, depth), (columns, length) = x.shape, weights.shape
+        if depth < length:
+            x = build.pad(x, 0, [0] * x.type.rank, [0] * len(rows) + [length - depth])
+        # With an axis for the groups and one for what shares a byte, a tile loads each only once.
+        together = 8 // math.gcd(self.bits, 8)
+        axes = length // self.group_size, self.group_size // together, together
+        x, weights = build.reshape(x, (*rows, *axes)), build.reshape(weights, (columns, *axes))
+        return self.multiplied(build, x, weights, len(axes))
 
 
 @frozen
@@ -170,7 +177,7 @@ class PackedTake(GroupQuantized):
 
     def decompose(self, build: Builder, indices: Value, *tables: Value) -> Value:
         packed, *scaling = (ops.Take().decompose(build, table, indices) for table in tables)
-        element = working_type(*[each.element for each in scaling])
+        element = scaling[0].element
         integers = unpacked(build, packed, self.bits)
         weights = self.dequantized(build, integers, *scaling, element=element)
-        return build.convert(build.slice_axis(weights, 1, 0, self.width), scaling[0].element)
+        return build.convert(build.slice_axis(weights, 1, 0, self.width), element)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from xlapy.ir import ops
-from xlapy.kernels.contraction import Contraction
+from xlapy.kernels.contraction import Contraction, unconverted
 from xlapy.kernels.index import Index, within
 from xlapy.kernels.kernel import Kernel, Read
 from xlapy.kernels.reductions import fold_in_order
@@ -202,6 +202,7 @@ class GemmEmitter:
         several = blocking.panels_per_task < self.panels and blocking.tiles_per_task == self.tiles
         if not (blocking.rhs_is_panels and several and self.tiles >= 4 and self.slabs == 1):
             return
+        rhs = unconverted(rhs)
         assert isinstance(rhs, Read)
         following = (self.first_panel + blocking.panels_per_task) * depth * blocking.panel_width
         visit = tile * blocking.panels_per_task + panel - self.first_panel

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from attrs import frozen
 
 from xlapy.ir import ElementType
-from xlapy.kernels.contraction import Contraction
+from xlapy.ir.types import HALF_FLOATS
+from xlapy.kernels.contraction import Contraction, unconverted
 from xlapy.kernels.index import Modulo
 from xlapy.kernels.kernel import Kernel, Read, walk
 from xlapy.kernels.machine import Machine
@@ -103,6 +104,8 @@ def panel_width(element: ElementType, columns: int, machine: Machine) -> int:
 def stored_panel_vectors(product: Contraction, machine: Machine) -> int | None:
     """The vectors across each panel, if the right factor lies in memory as whole panels."""
     rhs, lanes = product.rhs, _lanes(product.total.element, machine)
+    # A half float is widened as it is loaded.
+    rhs = unconverted(rhs) if unconverted(rhs).element in HALF_FLOATS else rhs
     if not isinstance(rhs, Read) or rhs.guard or len(product.columns.axes) != 1:
         return None
     (axis,) = product.columns.axes

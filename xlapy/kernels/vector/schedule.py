@@ -11,6 +11,7 @@ from xlapy.kernels.kernel import Kernel
 from xlapy.kernels.machine import Machine
 from xlapy.kernels.routine import Memory, Routine
 from xlapy.kernels.space import Span
+from xlapy.kernels.vector.decoding import schedule_decoding
 from xlapy.kernels.vector.gemm import GemmEmitter
 from xlapy.kernels.vector.gemm_sizes import MIN_COLUMNS, choose_blocking, stored_panel_vectors
 from xlapy.kernels.vector.int8_dot import as_word_product
@@ -27,6 +28,8 @@ _MIN_ROW = 8
 
 def schedule_vectors(kernel: Kernel, operands: Sequence[Memory], machine: Machine) -> Routine:
     """For a SIMD processor: one thread to a task, with explicit vectors."""
+    if machine.narrow_storage and (routine := schedule_decoding(kernel, operands, machine)):
+        return routine
     product = find_contraction(kernel, needs_rows=False)
     product = product and _one_row_at_a_time(product)
     wide = product and product.columns.extent >= MIN_COLUMNS

@@ -31,6 +31,7 @@ _WIDENED = Carrier(
 )
 _WITH_RESULT_ELEMENT = (ops.DotGeneral, ops.Convolution)
 _SAME_WHEN_WIDER = (ops.Elementwise, ops.Put, ops.TopK, ops.Softmax, ops.LayerNorm, ops.Gelu)
+_SAME_WHEN_WIDER += (ops.PackedDot,)
 #: Elementwise ops whose result depends on the width or the encoding.
 _WIDTH_DEPENDENT = (
     ops.Bitcast,

@@ -1,0 +1,182 @@
+"""Schedules a product whose right factor is stored narrow or packed, as panels of columns.
+
+With few rows, each vector of weights is decoded in registers and used at once. With many, a task
+decodes a slab of its columns into the panels of the ordinary product. Integer multiplies are fast
+enough to repay decoding for any number of rows. No path holds more than a slab of wide weights.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from attrs import evolve
+
+from xlapy.ir import ops
+from xlapy.ir.ops.interleaved import CHUNK, ByteDots
+from xlapy.kernels.contraction import Contraction, find_contraction
+from xlapy.kernels.index import Index, Modulo, Quotient
+from xlapy.kernels.kernel import Apply, Expr, IndexValue, Kernel, Read, walk
+from xlapy.kernels.machine import Machine
+from xlapy.kernels.reductions import span_of
+from xlapy.kernels.routine import Memory, Routine
+from xlapy.kernels.space import Span, ceil_div
+from xlapy.kernels.vector.gemm import GemmEmitter
+from xlapy.kernels.vector.gemm_sizes import Blocking, choose_blocking
+
+#: With more rows, decoding once into a panel costs less than decoding for each tile.
+_MAX_FEW_ROWS = 4
+#: Enough sums in flight to hide the latency of adding, with registers left to decode in.
+_SUMS = 8
+#: Each vector of columns is a stream from memory, and its decoding is written out again.
+_MAX_VECTORS = 4
+
+
+def schedule_decoding(
+    kernel: Kernel, operands: Sequence[Memory], machine: Machine
+) -> Routine | None:
+    """None for any other kernel, and where the ordinary product does as well."""
+    integer = _find_integer_product(kernel)
+    product = integer or find_contraction(kernel, needs_rows=False)
+    if product is None or not (integer or _is_decoded_from_panels(product, machine)):
+        return None
+    blocking = choose_blocking(kernel, product, operands, machine)
+    if integer or product.rows.extent <= _MAX_FEW_ROWS:
+        sizes = _in_registers(product, blocking, machine, is_integer=bool(integer))
+        return _RegisterEmitter(kernel, product, operands, sizes).emit()
+    if not blocking.packs_rhs:
+        return None
+    whole_chunks = ceil_div(blocking.slab_depth, CHUNK) * CHUNK
+    sizes = evolve(blocking, slab_depth=whole_chunks)
+    return _PanelEmitter(kernel, product, operands, sizes).emit()
+
+
+def _find_integer_product(kernel: Kernel) -> Contraction | None:
+    """For a sum of scaled `ByteDots`. A word of each side stands for its factor."""
+    dots = (x for x in kernel.expressions if isinstance(x, Apply) and isinstance(x.op, ByteDots))
+    found = next(dots, None)
+    if found is None or len(kernel.reductions) != 1:
+        return None
+    (reduction,), rhs, lhs = kernel.reductions, found.operands[0], found.operands[-1]
+    columns, rows = (
+        Span.of([axis for axis in kernel.axes if (axis in rhs.axes) == side], kernel.expressions)
+        for side in (True, False)
+    )
+    if not columns.runs or not reduction.axes:
+        return None
+    depth = span_of(reduction)
+    return Contraction(reduction.results[0], lhs, rhs, Span(()), rows, columns, depth, found.op)
+
+
+def _is_decoded_from_panels(product: Contraction, machine: Machine) -> bool:
+    if not isinstance(product.rhs, Apply) or len(product.columns.axes) != 1:
+        return False
+    (axis,), lanes = product.columns.axes, machine.lanes(4)
+
+    def lies_in_panels(read: Read) -> bool:
+        widths = (x.divisor for x in read.offset.terms if isinstance(x, Modulo))
+        steps = (read.offset.terms.get(Modulo(axis.index, x)) for x in widths if x % lanes == 0)
+        return not read.guard and (1 in steps or product.columns.stride(read) in (0, 1))
+
+    reads = (each for each in walk([product.rhs]) if isinstance(each, Read))
+    is_plain = len(product.depth.axes) == 1 and product.total.element.bits == 32
+    return is_plain and all(map(lies_in_panels, reads))
+
+
+def _in_registers(
+    product: Contraction, blocking: Blocking, machine: Machine, *, is_integer: bool
+) -> Blocking:
+    rows, columns, lanes = product.rows.extent, product.columns.extent, blocking.lanes
+    # A run of integers takes 8 registers by itself, on whichever side is used again.
+    sums = _SUMS // 2 if is_integer else _SUMS
+    tile_rows = ceil_div(rows, ceil_div(rows, sums))
+    vectors = min(max(sums // tile_rows, 1), _MAX_VECTORS, ceil_div(columns, lanes))
+    tiles, panels = ceil_div(rows, tile_rows), ceil_div(columns, vectors * lanes)
+    steps = product.depth.extent * (CHUNK // 2 if is_integer else 1)
+    tasks = machine.task_count((rows + 4) * columns * steps // 2)
+    # Each tile of rows passes over all of a task's weights, which should then stay in L2.
+    in_cache = max(machine.l2_bytes // (4 * steps * vectors * lanes), 1) if tiles > 1 else panels
+    return evolve(
+        blocking,
+        tile_rows=tile_rows,
+        panel_vectors=vectors,
+        slab_depth=ceil_div(product.depth.extent, lanes) * lanes,
+        tiles_per_task=tiles,
+        panels_per_task=min(ceil_div(panels, tasks), in_cache),
+        packs_lhs=blocking.packs_lhs and not is_integer,
+        packs_rhs=False,
+        rhs_is_panels=True,
+        unrolls_epilogue=False,
+    )
+
+
+def _period(term: Expr) -> int:
+    """After how many steps of depth the shifts that decode the weights repeat."""
+    shifts = (each.index for each in walk([term]) if isinstance(each, IndexValue))
+
+    def period(index: Index) -> int:
+        atoms = (x for x in index.terms if isinstance(x, Modulo | Quotient))
+        return max((x.divisor * _scale(x.base) for x in atoms if isinstance(x, Modulo)), default=1)
+
+    return math.gcd(max(map(period, shifts), default=1), CHUNK)
+
+
+def _scale(index: Index) -> int:
+    """How many steps of its leaves one step of a nest of quotients takes."""
+    quotients = (x for x in index.terms if isinstance(x, Quotient))
+    return max((x.divisor * _scale(x.base) for x in quotients), default=1)
+
+
+class _DecodingEmitter(GemmEmitter):
+    def _column(self, vector: Index) -> Index:
+        """A vector past the last one repeats it, so that no load needs a mask."""
+        last = ceil_div(self.product.columns.extent, self.blocking.lanes) - 1
+        return self.writer.at_most(vector, last) * self.blocking.lanes + self.lane
+
+
+class _RegisterEmitter(_DecodingEmitter):
+    def _multiply(
+        self, tile: Index, top: Index, panel: Index, slab: Index, back: Index, slot: Index
+    ) -> None:
+        writer, blocking, product = self.writer, self.blocking, self.product
+        reduction, vectors = product.total.reduction, range(blocking.panel_vectors)
+        initial, (term,) = self.scope.value(reduction.initial[0]), reduction.inputs
+        columns = [self._column(panel * len(vectors) + vector) for vector in vectors]
+        tile_rows = range(blocking.tile_rows)
+        sums = [[writer.variable(initial, blocking.lanes) for _ in tile_rows] for _ in vectors]
+        for step in self._unrolled(_period(term)):
+            for column, totals in zip(columns, sums):
+                weights = self._rhs_at(step, column)
+                for row, total in enumerate(totals):
+                    point = weights.bind(product.rows.at(top + row))
+                    if self.packed_lhs:
+                        point.provide(product.lhs, self._lhs(top, row, Index.of(0), step))
+                    writer.set(total, writer.apply(ops.Add(), writer.get(total), point.value(term)))
+        for vector, totals in enumerate(sums):
+            for row, total in enumerate(totals):
+                place = slot + row * blocking.panel_width + vector * blocking.lanes + self.lane
+                writer.store(self.sums, place, writer.get(total))
+
+    def _unrolled(self, period: int) -> Iterator[Index]:
+        whole, rest = divmod(self.product.depth.extent, period)
+        if whole:
+            with self.writer.loop(whole) as run:
+                yield from (run * period + step for step in range(period))
+        yield from (Index.of(whole * period + step) for step in range(rest))
+
+
+class _PanelEmitter(_DecodingEmitter):
+    def _pack_rhs(self, packed: Memory, front: Index, back: Index, last_panel: Index) -> None:
+        writer, blocking, rhs = self.writer, self.blocking, self.product.rhs
+        period = _period(rhs)
+        # The stored rows end with a whole period, so the last one needs no guard.
+        first, stop = front // period, (back + period - 1) // period
+        with (
+            writer.loop(last_panel, self.first_panel) as panel,
+            writer.loop(blocking.panel_vectors) as vector,
+        ):
+            column = self._column(panel * blocking.panel_vectors + vector)
+            with writer.loop(stop, first) as run:
+                for step in (run * period + each for each in range(period)):
+                    place = self._panel_place(panel, step - front, vector * blocking.lanes)
+                    writer.store(packed, place + self.lane, self._rhs_at(step, column).value(rhs))
