@@ -32,11 +32,13 @@ from xlapy.codegen.text import Body
 from xlapy.codegen.unit_arithmetic import UnitArithmetic
 from xlapy.codegen.whole_program import ENTRY, RUN_STEPS_MODULE, render_program
 from xlapy.instructions.program import Program
-from xlapy.ir import Array, Function, Node, ops
+from xlapy.ir import F32, Array, Builder, ElementType, Function, Node, ops
+from xlapy.ir.types import HALF_FLOATS
 from xlapy.kernels import MatrixUnit, has_kernel
 from xlapy.lazy import lazy
 from xlapy.passes import (
     PassOptions,
+    Rule,
     fuse,
     is_byte_product,
     split_reductions,
@@ -44,6 +46,7 @@ from xlapy.passes import (
 from xlapy.passes.layout import layout_for_vectors
 from xlapy.passes.lowering.overlap_add import is_mostly_zeros
 from xlapy.passes.maxima import recast_maxima
+from xlapy.passes.narrow_weights import absorb_widening
 from xlapy.passes.scans import is_recurrence, split_scans
 
 _EntryFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -54,21 +57,42 @@ class KernelCompiler(Compiler):
     """Accepts and fuses all that the shared emitter can render. A subclass adds `run_backend`."""
 
     @property
+    def narrow_storage(self) -> bool:
+        """What its machine says. With it, f16 and bf16 are native and weights stay packed."""
+        return False
+
+    @property
     def matrix_units(self) -> Sequence[MatrixUnit]:
-        """Those of the machine that it schedules for."""
+        """What its machine lists. It accepts their products, and declares their deviations."""
         return ()
 
+    @property
+    def _held(self) -> frozenset[ElementType]:
+        return NATIVE_ELEMENTS | HALF_FLOATS if self.narrow_storage else NATIVE_ELEMENTS
+
     def deviations(self) -> Sequence[Deviation]:
-        return deviations_of(self.matrix_units)
+        return deviations_of([x for x in self.matrix_units if {x.lhs, x.rhs} <= self._held])
 
     def supports(self, node: Node) -> bool:
-        if isinstance(node.op, ops.While | ops.Case):
+        op, elements, held = node.op, node.elements, self._held
+        if isinstance(op, ops.While | ops.Case):
             return True
-        if unit_for(node, self.matrix_units) and node.elements <= NATIVE_ELEMENTS:
-            return not is_mostly_zeros(node) or has_kernel(node)
-        if isinstance(node.op, ops.Elementwise):
-            return can_calculate(node)
-        return node.elements <= NATIVE_ELEMENTS and has_kernel(node)
+        if isinstance(op, ops.Elementwise):
+            return can_calculate(node, held)
+        if not elements <= held:
+            return False
+        if unit_for(node, self.matrix_units) and not is_mostly_zeros(node):
+            return True
+        if isinstance(op, ops.PackedDot):
+            return self.narrow_storage
+        if isinstance(op, ops.DotGeneral | ops.Convolution) and elements <= HALF_FLOATS | {F32}:
+            # Each factor is widened as it is read, so their types may differ.
+            wide = [Builder().input(x.shape, F32) for x in node.operands]
+            node = node if len(elements) == 1 else Node(evolve(op, element=F32), tuple(wide))
+        return has_kernel(node)
+
+    def patterns(self) -> Sequence[Rule]:
+        return (absorb_widening,) if self.narrow_storage else ()
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         return options.run("fuse", fuse, function)
@@ -183,6 +207,10 @@ class JitCompiler(KernelCompiler):
 
     def __init__(self, target: Target) -> None:
         self.target = target
+
+    @property
+    def narrow_storage(self) -> bool:
+        return self.target.machine.narrow_storage
 
     @property
     def matrix_units(self) -> Sequence[MatrixUnit]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from xlapy.codegen.arithmetic import Arithmetic
+from xlapy.codegen.byte_dots import byte_dots
 from xlapy.codegen.processor_units import instructions
 from xlapy.codegen.target import Target
 from xlapy.codegen.text import Body, Term, constant, vector_type
-from xlapy.ir import I16, I32
+from xlapy.ir import I16, I32, Op
+from xlapy.ir.ops.interleaved import ByteDots
 from xlapy.kernels import MatrixUnit
 
 
@@ -14,6 +16,12 @@ class UnitArithmetic(Arithmetic):
     def __init__(self, body: Body, target: Target) -> None:
         super().__init__(body)
         self._target = target
+        self.converts_f16 = target.triple.startswith(("aarch64", "arm64")) or target.has("f16c")
+
+    def calculate(self, op: Op, *operands: Term) -> Term:
+        if isinstance(op, ByteDots) and (dots := byte_dots(self, self._target, op.bits, operands)):
+            return dots
+        return super().calculate(op, *operands)
 
     def multiply_accumulate(self, unit: MatrixUnit, lhs: Term, rhs: Term, total: Term) -> Term:
         # A `Machine` may list what its processor lacks, and LLVM would abort on the intrinsic.

@@ -38,6 +38,9 @@ class Machine:
     threads: int = 1
     #: Short for `matrix_units` that multiply four bytes in each lane, where it lists none for them.
     multiplies_bytes: bool = False
+    #: Whether its code generator takes routines on f16 and bf16, and products that decode packed
+    #: weights. `Arithmetic` does.
+    narrow_storage: bool = field(default=False, kw_only=True)
     #: Whether scalar indices should be 32 bits wide where they fit.
     narrow_indices: bool = False
     #: Best first. To list one says that its code generator renders `MultiplyAccumulate`.
@@ -82,6 +85,8 @@ class GridMachine:
     access_bytes: int = 16
     #: The most shared memory in a block.
     shared_bytes: int = 48 * 1024
+    #: As for a `Machine`.
+    narrow_storage: bool = field(default=False, kw_only=True)
     #: How many blocks it takes to occupy every multiprocessor once.
     resident_blocks: int = 128
     #: Best first. To list one says that its code generator renders `MultiplyAccumulate` and

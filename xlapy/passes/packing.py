@@ -90,13 +90,15 @@ def pack_weights(
             isinstance(op, ops.Convolution) and op.feature_group_count * op.batch_group_count > 1
         )
         width = columns if grouped else panel_width(rhs.element, columns)
+        widening = 1 if op.element.is_float else op.element.itemsize // rhs.element.itemsize
+        together = widening if widening > 1 and rhs.shape[-2] % widening == 0 and not grouped else 1
+        limit = None
         for_unit = unit_panels(node, columns) if unit_panels and not grouped else None
         if for_unit and rhs.shape[-2] % for_unit.together == 0:
-            view = _as_panels(build, rhs, for_unit.width, for_unit.together)
-            if for_unit.limit is not None:
-                view = build.apply(KnownSmall(view.element, for_unit.limit), view)
-        else:
-            view = _as_panels(build, rhs, width, 1)
+            width, together, limit = for_unit
+        view = as_panels(build, rhs, width, together)
+        if limit is not None:
+            view = build.apply(KnownSmall(view.element, limit), view)
         done.add(view)
         return build.apply(op, lhs, view)
 
@@ -171,7 +173,8 @@ def _panels(weights: Array, width: int, together: int) -> Array:
     return panels
 
 
-def _as_panels(build: Builder, weights: Value, width: int, together: int) -> Value:
+def as_panels(build: Builder, weights: Value, width: int, together: int) -> Value:
+    """The constant `weights`, as a view of its panels."""
     *depth, columns = weights.shape
     arrange = partial(_panels, width=width, together=together)
     panels = derive_from(weights, ("panels", width, together), arrange, resident=True)
