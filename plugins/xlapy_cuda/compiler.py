@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+
+from attrs import evolve
 
 from xlapy import Executable
 from xlapy.backend import UnsupportedError
@@ -16,14 +18,16 @@ from xlapy.codegen import (
 )
 from xlapy.instructions import Program
 from xlapy.ir import Function
-from xlapy.kernels import GridMachine, Routine, RoutineTable, schedule_grid
+from xlapy.kernels import GridMachine, MatrixUnit, Routine, RoutineTable, schedule_grid
 from xlapy.passes import PassOptions, channels_last, fuse, split_reductions
 from xlapy_cuda.executable import CudaExecutable
 from xlapy_cuda.options import CudaOptions
-from xlapy_cuda.ptx import GpuArithmetic, compile_ptx, nvptx_module
+from xlapy_cuda.ptx import compile_ptx, nvptx_module
 from xlapy_cuda.steps import plan_steps
+from xlapy_cuda.tensor_cores import UNITS
+from xlapy_cuda.warp_model import EmulatedArithmetic
 
-MACHINE = GridMachine(narrow_storage=True)
+MACHINE = GridMachine(narrow_storage=True, matrix_units=UNITS)
 
 
 class CudaCompiler(KernelCompiler):
@@ -34,19 +38,25 @@ class CudaCompiler(KernelCompiler):
     def narrow_storage(self) -> bool:
         return MACHINE.narrow_storage
 
+    @property
+    def matrix_units(self) -> Sequence[MatrixUnit]:
+        """Turing's tensor cores have other shapes, and go unused."""
+        return () if self.options.arch == "sm_75" else MACHINE.matrix_units
+
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         split = partial(split_reductions, results=MACHINE.busy_threads // 4)
         return options.run_stage("backend", function, layout=channels_last, split=split, fuse=fuse)
 
     def run_backend(self, program: Program) -> Executable:
-        table = RoutineTable(partial(schedule_grid, machine=MACHINE), MACHINE.access_bytes)
+        machine = evolve(MACHINE, matrix_units=self.matrix_units)
+        table = RoutineTable(partial(schedule_grid, machine=machine), MACHINE.access_bytes)
         steps, routines = plan_steps(program, table, program.body), table.routines
         for name, routine in routines.items():
             if routine.local_offsets()[1] > MACHINE.shared_bytes:
                 raise UnsupportedError(f"kernel {name} needs more shared memory than a block has")
         listings = partial(_listings, routines, self.options.arch)
         if self.options.mode == "emulate":
-            ir = host_grid_module(routines, GpuArithmetic)
+            ir = host_grid_module(routines, EmulatedArithmetic)
             image = compile_object(ir, host_target(), coroutines=True)
         else:
             image = listings()["assembly"].encode()

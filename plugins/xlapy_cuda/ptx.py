@@ -15,10 +15,19 @@ from xlapy.codegen import (
     constant,
     render_routine,
 )
-from xlapy.ir import F32, I32, Op, ops
+from xlapy.ir import BF16, F16, F32, I8, I32, U8, Op, ops
 from xlapy.kernels import Routine
+from xlapy_cuda.tensor_cores import TensorCoreArithmetic
 
 _GLOBAL, _SHARED = 1, 3
+_MMA_VARIANTS = {
+    (F16, F16): "m16n8k16.row.col.f32.f32",
+    (BF16, BF16): "m16n8k16.row.col.bf16",
+    (I8, I8): "m16n8k32.row.col.s8",
+    (U8, U8): "m16n8k32.row.col.u8",
+    (I8, U8): "m16n8k32.row.col.s8.u8",
+    (U8, I8): "m16n8k32.row.col.u8.s8",
+}
 _NEGATION = re.compile(r"^\tneg\.s(16|32)\s+(%\w+), (%\w+);$", re.MULTILINE)
 #: Grids have one dimension, so the block's y is a zero that ptxas cannot see through.
 _SUBTRACTION = r"\t{ .reg .b\1 zero; mov.u\1 zero, %ctaid.y; sub.s\1 \2, zero, \3; }"
@@ -47,10 +56,41 @@ class GpuArithmetic(Arithmetic):
         return super().calculate(op, *operands)
 
 
-class _PtxArithmetic(GpuArithmetic):
-    """The emulator's host may lack these conversions."""
+class _PtxArithmetic(TensorCoreArithmetic, GpuArithmetic):
+    """With the instructions that the emulator's host lacks, or may lack."""
 
     converts_f16 = True
+
+    def mma(self, lhs: Term, rhs: Term, total: Term) -> Term:
+        body, registers = self.body, []
+        for factor in (lhs, rhs):
+            for word in self._parts(self.reinterpret(factor, I32)):
+                type_ = "<2 x half>" if factor.element == F16 else "i32"
+                registers.append((type_, body.assign(f"bitcast {word} to {type_}")))
+        registers += [(each.type, each.text) for each in self._parts(total)]
+        name = f"llvm.nvvm.mma.{_MMA_VARIANTS[lhs.element, rhs.element]}"
+        return self._call_for_vector(total, name, *registers)
+
+    def ldmatrix(self, line: Pointer, count: int, transposed: bool) -> Term:
+        name = (
+            f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.b16.p{_SHARED}"
+        )
+        return self._call_for_vector(Term("", I32, count), name, (line.type, line.text))
+
+    def _parts(self, vector: Term) -> list[Term]:
+        return [self.pick_lanes(vector, [lane]) for lane in range(vector.lanes)]
+
+    def _call_for_vector(self, model: Term, name: str, *arguments: tuple[str, str]) -> Term:
+        """Call an intrinsic that gives a structure, with a member for each lane of `model`."""
+        body, scalar = self.body, Term("", model.element).type
+        structure = f"{{{', '.join([scalar] * model.lanes)}}}"
+        members = body.assign(body.call(structure, name, *arguments))
+        vector = Term("poison", model.element, model.lanes)
+        for lane in range(model.lanes):
+            member = body.term(model.element, 1, f"extractvalue {structure} {members}, {lane}")
+            text = f"insertelement {vector}, {member}, i32 {lane}"
+            vector = body.term(model.element, model.lanes, text)
+        return vector
 
 
 def nvptx_module(routines: Mapping[str, Routine]) -> str:

@@ -8,6 +8,7 @@ from attrs import evolve
 import xlapy
 from xlapy.backend import as_host, get_backend
 from xlapy.codegen import JitCompiler, Target
+from xlapy.codegen.products import unit_for
 from xlapy.instructions import Compute, Copy, Start, interpret, walk, walk_steps
 from xlapy.ir import BF16, F16, TensorType, element_type, ops
 from xlapy.kernels import (
@@ -94,15 +95,16 @@ def check_grid_limits(routine, machine):
     for each in all_statements(routine.body):
         if isinstance(each, Load | Store) and each.address.offset.lanes == 1:
             data = each.result if isinstance(each, Load) else each.value
-            lanes = (
-                4 if machine.access_bytes >= 16 else machine.access_bytes // data.element.itemsize
-            )
-            assert data.lanes <= max(lanes, 1)
+            lanes = machine.access_bytes // data.element.itemsize
+            assert data.lanes <= max(lanes, 4 if machine.access_bytes >= 16 else 1)
 
 
 class GridCompiler(KernelsCompiler):
     def __init__(self, machine):
         self.machine = machine
+
+    def supports(self, node):
+        return super().supports(node) or unit_for(node, self.machine.matrix_units) is not None
 
     def run_passes(self, function, options):
         return fuse(split_reductions(function, self.machine.busy_threads // 4))

@@ -13,7 +13,7 @@ from xlapy.codegen.cross.executor import ObjectCode, PipeExecutor
 from xlapy.codegen.cross.portable import PortableArithmetic
 from xlapy.codegen.cross.ports import RunnerPort
 from xlapy.codegen.cross.target import CrossTarget, describe_target
-from xlapy.codegen.grid_on_host import host_grid_module
+from xlapy.codegen.grid_on_host import host_grid_module, run_team_model
 from xlapy.codegen.native import LoadedObject, compile_assembly, compile_object
 from xlapy.codegen.render import render_routine
 from xlapy.codegen.target import Habits, Target, host_target, usable_cores
@@ -53,5 +53,6 @@ __all__ = [
     "prepare_products",
     "render_program",
     "render_routine",
+    "run_team_model",
     "usable_cores",
 ]

@@ -32,7 +32,8 @@ from xlapy.ir import (
     ops,
 )
 from xlapy.ir.types import HALF_FLOATS
-from xlapy.kernels import FragmentLayout, MatrixUnit
+from xlapy.kernels import MatrixUnit
+from xlapy.kernels.routine import LoadFragment
 from xlapy.kernels.scalar import FusibleProduct, mark_fusible_products, trace_scalar_function
 from xlapy.passes import expand
 
@@ -186,15 +187,8 @@ class Arithmetic:
             terms = self.calculate(ops.Add(), evens, odds)
         return self.calculate(ops.Add(), total, terms)
 
-    def load_fragment(
-        self,
-        layout: FragmentLayout,
-        element: ElementType,
-        corner: Pointer,
-        pitch: int,
-        transposed: bool,
-    ) -> Term:
-        """A `LoadFragment`. Override it for a `GridMachine` that lists a matrix unit."""
+    def load_fragment(self, load: LoadFragment, corner: Pointer, thread: Term) -> Term:
+        """This thread's fragment. Override it for a `GridMachine` that lists a matrix unit."""
         raise UnsupportedError("no code is known to load a fragment of a matrix")
 
     def _expand(self, op: Op, operands: tuple[Term, ...]) -> Term:

@@ -39,7 +39,7 @@ def _takes_weights(unit: MatrixUnit, node: Node, lhs: ElementType) -> bool:
 def deviations_of(units: Sequence[MatrixUnit]) -> list[Deviation]:
     products = ops.DotGeneral.name, ops.Convolution.name
     return [
-        Deviation("flushes_subnormals", f"{x.name} does", products, frozenset({x.lhs, x.rhs}))
+        Deviation("flushes_subnormals", f"it uses {x.name}", products, frozenset({x.lhs, x.rhs}))
         for x in units
         if x.flushes_subnormals
     ]

@@ -38,6 +38,7 @@ def render_routine(
     renderer = _Renderer(arithmetic, pointers, barrier, habits or Habits(), task)
     renderer.terms[routine.task] = arithmetic.convert(task, routine.task.element)
     if thread is not None:
+        renderer.thread = thread
         renderer.terms[routine.thread] = arithmetic.convert(thread, routine.thread.element)
     renderer.block(routine.body)
 
@@ -56,6 +57,7 @@ class _Renderer:
         task: Term,
     ) -> None:
         self.quirks, self.task = quirks, task
+        self.thread = constant(0, I32)
         #: Of the innermost open loop.
         self.induction: Induction | None = None
         self.arithmetic, self.pointers, self.barrier = arithmetic, pointers, barrier
@@ -113,7 +115,7 @@ class _Renderer:
                     space = self.pointers[each.address.memory].address_space
                     corner = Pointer(self._pointer(each.address)[1], space)
                     self.terms[each.result] = self.arithmetic.load_fragment(
-                        each.layout, each.result.element, corner, each.pitch, each.transposed
+                        each, corner, self.thread
                     )
 
     def _shuffle(self, statement: loops.Shuffle) -> Term:

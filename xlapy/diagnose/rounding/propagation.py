@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -149,14 +151,23 @@ class Oracle:
         is_open = isinstance(op, ops.RngBitGenerator) and not rules.conventions
         return [Estimate.of(value, 0 if exact and not is_open else UNKNOWN) for value in values]
 
-    def _widen_sum(self, op: Op, result: Estimate, operands: list[Estimate]) -> Estimate:
+    def _widen_sum(
+        self, op: ops.DotGeneral | ops.Convolution, result: Estimate, operands: list[Estimate]
+    ) -> Estimate:
         """Each product and partial sum is one more chance for a declared deviation."""
         element = result.element
         if element.kind not in Kind.INEXACT or not self.rules.deviations:
             return result
         slack = result.slack * max(self.rules.ulps(op, element), 1)
-        if self.rules.declared("flushes_subnormals", op, element):
-            slack = slack + 2 * operands[1].value.size * smallest_normal(element)
+        flushes = partial(self.rules.declared, "flushes_subnormals", op)
+        shape = operands[1].value.shape
+        folded = op.rhs_contracting if isinstance(op, ops.DotGeneral) else op.kernel_axes[1:]
+        steps = math.prod(shape[axis] for axis in folded) * (4 if element.is_complex else 1)
+        if flushes(element):
+            slack = slack + 2 * steps * smallest_normal(element)
+        elif all(flushes(each.element) for each in operands):
+            # What multiplies narrow factors also keeps their sums, in f32.
+            slack = slack + 2 * steps * smallest_normal(F32)
         return result.loosened(slack)
 
     def _formula(self, node: Node, operands: list[Estimate], values: list[Array]) -> list[Estimate]:

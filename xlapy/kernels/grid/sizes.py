@@ -30,7 +30,7 @@ _COALESCED_THREADS = 16
 #: A shorter reduction is left to one thread.
 _MIN_TEAM_WORK = 32
 #: A product with fewer rows or columns runs as a reduction.
-_MIN_GEMM_SIDE = 8
+MIN_GEMM_SIDE = 8
 
 
 @frozen
@@ -125,14 +125,14 @@ _LARGE, _MEDIUM = GemmSizes(16, 2, 8), GemmSizes(16, 1, 16)
 _SMALL = [GemmSizes(across, 1, depth) for across in (8, 4, 2) for depth in (16, 8, 4)]
 
 
-def _aligned(nbytes: int) -> int:
+def aligned(nbytes: int) -> int:
     """The room that an array takes in shared memory."""
     return ceil_div(nbytes, LOCAL_ALIGNMENT) * LOCAL_ALIGNMENT
 
 
 def team_bytes(totals: int, itemsize: int = 8) -> int:
     """Room for so many partial totals to meet. All rounds take under twice the first one's."""
-    return 2 * _aligned(totals * max(itemsize, 8))
+    return 2 * aligned(totals * max(itemsize, 8))
 
 
 def choose_gemm(product: Contraction, machine: GridMachine) -> GemmSizes | None:
@@ -141,7 +141,7 @@ def choose_gemm(product: Contraction, machine: GridMachine) -> GemmSizes | None:
     itemsize = product.total.element.itemsize
 
     def fits(tile: GemmSizes) -> bool:
-        shared_bytes = 2 * _aligned(tile.staged_elements * itemsize)
+        shared_bytes = 2 * aligned(tile.staged_elements * itemsize)
         return tile.threads <= machine.block_threads and shared_bytes <= machine.shared_bytes
 
     def is_filled(tile: GemmSizes) -> bool:
@@ -151,7 +151,7 @@ def choose_gemm(product: Contraction, machine: GridMachine) -> GemmSizes | None:
     # With 8-byte elements the sums of a large tile would not fit in registers.
     larger = (_LARGE, _MEDIUM) if itemsize <= 4 else (_MEDIUM,)
     tile = next(filter(fits, [*filter(is_filled, larger), *_SMALL]), None)
-    if tile is None or narrowest < _MIN_GEMM_SIDE:
+    if tile is None or narrowest < MIN_GEMM_SIDE:
         return None
     thread_share = tile.side * tile.slab_depth // tile.threads
 
@@ -189,7 +189,7 @@ def _choose_tiles(transposition: Transposition, machine: GridMachine) -> Tiles |
     for side in (32, 16, 8):
         tiles = Tiles(transposition, min(power_of_two_below(machine.block_threads), side**2), side)
         sizes = (side * tiles.pitch * read.element.itemsize for read in transposition.reads)
-        if side <= tiles.threads and sum(map(_aligned, sizes)) <= machine.shared_bytes:
+        if side <= tiles.threads and sum(map(aligned, sizes)) <= machine.shared_bytes:
             return tiles
     return None
 
