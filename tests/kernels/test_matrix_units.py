@@ -9,9 +9,9 @@ from attrs import evolve
 
 import xlapy
 from tests.support.machines import backend_for
-from tests.support.matrix_units import check, convolution, dot, inputs_of
+from tests.support.matrix_units import check, convolution, dot, interpreted, routine_of
 from xlapy.codegen import JitCompiler, host_target
-from xlapy.ir import BF16, F16, F32, F64, I8, I16, I32, U8, Builder, TensorType, evaluate, ops
+from xlapy.ir import BF16, F16, F32, F64, I8, I16, I32, U8, Builder, TensorType
 from xlapy.kernels import (
     FragmentLayout,
     GridMachine,
@@ -20,7 +20,6 @@ from xlapy.kernels import (
     Memory,
     RoutineError,
     Writer,
-    describe,
     interpret_routine,
     print_routine,
     schedule_grid,
@@ -112,21 +111,8 @@ def test_any_unit_of_a_team(seed):
     check(any_product(rng, unit), backend_for(machine))
 
 
-def routine_of(function, schedule, machine):
-    (kernel,) = describe(ops.Fusion("contraction", function), function.parameter_types)
-    types = [*function.parameter_types, *function.result_types]
-    return schedule(kernel, [Memory(x.element, x.size, 16) for x in types], machine)
-
-
 def units_in(routine):
     return {x.unit for x in all_statements(routine.body) if isinstance(x, MultiplyAccumulate)}
-
-
-def interpreted(routine, function):
-    inputs, (type_,) = inputs_of(function), function.result_types
-    result = np.empty(type_.shape, type_.element.dtype)
-    interpret_routine(routine, [*inputs, result], unwritten=[len(inputs)])
-    return np.array_equal(result, evaluate(function, inputs)[0])
 
 
 def test_only_a_machine_that_lists_a_unit_is_given_it():
@@ -136,6 +122,10 @@ def test_only_a_machine_that_lists_a_unit_is_given_it():
     routine = routine_of(function, schedule_vectors, Machine(matrix_units=[SMMLA]))
     assert units_in(routine) == {SMMLA}
     assert ": i32x4 = multiply_accumulate(smmla) %" in print_routine(routine)
+
+
+def test_a_shallow_transposed_factor_is_not_taken_for_padded_panels():
+    check(dot(9, 8, 21, I8, I8, transposed="r"), backend_for(Machine(matrix_units=[SMMLA])))
 
 
 def test_an_f32_product_of_widened_factors_does_not_ask_for_the_unit():

@@ -12,8 +12,9 @@ from huggingface_hub import hf_hub_download
 import xlapy
 from tests.support.gpu import CUDA_MODES
 from tests.support.kernel_cases import CASES
+from tests.support.matrix_units import convolution, dot
 from xlapy.cli.demo import TOLERANCE, load_task
-from xlapy.ir import ELEMENT_TYPES, F32, F64, I32, Builder, TensorType
+from xlapy.ir import BF16, ELEMENT_TYPES, F16, F32, F64, I8, I32, U8, Builder, TensorType, ops
 from xlapy_conformance.checks import list_checks
 from xlapy_conformance.settings import Settings
 
@@ -97,6 +98,26 @@ def test_no_tiling_of_the_product_spills(tmp_path):
         (4096, I32),
     ]:
         images += ptx_of(Builder.trace([TensorType((side, side), element)] * 2, Builder.matmul))
+    assert spills_in_products(assemble(images, tmp_path)) == []
+
+
+def test_no_tensor_core_kernel_spills(tmp_path):
+    def gelu_layer(build, x, w, bias):
+        y = build.add(build.matmul(x, w), build.broadcast_to(bias, x.shape))
+        return build.apply(ops.Gelu(True), y)
+
+    square = TensorType((4096, 4096), F16)
+    functions = [
+        dot(4096, 4096, 4096, BF16, BF16, total=BF16),
+        dot(4104, 4104, 4104, BF16, BF16, transposed="lr"),
+        dot(4099, 4099, 4099, F16, F16),
+        dot(4096, 4096, 4096, I8, I8),
+        dot(4099, 4099, 4099, U8, I8),
+        convolution(64, 128, BF16, BF16, weights=False, side=224),
+        Builder.trace([square, square, TensorType((4096,), F16)], gelu_layer),
+    ]
+    images = [image for function in functions for image in ptx_of(function)]
+    assert all(b"mma.sync.aligned" in image and b"ldmatrix" in image for image in images)
     assert spills_in_products(assemble(images, tmp_path)) == []
 
 

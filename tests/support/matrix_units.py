@@ -4,6 +4,7 @@ import numpy as np
 
 import xlapy
 from xlapy.ir import F32, I32, Builder, TensorType, evaluate, ops
+from xlapy.kernels import Memory, describe, interpret_routine
 
 
 def values(rng, shape, element, limit=None):
@@ -64,3 +65,16 @@ def check(function, backend):
 
 def assembly(run):
     return "".join(each.executable.listings()["assembly"] for each in run.stages().partitions)
+
+
+def routine_of(function, schedule, machine):
+    (kernel,) = describe(ops.Fusion("contraction", function), function.parameter_types)
+    types = [*function.parameter_types, *function.result_types]
+    return schedule(kernel, [Memory(x.element, x.size, 16) for x in types], machine)
+
+
+def interpreted(routine, function):
+    inputs, (type_,) = inputs_of(function), function.result_types
+    result = np.empty(type_.shape, type_.element.dtype)
+    interpret_routine(routine, [*inputs, result], unwritten=[len(inputs)])
+    return np.array_equal(result, evaluate(function, inputs)[0])

@@ -26,7 +26,7 @@ def unit_for(node: Node, units: Sequence[MatrixUnit]) -> MatrixUnit | None:
     if not isinstance(node.op, ops.DotGeneral | ops.Convolution):
         return None
     lhs, rhs = (operand.element for operand in node.operands)
-    return next((x for x in units if x.takes(lhs, rhs, total_type(node.op.element))), None)
+    return next((x for x in units if x.takes(lhs, rhs, total_type(node.type.element))), None)
 
 
 def _takes_weights(unit: MatrixUnit, node: Node, lhs: ElementType) -> bool:

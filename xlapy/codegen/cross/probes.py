@@ -26,7 +26,7 @@ _DOT_FEATURES = {
 _MATRIX_FEATURES = {
     "i8mm": r"\tusdot[\t.]",
     "bf16": r"\tbfcvtn[\t.]",
-    "avx512bf16": r"\tvcvtneps2bf16\t.*%zmm",
+    "avx512bf16": r"\n\tvcvtneps2bf16\t",
 }
 #: A reserved name, or a function of libm; not an instruction such as `f32.floor` or `sqrt.s`.
 _LIBRARY_CALL = re.compile(r"(?<![\w.])(__\w+|_?(floor|ceil|rint|sqrt)f?)(?![\w.])")

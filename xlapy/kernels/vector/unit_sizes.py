@@ -41,10 +41,13 @@ def unit_panel_width(unit: MatrixUnit, columns: int, machine: Machine) -> int:
     return unit.columns * _tile(unit, ANY_ROWS * unit.rows, columns, None, machine)[1]
 
 
-def _is_in_panels(found: UnitProduct, width: int) -> bool:
+def _is_in_panels(found: UnitProduct, operands: Sequence[Memory], width: int) -> bool:
     rhs, product, together = found.product.rhs, found.product, found.unit.depth
     depth, axes = product.depth.extent, product.depth.axes
     if not isinstance(rhs, Read) or rhs.guard or len(product.columns.axes) != 1 or depth % together:
+        return False
+    # A transposed matrix that is one group deep has the same offsets, but no padding.
+    if operands[rhs.operand].size < ceil_div(product.columns.extent, width) * width * depth:
         return False
     column = product.columns.axes[0].index
     step = flatten([axis.index for axis in axes], [axis.extent for axis in axes])
@@ -59,7 +62,7 @@ def choose_unit_blocking(
     unit, product = found.unit, found.product
     rows, columns = product.rows.extent, product.columns.extent
     width = unit_panel_width(unit, columns, machine)
-    stored = _is_in_panels(found, width)
+    stored = _is_in_panels(found, operands, width)
     if stored:
         # Panels are read by their place alone, so they need not cut the left factor's runs short.
         product = evolve(product, depth=Span.of(product.depth.axes, walk([product.lhs])))
