@@ -46,7 +46,7 @@ from xlapy.passes import (
 from xlapy.passes.layout import layout_for_vectors
 from xlapy.passes.lowering.overlap_add import is_mostly_zeros
 from xlapy.passes.maxima import recast_maxima
-from xlapy.passes.narrow_weights import absorb_widening, interleave_weights, widen_images
+from xlapy.passes.narrow_weights import absorb_widening, interleave_weights, widen_left_factors
 from xlapy.passes.scans import is_recurrence, split_scans
 
 _EntryFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -94,7 +94,7 @@ def prepare_products(function: Function, target: Target, options: PassOptions) -
 
 def _pack(target: Target, function: Function) -> Function:
     if target.machine.narrow_storage:
-        function = widen_images(interleave_weights(function, target.machine.lanes(4)))
+        function = widen_left_factors(interleave_weights(function, target.machine.lanes(4)))
     function = pad_images(function)
     if target.machine.multiplies_bytes:
         function = fit_byte_products(function, preferred_bytes(target))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from xlapy.ir import F32, I8, I32, Array, Builder, Function, Node, Value, ops
 from xlapy.ir.mapping import evict
+from xlapy.ir.ops.contraction import pick
 from xlapy.ir.ops.interleaved import InterleavedDot, RoundedDot, interleave
 from xlapy.ir.types import HALF_FLOATS
 from xlapy.passes.dead_code import eliminate_dead_code
@@ -17,6 +19,8 @@ from xlapy.passes.rewrite import rewrite
 
 #: So many packed bytes are rearranged at a time, which keeps the temporaries in the cache.
 _BLOCK_BYTES = 1 << 16
+#: The deeper a product, the fewer of its columns fit in the cache together.
+_DEEP, _FEW_ROWS = 512, 8
 
 
 def absorb_widening(node: Node, build: Builder) -> Value | None:
@@ -38,13 +42,22 @@ def absorb_widening(node: Node, build: Builder) -> Value | None:
     return None
 
 
-def widen_images(function: Function) -> Function:
-    """A convolution reads each pixel many times, and where it lies only if it is in f32."""
+def widen_left_factors(function: Function) -> Function:
+    """Widen once what a product would widen for each window, or for each block of its columns."""
 
     def widen(node: Node, build: Builder) -> Value | None:
-        if not isinstance(node.op, ops.Convolution) or node.operands[0].element not in HALF_FLOATS:
+        op = node.op
+        if not isinstance(op, ops.DotGeneral | ops.Convolution):
             return None
-        return build.apply(node.op, build.convert(node.operands[0], F32), node.operands[1])
+        lhs, rhs = node.operands
+        if lhs.element not in HALF_FLOATS or known_array(lhs) is not None:
+            return None
+        if isinstance(op, ops.DotGeneral):
+            depth = math.prod(pick(lhs.shape, op.lhs_contracting))
+            is_deep = depth > _DEEP and lhs.type.size > _FEW_ROWS * depth
+            if not is_deep or known_array(rhs) is None:
+                return None
+        return build.apply(op, build.convert(lhs, F32), rhs)
 
     return rewrite(function, [widen])
 

@@ -1,8 +1,8 @@
 """Schedules a product whose right factor is stored narrow or packed, as panels of columns.
 
 With few rows, each vector of weights is decoded in registers and used at once. With many, a task
-decodes a slab of its columns into the panels of the ordinary product. Integer multiplies are fast
-enough to repay decoding for any number of rows. No path holds more than a slab of wide weights.
+decodes a slab of its columns into the panels of the ordinary product, which widens half floats by
+itself. Integer multiplies are fast enough to repay decoding in registers for any number of rows.
 """
 
 from __future__ import annotations
