@@ -72,10 +72,11 @@ class KernelCompiler(Compiler):
             return False
         if isinstance(op, ops.PackedDot):
             return self.narrow_storage
-        if isinstance(op, ops.DotGeneral | ops.Convolution) and elements <= HALF_FLOATS | {F32}:
-            # Each factor is widened as it is read, so their types may differ.
-            wide = [Builder().input(x.shape, F32) for x in node.operands]
-            node = node if len(elements) == 1 else Node(evolve(op, element=F32), tuple(wide))
+        is_mixed = len(elements) > 1 and elements <= HALF_FLOATS | {F32}
+        if isinstance(op, ops.DotGeneral | ops.Convolution) and is_mixed:
+            # A kernel widens each factor as it reads it.
+            wide = tuple(Builder().input(each.shape, F32) for each in node.operands)
+            return has_kernel(Node(evolve(op, element=F32), wide))
         return has_kernel(node)
 
     def patterns(self) -> Sequence[Rule]:

@@ -1,4 +1,4 @@
-"""Adds up long f32 sums piece by piece.
+"""Adds up long f32 sums piece by piece, those of narrower floats among them.
 
 Each addition rounds by an amount that grows with the total, so the error of one long chain grows
 with its length. That of a tree of short chains grows only with the logarithm.
@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 
 from xlapy.ir import F32, Builder, Function, Node, Value, ops
+from xlapy.ir.algebra import total_type
 from xlapy.ir.ops.contraction import pick
 from xlapy.passes.fusion import MAX_FUSED_ROW
 from xlapy.passes.lowering.arranging import merge_axes
@@ -55,12 +56,17 @@ def _add_up(build: Builder, terms: Value, axis: int) -> Value:
 def _reduce_in_pieces(node: Node, build: Builder) -> Value | None:
     op = node.op
     assert isinstance(op, ops.Reduce)
-    if not isinstance(op.combiner, ops.Add) or node.type.element != F32 or not node.type.size:
+    element = node.type.element
+    if not isinstance(op.combiner, ops.Add) or total_type(element) != F32 or not node.type.size:
         return None
     (terms, init), axes = node.operands, sorted(op.axes)
     is_row = math.prod(terms.shape[max(axes, default=0) + 1 :]) == 1
     if math.prod(pick(terms.shape, op.axes)) <= (MAX_FUSED_ROW if is_row else _MAX_COLUMN):
         return None
+    if element != F32:
+        wide = [build.convert(each, F32) for each in node.operands]
+        body = Builder.trace([wide[1].type] * 2, Builder.add)
+        return build.convert(build.apply(ops.Reduce(op.axes, body), *wide), element)
     # The last axes that lie together become one. Any others are summed afterwards.
     first, end = axes[-1], axes[-1] + 1
     while first - 1 in axes:
@@ -79,7 +85,7 @@ def _dot_in_pieces(node: Node, build: Builder) -> Value | None:
     op, (lhs, rhs) = node.op, node.operands
     assert isinstance(op, ops.DotGeneral)
     depth = math.prod(pick(lhs.shape, op.lhs_contracting))
-    if op.element != F32 or depth <= _MAX_DEPTH or not node.type.size:
+    if total_type(op.element) != F32 or depth <= _MAX_DEPTH or not node.type.size:
         return None
     # The partial results may take no more room than the larger factor.
     most_pieces = max(lhs.type.size, rhs.type.size) // node.type.size
@@ -94,4 +100,5 @@ def _dot_in_pieces(node: Node, build: Builder) -> Value | None:
         for x, axis in ((left, 2), (right, 1))
     )
     partials = build.apply(ops.DotGeneral((0, 2), (0, 1), (3,), (2,), F32), left, right)
-    return build.reshape(build.reduce_sum(_add_up(build, partials, 1), 1), node.type.shape)
+    total = build.reduce_sum(_add_up(build, partials, 1), 1)
+    return build.convert(build.reshape(total, node.type.shape), op.element)

@@ -27,9 +27,9 @@ from xlapy.kernels.vector.gemm_sizes import Blocking, choose_blocking
 #: With more rows, decoding once into a panel costs less than decoding for each tile.
 _MAX_FEW_ROWS = 4
 #: Enough sums in flight to hide the latency of adding, with registers left to decode in.
-_SUMS = 8
-#: Each vector of columns is a stream from memory, and its decoding is written out again.
-_MAX_VECTORS = 4
+_SUMS = 9
+#: More vectors draw on more streams of memory, but each one's decoding is written out again.
+_MAX_UNROLLED_VECTORS = 4
 
 
 def schedule_decoding(
@@ -90,7 +90,9 @@ def _in_registers(
     # A run of integers takes 8 registers by itself, on whichever side is used again.
     sums = _SUMS // 2 if is_integer else _SUMS
     tile_rows = ceil_div(rows, ceil_div(rows, sums))
-    vectors = min(max(sums // tile_rows, 1), _MAX_VECTORS, ceil_div(columns, lanes))
+    vectors = min(sums // tile_rows, ceil_div(columns, lanes))
+    if _period(product.rhs) > 1:
+        vectors = min(vectors, _MAX_UNROLLED_VECTORS)
     tiles, panels = ceil_div(rows, tile_rows), ceil_div(columns, vectors * lanes)
     steps = product.depth.extent * (CHUNK // 2 if is_integer else 1)
     tasks = machine.task_count((rows + 4) * columns * steps // 2)
@@ -113,18 +115,12 @@ def _in_registers(
 def _period(term: Expr) -> int:
     """After how many steps of depth the shifts that decode the weights repeat."""
     shifts = (each.index for each in walk([term]) if isinstance(each, IndexValue))
-
-    def period(index: Index) -> int:
-        atoms = (x for x in index.terms if isinstance(x, Modulo | Quotient))
-        return max((x.divisor * _scale(x.base) for x in atoms if isinstance(x, Modulo)), default=1)
-
-    return math.gcd(max(map(period, shifts), default=1), CHUNK)
+    return math.gcd(max(map(_longest_division, shifts), default=1), CHUNK)
 
 
-def _scale(index: Index) -> int:
-    """How many steps of its leaves one step of a nest of quotients takes."""
-    quotients = (x for x in index.terms if isinstance(x, Quotient))
-    return max((x.divisor * _scale(x.base) for x in quotients), default=1)
+def _longest_division(index: Index) -> int:
+    atoms = (each for each in index.terms if isinstance(each, Modulo | Quotient))
+    return max((each.divisor * _longest_division(each.base) for each in atoms), default=1)
 
 
 class _DecodingEmitter(GemmEmitter):
