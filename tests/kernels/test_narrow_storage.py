@@ -120,10 +120,7 @@ def test_every_half_converts_and_each_op_rounds(backend, element):
     square = build.multiply(x, x)
     steps = build.convert(x, F32), build.convert(y, element), build.subtract(square, x)
     function = build.finish(*steps, build.bitcast(build.apply(ops.Reverse([0]), x), U16))
-    for actual, expected in zip(
-        run(function, backend, every, ties)[0], evaluate(function, [every, ties])
-    ):
-        assert_same_bits(actual, expected)
+    assert_same_bits(run(function, backend, every, ties)[0], evaluate(function, [every, ties]))
 
 
 def test_a_long_sum_of_halves_does_not_drift():
@@ -148,7 +145,7 @@ def test_a_code_generator_that_does_not_opt_in_sees_only_what_it_knows():
     build = Builder()
     y = build.convert(*build.inline(product, build.input(x.shape, F32)), BF16)
     (actual,), _ = run(build.finish(build.add(y, y)), backend, x)
-    assert_same_bits(actual, (2 * expected).astype(BF16.dtype))
+    assert_same_bits([actual], [(2 * expected).astype(BF16.dtype)])
 
 
 @pytest.mark.parametrize(
