@@ -10,17 +10,23 @@ import numpy as np
 import numpy.typing as npt
 
 from xlapy.errors import XlapyError
-from xlapy.ir import ops
+from xlapy.ir import formulas, ops
 from xlapy.ir.graph import Function, Location, Module, Node, Value
 from xlapy.ir.interpreter import is_scalar_function
 from xlapy.ir.numerics import convert
 from xlapy.ir.op import Op
-from xlapy.ir.types import ElementType, TensorType, Type, element_type
+from xlapy.ir.ops.sizes import SizeValue
+from xlapy.ir.sizes import Size, are_same, size_of
+from xlapy.ir.symbols import Symbols
+from xlapy.ir.types import I64, ElementType, TensorType, Type, element_type, int_tuple
 from xlapy.ir.weights import hold
 
 #: A value, or a Python number that takes the type of the values beside it.
 Operand: TypeAlias = Value | bool | int | float | complex
 ElementLike: TypeAlias = ElementType | npt.DTypeLike
+
+#: What an open size is taken to be when it is compared with a number: a prime beyond most sizes.
+_LARGE_SIZE = 1_000_003
 
 
 def _unary(op: Op) -> Callable[[Builder, Value], Value]:
@@ -37,6 +43,8 @@ class Builder:
     Broadcasts are explicit, except that a Python number stretches to the value beside it.
     """
 
+    _symbols: Symbols | None = None
+
     def __init__(self, name: str = "main", location: Location | None = None) -> None:
         self.name = name
         #: Given to each new node.
@@ -49,8 +57,22 @@ class Builder:
         self.parameters.append(value)
         return value
 
-    def input(self, shape: Iterable[int], element: ElementLike, label: str = "") -> Value:
-        return self.parameter(TensorType(shape, element), label)
+    def input(
+        self, shape: Iterable[int | str | None], element: ElementLike, label: str = ""
+    ) -> Value:
+        """A name or None leaves that size open. The value's `shape` then holds a `Size`."""
+        owner = label or len(self.parameters)
+        sizes = [
+            self._open_size(size or f"{owner}:{axis}") if isinstance(size, str | None) else size
+            for axis, size in enumerate(shape)
+        ]
+        return self.parameter(TensorType(sizes, element), label)
+
+    def _open_size(self, name: str) -> int:
+        symbols = self._symbols = self._symbols or Symbols(has_examples=False)
+        names = [atom.name for atom in symbols.atoms]
+        number = names.index(name) if name in names else symbols.new(name, _LARGE_SIZE)
+        return size_of(formulas.atom(number), symbols)
 
     def apply_all(self, op: Op, *operands: Value) -> tuple[Value, ...]:
         """Add a node and give all its results."""
@@ -106,6 +128,9 @@ class Builder:
     def constant(self, value: Any, element: ElementLike | None = None) -> Value:
         """A constant. A writable array is copied, so that later changes cannot reach the graph."""
         array = np.asarray(value)
+        if array.dtype == object and any(type(each) is Size for each in array.flat):
+            type_ = TensorType(array.shape, I64 if element is None else element)
+            return self.apply(SizeValue(int_tuple(array.flat), type_))
         if element is not None:
             array = convert(array, element_type(element))
         return self.apply(ops.Constant(hold(array) if array.flags.writeable else array))
@@ -166,7 +191,7 @@ class Builder:
 
     def broadcast_in_dim(self, operand: Value, shape: Iterable[int], axes: Iterable[int]) -> Value:
         op = ops.BroadcastInDim(shape, axes)
-        if op.shape == operand.shape and op.axes == tuple(range(len(op.shape))):
+        if are_same(op.shape, operand.shape) and op.axes == tuple(range(len(op.shape))):
             return operand
         return self.apply(op, operand)
 
@@ -177,7 +202,7 @@ class Builder:
 
     def reshape(self, operand: Value, shape: Iterable[int]) -> Value:
         op = ops.Reshape(shape)
-        return operand if op.shape == operand.shape else self.apply(op, operand)
+        return operand if are_same(op.shape, operand.shape) else self.apply(op, operand)
 
     def transpose(self, operand: Value, permutation: Iterable[int]) -> Value:
         op = ops.Transpose(permutation)
@@ -196,7 +221,7 @@ class Builder:
 
     def slice_axis(self, operand: Value, axis: int, start: int, limit: int, step: int = 1) -> Value:
         bounds = [(0, size, 1) for size in operand.shape]
-        if bounds[axis] == (start, limit, step):
+        if are_same(bounds[axis], (start, limit, step)):
             return operand
         bounds[axis] = (start, limit, step)
         return self.apply(ops.Slice(*zip(*bounds)), operand)

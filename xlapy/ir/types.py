@@ -13,6 +13,7 @@ import numpy.typing as npt
 from attrs import field, frozen
 
 from xlapy.errors import UnsupportedError
+from xlapy.ir.sizes import Size
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -142,8 +143,8 @@ def integer_type(bits: int, *, signed: bool) -> ElementType:
 
 
 def int_tuple(values: Iterable[int]) -> tuple[int, ...]:
-    """Plain Python integers, so that attributes hash, print and never overflow."""
-    return tuple(map(int, values))
+    """Plain Python integers, so that attributes hash, print and never overflow. Or open sizes."""
+    return tuple([x if type(x) is int or type(x) is Size else int(x) for x in values])
 
 
 @frozen(repr=False, cache_hash=True)

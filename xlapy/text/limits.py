@@ -11,6 +11,7 @@ from functools import cache
 
 from xlapy.errors import LimitError
 from xlapy.ir import TensorType, TupleType, Type
+from xlapy.ir.sizes import example
 
 #: Regions and calls inside one another, counted together. Also attributes, and tuple types.
 MAX_NESTING = 64
@@ -51,7 +52,7 @@ def check_size(type_: Type) -> None:
         if type_.rank > MAX_RANK:
             raise LimitError(f"a tensor has {type_.rank} axes; the limit is {MAX_RANK}")
         # An empty tensor's other axes count too: strides and index ranges are built from them.
-        extent = math.prod(filter(None, type_.shape)) * type_.element.itemsize
+        extent = math.prod(filter(None, map(example, type_.shape))) * type_.element.itemsize
         if extent > host_memory() * _sizes_allowed.get():
             raise LimitError(
                 f"{type_} spans {extent:,} bytes, more than this machine's"

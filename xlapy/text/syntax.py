@@ -108,7 +108,7 @@ def admits(declared: DeclaredType, actual: Type) -> bool:
             return False
         return declared.shape is None or (
             len(declared.shape) == actual.rank
-            and all(size in (None, given) for size, given in zip(declared.shape, actual.shape))
+            and all(size is None or size == given for size, given in zip(declared.shape, actual.shape))
         )
     if isinstance(declared, OpenTupleType):
         return (

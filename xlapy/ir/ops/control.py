@@ -73,8 +73,8 @@ class Case(MultiResultOp):
         self.require(bool(self.branches), operands, "C1", "it needs at least one branch")
         takes = all(branch.parameter_types == operands[1:] for branch in self.branches)
         self.require(takes, operands, "C2", "each branch must take all the captured values")
-        gives = {branch.result_types for branch in self.branches}
-        self.require(len(gives) == 1, operands, "C3", "all branches must give the same types")
+        gives = all(each.result_types == self.branches[0].result_types for each in self.branches)
+        self.require(gives, operands, "C3", "all branches must give the same types")
         return self.branches[0].result_types
 
     def branch_at(self, index: int) -> Function:

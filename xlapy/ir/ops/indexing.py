@@ -162,7 +162,7 @@ class Gather(Op):
         fits = all(0 <= size <= extent for size, extent in zip(sizes, operand.shape))
         self.require(fits, given, "C21", "the slice must fit in the operand")
         for axes, rule in ((self.collapsed_slice_dims, "C9"), (self.operand_batching_dims, "C12")):
-            thin = max(pick(sizes, axes), default=0) <= 1
+            thin = all(size <= 1 for size in pick(sizes, axes))
             self.require(thin, given, rule, f"the slice size along axes {axes} must be at most 1")
         shape = list(addressing.batch_shape(indices.shape))
         for position, axis in zip(self.offset_dims, addressing.kept_axes(operand.rank)):

@@ -13,6 +13,7 @@ from xlapy.ir import ops
 from xlapy.ir.axes import AxisLoop, shared_loops
 from xlapy.ir.numerics import convert, widen
 from xlapy.ir.op import Op
+from xlapy.ir.sizes import are_sizes, is_same, maximum
 from xlapy.ir.types import U8, Array, ElementType, TensorType, int_tuple, integer_type
 
 if TYPE_CHECKING:
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 
 def are_distinct_axes(axes: tuple[int, ...], rank: int) -> bool:
     return len(set(axes)) == len(axes) and all(0 <= axis < rank for axis in axes)
+
+
+def _stretches(size: int, wanted: int) -> bool:
+    """Asked in the order that assumes the least of an open size."""
+    return is_same(size, 1) or size in (wanted, 1)
 
 
 def _whole_axes(window: tuple[int, ...], operand: TensorType) -> list[int]:
@@ -61,11 +67,11 @@ class BroadcastInDim(Op):
 
     def result_type(self, operand: TensorType) -> TensorType:
         given = (operand,)
-        self.require(min(self.shape, default=0) >= 0, given, "output", "a size is negative")
+        self.require(are_sizes(self.shape), given, "output", "a size is negative")
         self.require(len(self.axes) == operand.rank, given, "C2", "give one axis per operand axis")
         distinct = are_distinct_axes(self.axes, len(self.shape))
         self.require(distinct, given, "C3, C4", "axes must be distinct axes of the result")
-        fits = all(size in (1, self.shape[axis]) for size, axis in zip(operand.shape, self.axes))
+        fits = all(_stretches(size, self.shape[axis]) for size, axis in zip(operand.shape, self.axes))
         self.require(fits, given, "C5", "each operand size must be 1 or the result's")
         return operand.with_shape(self.shape)
 
@@ -89,7 +95,7 @@ class Reshape(Op):
     shape: tuple[int, ...] = field(converter=int_tuple)
 
     def result_type(self, operand: TensorType) -> TensorType:
-        fits = math.prod(self.shape) == operand.size and min(self.shape, default=0) >= 0
+        fits = math.prod(self.shape) == operand.size and are_sizes(self.shape)
         self.require(fits, (operand,), "C2", "the number of elements must not change")
         return operand.with_shape(self.shape)
 
@@ -163,7 +169,8 @@ class Slice(Op):
             problem = f"axis {axis} needs 0 <= start <= limit <= {size}, got {low}:{high}"
             self.require(0 <= low <= high <= size, given, "C3", problem)
         self.require(min(self.strides, default=1) > 0, given, "C4", "strides must be positive")
-        return operand.with_shape(map(len, map(range, self.start, self.limit, self.strides)))
+        bounds = zip(self.start, self.limit, self.strides)
+        return operand.with_shape((high - low + step - 1) // step for low, high, step in bounds)
 
     def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
         return shared_loops(_whole_axes(self.result_type(*operands).shape, operands[0]))
@@ -182,8 +189,8 @@ class Concatenate(Op):
         self.require(0 <= axis < first.rank, operands, "C4", "the axis is out of range")
         same = all(operand.element == first.element for operand in operands)
         self.require(same, operands, "C1", "element types must match")
-        rest = {(each.rank, each.shape[:axis], each.shape[axis + 1 :]) for each in operands}
-        self.require(len(rest) == 1, operands, "C2", "shapes must match on the other axes")
+        rest = [(each.rank, each.shape[:axis], each.shape[axis + 1 :]) for each in operands]
+        self.require(rest.count(rest[0]) == len(rest), operands, "C2", "shapes must match on the other axes")
         total = sum(operand.shape[axis] for operand in operands)
         return first.with_shape((*first.shape[:axis], total, *first.shape[axis + 1 :]))
 
@@ -206,7 +213,7 @@ class Pad(Op):
 
     def _padded_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(
-            low + size + max(size - 1, 0) * gap + high
+            low + size + maximum(size - 1, 0) * gap + high
             for size, low, high, gap in zip(shape, self.low, self.high, self.interior)
         )
 
@@ -218,7 +225,7 @@ class Pad(Op):
         self.require(complete, given, "C2", "give one low, high and interior amount per axis")
         self.require(min(self.interior, default=0) >= 0, given, "C3", "interior is negative")
         shape = self._padded_shape(operand.shape)
-        self.require(min(shape, default=0) >= 0, given, "C4", f"the result would be {shape}")
+        self.require(are_sizes(shape), given, "C4", f"the result would be {shape}")
         return operand.with_shape(shape)
 
     def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:

@@ -79,7 +79,7 @@ def check_window(
         values = getattr(op, name)
         op.require(len(values) == rank, operands, count_rule, f"{name} needs {rank} entries")
         for rule in sign_rules:
-            op.require(min(values, default=1) > 0, operands, rule, f"{name} must be positive")
+            op.require(all(each > 0 for each in values), operands, rule, f"{name} must be positive")
 
 
 def fold_runs(
