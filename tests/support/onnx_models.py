@@ -22,9 +22,12 @@ def node_model(kind, inputs, opset=21, outputs=1, **attributes):
         if name
     ]
     results = [helper.make_empty_tensor_value_info(f"y{index}") for index in range(outputs)]
-    node = helper.make_node(kind, names, [result.name for result in results], **attributes)
+    domain, _, kind = kind.rpartition(".")
+    node = helper.make_node(kind, names, [y.name for y in results], domain=domain, **attributes)
     graph = helper.make_graph([node], "test", declared, results)
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    return helper.make_model(
+        graph, ir_version=10, opset_imports=[helper.make_opsetid(domain, opset)]
+    )
 
 
 def by_onnx_runtime(model, inputs, optimize=True):

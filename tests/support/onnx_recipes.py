@@ -546,7 +546,7 @@ def pool(d):
     lengths, window = windows(d)
     shape = d.sizes(2, 1, 3) + lengths
     if window["dilations"] and d.attributes.get("count_include_pad"):
-        window["ceil_mode"] = 0  # xlapy refuses a window that would overhang.
+        window["ceil_mode"] = 0  # The manual lists this difference.
     x = d.tied(shape) if d.name == "MaxPool" else d.large(shape)
     d.set(x, outputs=d.randint(1, len(d.schema.outputs)), **window)
 
@@ -626,7 +626,39 @@ def roi_align(d):
     boxes = np.sort(d.uniform([count, 2, 2], 0, 8), 1).reshape(count, 4)
     named = dict(zip(("output_height", "output_width", "sampling_ratio"), d.sizes(3, 1, 3)))
     named["coordinate_transformation_mode"] = d.pick(None, "half_pixel", "output_half_pixel")
-    d.set(d.data(shape), boxes, d.integers([count], 0, shape[0]), mode=d.maybe("avg"), **named)
+    named |= {"mode": d.pick(None, "avg", "max")} | d.pick({}, {"sampling_ratio": None})
+    d.set(d.data(shape), boxes, d.integers([count], 0, shape[0]), **named)
+
+
+@recipe("MaxRoiPool")
+def roi_pool(d):
+    shape, count = d.sizes(2, 1, 3) + d.sizes(2, 4, 12), d.randint(1, 4)
+    boxes = np.hstack([d.integers([count, 1], 0, shape[0]), d.integers([count, 4], -4, 20)])
+    d.set(d.data(shape), boxes.astype(d.dtype), pooled_shape=d.sizes(2, 1, 4))
+
+
+@recipe("MelWeightMatrix")
+def mel_weights(d):
+    sizes = d.randint(1, 40), d.pick(16, 400, 512), d.pick(8000, 16000, 22050)
+    edges = d.pick(0, 20, 125.5), d.pick(3000, 3800, sizes[2] / 2)
+    d.set(*[np.array(x, d.dtype) for x in sizes], *[np.array(x, F32) for x in edges])
+
+
+@recipe("TfIdfVectorizer")
+def tf_idf(d):
+    pools = [d.sample(list(np.ndindex(*[3] * size)), d.randint(size == 2, 3)) for size in (1, 2, 3)]
+    tokens, count = [np.ravel(pool).tolist() for pool in pools], sum(map(len, pools))
+    d.set(
+        d.integers(d.sizes(d.flag()) + d.sizes(1, 1, 12), 0, 4, d.dtype),
+        mode=d.pick("TF", "IDF", "TFIDF"),
+        min_gram_length=d.randint(1, 2),
+        max_gram_length=d.randint(2, 3),
+        max_skip_count=d.pick(0, 1, 20),
+        ngram_counts=[0, len(tokens[0]), len(tokens[0] + tokens[1])],
+        ngram_indexes=d.sample(range(count), count),
+        pool_int64s=tokens[0] + tokens[1] + tokens[2],
+        weights=d.maybe(d.uniform([count], 0, 2, F32).tolist()),
+    )
 
 
 # Sequence models

@@ -68,6 +68,7 @@ class _Entry:
             cache_size=0,
             feed_timeout=None,
             poison=False,
+            seed=None,
             compile_on_call=True,
         )
         callbacks = sorted(settings.custom_calls)

@@ -33,6 +33,7 @@ class Settings:
     precision: str | None = None
     keep_precision: frozenset[str] = frozenset()
     compile_on_call: bool = True
+    seed: int | None = None
 
     @property
     def fallback_choice(self) -> str | Backend | None:

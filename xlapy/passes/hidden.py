@@ -22,6 +22,8 @@ from xlapy.passes.rewrite import Replacement, rewrite
 
 #: Added to the random state at each draw. Each is odd, so no word repeats within 2**32 draws.
 SEED_STEP = np.array([0x9E3779B9, 0xBB67AE85, 0x3C6EF373, 0xA54FF53B], np.uint32)
+#: Added at each draw of a stream that has a seed of its own.
+_STREAM_STEP = np.array([0, 1, 0, 0], np.uint32)
 _HIDDEN_OPS = (ops.Check, ops.FreshSeed)
 
 
@@ -35,6 +37,8 @@ class Hidden:
     result_count: int = 0
     #: Whether it takes the random state, a `SEED_TYPE`.
     takes_seed: bool = False
+    #: Whether the last word of that state must be the number of earlier calls.
+    counts_calls: bool = False
 
 
 def has_hidden_ops(function: Function) -> bool:
@@ -111,8 +115,9 @@ def _only_for_checks(function: Function) -> set[Node]:
     return found
 
 
-#: The state by name: "code", "seed", and the element type of each offending value.
-_State = dict[str | ElementType, Value]
+#: "code", "seed", the element type of each offending value, and each draw with a seed of its own.
+_Key = str | ElementType | ops.FreshSeed
+_State = dict[_Key, Value]
 
 
 class _Threader:
@@ -121,24 +126,29 @@ class _Threader:
         self._notes: list[CheckNote] = []
         checks = [node for node in function.walk() if isinstance(node.op, ops.Check)]
         elements = [value.element for node in checks for value in node.operands[1:]]
-        self._results: list[str | ElementType] = (
-            ["code", *dict.fromkeys(elements)] if checks else []
-        )
+        self._results: list[_Key] = ["code", *dict.fromkeys(elements)] if checks else []
 
     def run(self) -> tuple[Function, Hidden]:
         function = self._function
         build, state = Rebuilder(function), _State()
         build.location = _for_checks(None)
         for key in self._results:
-            state[key] = build.constant(0, I32 if key == "code" else key)
+            state[key] = build.constant(0, key if isinstance(key, ElementType) else I32)
+        build.location = None
         if takes_seed := _holds(function, ops.FreshSeed):
             state["seed"] = build.parameter(SEED_TYPE)
+        streams = [key for key in _draws(function) if isinstance(key, ops.FreshSeed)]
+        for stream in streams:
+            start = build.constant([stream.seed, 0, 0], SEED_TYPE.element)
+            state[stream] = build.concatenate([start, build.slice_axis(state["seed"], 0, 3, 4)], 0)
         self._thread(build, state)
         exposed = build.finish(
             *build.current(function.results), *map(state.__getitem__, self._results)
         )
         notes, count = tuple(self._notes), len(self._results)
-        return exposed, Hidden(checks=notes, result_count=count, takes_seed=takes_seed)
+        return exposed, Hidden(
+            checks=notes, result_count=count, takes_seed=takes_seed, counts_calls=bool(streams)
+        )
 
     def _thread(self, build: Rebuilder, state: _State) -> None:
         """Copy the nodes, and leave in `state` what it is after them."""
@@ -153,8 +163,9 @@ class _Threader:
             if isinstance(op, ops.Check):
                 self._check(build, state, node, *operands)
             elif isinstance(op, ops.FreshSeed):
-                results = [state["seed"]]
-                state["seed"] = build.add(state["seed"], build.constant(SEED_STEP))
+                key = _state_of(op)
+                results, step = [state[key]], SEED_STEP if op.seed is None else _STREAM_STEP
+                state[key] = build.add(state[key], build.constant(step))
             elif any(map(has_hidden_ops, op.regions)):
                 results = self._control(build, state, node, operands)
             else:
@@ -191,7 +202,7 @@ class _Threader:
             place = f"{node.location}: " if node.location else ""
             raise UnsupportedError(f"{place}{op.name} cannot hold a check or a random draw")
         keys = [*self._results] if any(_holds(x, ops.Check) for x in regions) else []
-        keys += ["seed"] if any(_holds(x, ops.FreshSeed) for x in regions) else []
+        keys += _draws(*regions)
         carried = {key: state[key] for key in keys}
         if isinstance(op, ops.While):
             op = ops.While(_until_failure(op.condition, carried), self._region(op.body, carried))
@@ -213,6 +224,16 @@ def _acts_unchecked(node: Node) -> bool:
     inside = [node.op, *(inner.op for region in node.op.regions for inner in region.walk())]
     own = (op for op in inside if not isinstance(op, (ops.While, ops.Case, ops.FreshSeed)))
     return any(op.has_effects for op in own) and not any(isinstance(op, ops.Check) for op in inside)
+
+
+def _state_of(draw: ops.FreshSeed) -> _Key:
+    return "seed" if draw.seed is None else draw
+
+
+def _draws(*functions: Function) -> list[_Key]:
+    """The random states that they advance."""
+    found = (node.op for function in functions for node in function.walk())
+    return list(dict.fromkeys(_state_of(op) for op in found if isinstance(op, ops.FreshSeed)))
 
 
 def _holds(function: Function, kind: type) -> bool:

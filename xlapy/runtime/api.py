@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from xlapy.backend import Backend, get_backend
@@ -54,6 +55,7 @@ def compile(
     cache_size: int = 32,
     feed_timeout: float | None = 60.0,
     poison: bool | int = False,
+    seed: int | None = None,
 ) -> CompiledModel:
     """Compile a model. This needs no device: one is opened at the first call.
 
@@ -76,7 +78,10 @@ def compile(
         cache_size: How many specialisations to keep.
         feed_timeout: Seconds to wait for infeed or outfeed data, or None for no limit.
         poison: Fill outputs and scratch before each launch, with this byte if it is a number.
+        seed: Makes the model's noise repeatable: the nth call draws the same in every compile.
     """
+    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        raise XlapyError(f"seed must be a whole number that is not negative, not {seed!r}")
     if cache_size < 1:
         raise XlapyError(f"cache_size must be at least 1, not {cache_size}")
     for target, callback in (custom_calls or {}).items():
@@ -105,6 +110,7 @@ def compile(
         cache_size=cache_size + (sized.count if sized else 0),
         feed_timeout=feed_timeout,
         poison=poison,
+        seed=seed,
     )
     chosen = (
         device.backend if device else get_backend(DEFAULT_BACKEND if backend is None else backend)

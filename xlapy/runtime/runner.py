@@ -21,7 +21,7 @@ from xlapy.ir import Array, Function, Node, Value, ops
 from xlapy.passes.hidden import Hidden
 from xlapy.runtime.device import Device, DeviceArray, shared_device
 from xlapy.runtime.donation import consume, separate
-from xlapy.runtime.hidden import call_hiding, hidden_inputs, visible_results
+from xlapy.runtime.hidden import RandomState, call_hiding, visible_results
 from xlapy.runtime.launch import Launcher, StoppableLauncher
 from xlapy.runtime.rendezvous import Process, Rendezvous
 from xlapy.stopping import raise_if_stopped
@@ -35,6 +35,7 @@ class Environment:
     infeed: Feed
     outfeed: Feed
     settings: Settings
+    random_state: RandomState
     #: Its number in a parallel run.
     process: int = 0
 
@@ -42,7 +43,8 @@ class Environment:
     def on(device: Device, settings: Settings, process: int = 0) -> Environment:
         create_feed = device.transfer_manager.create_feed
         infeed, outfeed = create_feed(device.executor), create_feed(device.executor)
-        return Environment(device, infeed, outfeed, settings, process)
+        random_state = RandomState(settings.seed, process)
+        return Environment(device, infeed, outfeed, settings, random_state, process)
 
 
 class _Cell:
@@ -124,7 +126,9 @@ class Runner:
                 node.results,
             ):
                 run = partial(self._launch_donating, launcher) if self._donated else launcher.run
-                return run if self._hidden == Hidden() else partial(call_hiding, self._hidden, run)
+                if self._hidden == Hidden():
+                    return run
+                return partial(call_hiding, self._hidden, self._environment.random_state, run)
         return self.run
 
     def _launch_donating(
@@ -153,7 +157,7 @@ class Runner:
     def start(self, inputs: Sequence[Any], events: list[ProfileEvent] | None = None) -> Process:
         """`run` as one process of several: it yields wherever it needs the others."""
         trace, donated = None if events is None else _Trace(events), self._donated
-        inputs = [*inputs, *hidden_inputs(self._hidden)]
+        inputs = [*inputs, *self._environment.random_state.hidden_inputs(self._hidden)]
         given = separate(inputs, donated) if donated else inputs
         cells = yield from self._run_plan(self._plan, list(map(_Cell, given)), trace)
         taken = {id(each) for at, each in enumerate(given) if at not in donated}

@@ -216,7 +216,8 @@ class _Printer:
 
     def _hidden(self, node: Node, operands: Sequence[str]) -> str:
         """A composite whose body is the nearest that plain StableHLO comes, for other readers."""
-        name, fields = full_name(node.op), plain_fields(node.op)
+        name = full_name(node.op)
+        fields = {key: value for key, value in plain_fields(node.op).items() if value is not None}
         if isinstance(node.op, ops.Check):
             symbol = self._symbol(Builder.trace(node.operand_types, lambda *_: ()), name)
         else:

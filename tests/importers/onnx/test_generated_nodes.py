@@ -181,6 +181,10 @@ def _attributes(name):
     return {attribute for schema in schemas for attribute in schema.attributes}
 
 
+#: test_noise.py and test_rarer_operators.py have these, as they need oracles of their own.
+_TESTED_APART = re.compile(r"Random|Bernoulli|Multinomial|DequantizePacked|ai\.onnx\.")
+
+
 def test_every_attribute_of_every_supported_operator_is_drawn():
     missing = {}
     for name in {*OPERATORS, *(x.name for x in onnx.defs.get_all_schemas() if not x.domain)}:
@@ -188,11 +192,12 @@ def test_every_attribute_of_every_supported_operator_is_drawn():
         for seed in range(300 * (name in RECIPES)):
             if not (left := left - draft(name, seed).attributes.keys()):
                 break
-        if left:
+        if left and not _TESTED_APART.match(name):
             missing[name] = left
     assert missing == {
         # xlapy refuses these.
         "Constant": {"value_string", "value_strings"},
+        "TfIdfVectorizer": {"pool_strings"},
         "com.microsoft.MatMulNBits": {"weight_prepacked"},
         # These share the functions of the standard operators, and have only `axis`.
         "com.microsoft.DequantizeLinear": {"block_size", "output_dtype"},

@@ -95,13 +95,13 @@ def test_a_git_lfs_pointer_is_named(tmp_path):
 def test_all_unsupported_operators_are_listed_at_once():
     model = parse_model("""g (float[3] x, bool c) => (float[3] y) {
         [first] u = my.Secret(x)
-        y = If(c) <then_branch = a () => (float[3] v) { [second] v = RandomNormalLike(u) },
+        y = If(c) <then_branch = a () => (float[3] v) { [second] v = StringNormalizer(u) },
                    else_branch = b () => (float[3] w) { w = Neg(u) }>
     }""")
     with pytest.raises(xlapy.XlapyError) as caught:
         from_onnx(model)
     assert "my.Secret (opset 1): node 'first'" in str(caught.value)
-    assert "RandomNormalLike (opset 21): node 'second'" in str(caught.value)
+    assert "StringNormalizer (opset 21): node 'second'" in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,12 @@ MAX_DEPTH = 32
 
 
 def is_supported(domain: str, kind: str, opset: int) -> bool:
-    if domain:
-        return f"{domain}.{kind}" in OPERATORS and opset == 1
     schema = schemas.find_schema(domain, kind, opset)
-    # Bernoulli's body draws random numbers, and Scan took other inputs before opset 9.
-    if schema is None or kind == "Bernoulli" or (kind == "Scan" and opset < 9):
-        return False
-    return kind in OPERATORS or schemas.has_body(schema)
+    if domain:
+        # The onnx package has no schemas for ONNX Runtime's own operators.
+        is_defined = opset == 1 if domain == "com.microsoft" else schema is not None
+        return is_defined and f"{domain}.{kind}" in OPERATORS
+    return schema is not None and (kind in OPERATORS or schemas.has_body(schema))
 
 
 def support_table() -> str:
@@ -30,10 +29,9 @@ def support_table() -> str:
     for kind in sorted(each.name for each in onnx.defs.get_all_schemas() if not each.domain):
         supported = is_supported("", kind, onnx.defs.onnx_opset_version())
         (direct if kind in OPERATORS else expanded if supported else refused).append(kind)
-    prefix = "com.microsoft."
-    table["From `com.microsoft`"] = sorted(
-        kind.removeprefix(prefix) for kind in OPERATORS if kind.startswith(prefix)
-    )
+    for domain, _, kind in sorted(name.rpartition(".") for name in OPERATORS):
+        if domain:
+            table.setdefault(f"From `{domain}`", []).append(kind)
     rows = (f"| {how} ({len(kinds)}) | {', '.join(kinds)} |" for how, kinds in table.items())
     return "\n".join(["| Imported | Operators |", "|---|---|", *rows])
 

@@ -96,7 +96,7 @@ class Translator:
         schemas.check_signature(operation, schema, attributes)
         defaults = schemas.default_attributes(schema)
         attributes = {**defaults, **attributes}
-        if operator := OPERATORS.get(operation.kind):
+        if operator := OPERATORS.get(operation.full_kind):
             return self._apply(operator, operation, inputs, attributes, defaults, scope)
         widens = schemas.rounds_once(schema)
         given = [x.widened() if widens and isinstance(x, Tensor) else x for x in inputs]
@@ -144,6 +144,7 @@ class Translator:
                 operation.opset,
                 tuple(map(bool, operation.outputs)),
                 lambda graph, values: self._graph(graph, values, scope),
+                operation.label,
             )
         results = operator.function(*inputs, **keywords)
         return results if isinstance(results, tuple) else (results,)

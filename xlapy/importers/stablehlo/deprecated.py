@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import re
 
+from xlapy.importers.distributions import normal, uniform
 from xlapy.importers.stablehlo.site import Converter, Site
-from xlapy.ir import F32, F64, I32, U32, U64, Builder, ElementType, TensorType, Value, ops
+from xlapy.ir import I32, U32, U64, TensorType, Value, ops
 
 _EINSUM = re.compile(r"([a-zA-Z]*(?:,[a-zA-Z]*)?)->([a-zA-Z]*)")
 
@@ -64,13 +64,6 @@ def _torch_index_select(site: Site, operand: Value, index: Value) -> Value:
     return site.build.apply(op, operand, index)
 
 
-def _unit_interval(build: Builder, bits: Value, element: ElementType) -> Value:
-    """Uniform in [0, 1), from as many bits as `element` holds exactly."""
-    precision = 53 if element == F64 else 24
-    top = build.shift_right_logical(bits, bits.element.bits - precision)
-    return build.multiply(build.convert(top, element), 2.0**-precision)
-
-
 def _rng(site: Site, a: Value, b: Value, shape: Value) -> Value:
     build, type_ = site.build, site.type_with_shape(shape)
     element, distribution = type_.element, site.get("rng_distribution", str)
@@ -89,19 +82,9 @@ def _rng(site: Site, a: Value, b: Value, shape: Value) -> Value:
         )
         span = build.maximum(build.subtract(high, low), 1)
         return build.convert(build.add(low, build.remainder(bits, span)), element)
-    wide = F64 if element == F64 else F32
-    unit = _unit_interval(build, bits, wide)
-    first, second = build.convert(a, wide), build.convert(b, wide)
     if distribution == "UNIFORM":
-        drawn = build.add(first, build.multiply(unit, build.subtract(second, first)))
-        drawn = build.convert(drawn, element)
-        # Rounding can land on b, which the interval leaves out.
-        return build.select(build.compare("LT", drawn, b), drawn, a)
-    # The Box-Muller transform.
-    turn = _unit_interval(build, build.apply_all(generator, state)[1], wide)
-    radius = build.sqrt(build.multiply(build.log(build.subtract(1, unit)), -2))
-    normal = build.multiply(radius, build.apply(ops.Cosine(), build.multiply(turn, 2 * math.pi)))
-    return build.convert(build.add(first, build.multiply(second, normal)), element)
+        return uniform(build, bits, a, b)
+    return normal(build, bits, build.apply_all(generator, state)[1], a, b)
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import field, frozen
 
 from xlapy.errors import CheckError
 from xlapy.ir.op import MultiResultOp, Op
@@ -115,17 +115,25 @@ class FreshSeed(Op):
         state = build.apply(ops.BitcastResize(U64), words)
 
     It may stand wherever a `Check` may.
+
+    With a `seed`, the words are the same in each newly compiled model, and all four are needed to
+    tell draws apart. They are the seed, the number of earlier draws of this `stream` in the call,
+    zero, and the number of earlier calls.
     """
 
     dialect = "xlapy"
     arity = 0
     takes_any_type = True  # Keeps it from being folded or hoisted.
 
+    seed: int | None = field(default=None, kw_only=True)
+    stream: str | None = field(default=None, kw_only=True)
+
     @property
     def has_effects(self) -> bool:
         return True
 
     def result_type(self) -> TensorType:
+        self.require(0 <= (self.seed or 0) < 2**32, (), "seed", "the seed must fit in ui32")
         return SEED_TYPE
 
     def evaluate(self) -> Array:

@@ -62,7 +62,7 @@ class RngBitGenerator(MultiResultOp):
         word_shape = (*shape, 2) if element.bits == 64 else shape
         if self.algorithm == "THREE_FRY":
             blocks, axis = _threefry_blocks(word_shape, element.bits)
-            lanes = _threefry(build, key, _count_from(build, counter, blocks))
+            lanes = threefry(build, key, _count_from(build, counter, blocks))
             bits = _interleave(build, lanes, axis, word_shape or (1,))
         else:
             blocks = (-(-math.prod(word_shape) // 4),)
@@ -109,7 +109,7 @@ def _count_from(build: Builder, counter: Sequence[Value], shape: Sequence[int]) 
     return _add_word(build, counter, build.reshape(build.iota((math.prod(shape),), U32), shape))
 
 
-def _threefry(build: Builder, key: Sequence[Value], counter: Sequence[Value]) -> list[Value]:
+def threefry(build: Builder, key: Sequence[Value], counter: Sequence[Value]) -> list[Value]:
     """Threefry-2x32 with 20 rounds."""
     schedule = [*key, build.xor(build.xor(*key), 0x1BD11BDA)]
     schedule = [build.broadcast_to(word, counter[0].shape) for word in schedule]

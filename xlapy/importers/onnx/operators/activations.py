@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.reductions import arg_max, log_sum_exp
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
 from xlapy.importers.tracing.tensor import Tensor, composite, where
-from xlapy.ir import BOOL, F16, F64, ops
+from xlapy.ir import F16, F64, ops
 
 #: The sum of a longer row of weights could overflow f16.
 _LARGEST_F16 = 65504
@@ -118,17 +117,3 @@ def hardmax(x: Tensor, *, axis: int, node: Context) -> Tensor:
     if not x.size:
         return x
     return _along_rows(x, axis, node, rule).to(x.element)
-
-
-@operator("Dropout", ignored=("seed",))
-def dropout(
-    x: Tensor, ratio: Tensor | float | None = None, training: Tensor | None = None, *, node: Context
-) -> tuple[Tensor, Tensor]:
-    if isinstance(ratio, Tensor):
-        ((ratio >= 0) & (ratio < 1)).check("the ratio must be at least 0 and below 1", ratio)
-    dropping = training is not None and training.known().item()
-    if dropping and (ratio is None or x.like(ratio).known().item()):
-        raise UnsupportedError(
-            "dropout in training mode draws random numbers: export for inference"
-        )
-    return x, node.constant(1, BOOL if node.opset >= 10 else x.element).broadcast_to(x.shape)

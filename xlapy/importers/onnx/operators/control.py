@@ -8,6 +8,7 @@ from typing import Any
 
 from xlapy.errors import LimitError, XlapyError
 from xlapy.importers.onnx.graph import Graph
+from xlapy.importers.onnx.operators.batched_scan import batched_scan
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.tracing.loops import ChangingStateError, row, scan
 from xlapy.importers.tracing.tensor import Tensor, integer, require, stack
@@ -137,9 +138,12 @@ def scan_over(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
+    directions: Sequence[int] = (),
     node: Context,
 ) -> tuple[Tensor, ...]:
     require(0 < num_scan_inputs <= len(inputs), "num_scan_inputs is out of range")
+    if node.opset < 9:
+        return batched_scan(inputs[0], inputs[1:], body, num_scan_inputs, directions, node)
     held, zeros = len(inputs) - num_scan_inputs, itertools.repeat(0)
     tables = [
         x.move_axis(axis, 0).reverse(0) if backward else x.move_axis(axis, 0)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
-from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.indexing import check_range, flat_positions, scatter
 from xlapy.importers.onnx.operators.reductions import fold_windows
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
@@ -149,12 +148,10 @@ def average_pool(x: Tensor, *, count_include_pad: int, **attributes: Any) -> Ten
     axes, counts = window_axes(x.shape[2:], **attributes), []
     total = _pool(x.widened(), ops.Add(), 0, axes)
     for axis in axes:
-        if count_include_pad and axis.overhang and axis.dilation > 1:
-            raise UnsupportedError(
-                "ONNX and ONNX Runtime disagree on a dilated window that ceil_mode lets overhang"
-                " when count_include_pad is set"
-            )
         low, high = (axis.low, axis.high) if count_include_pad else (0, 0)
+        # PyTorch leaves the overhang out. It has no dilated windows, where ONNX's tests count it.
+        if count_include_pad and any(each.dilation > 1 for each in axes):
+            high += axis.overhang
         counts.append(((axis.taps() >= -low) & (axis.taps() < axis.length + high)).sum(1))
     count = functools.reduce(np.multiply.outer, counts)
     divisor: Array = count.max() if count.size and np.ptp(count) == 0 else count

@@ -32,6 +32,7 @@ class Context:
     outputs: tuple[bool, ...]
     #: Builds a subgraph on the given inputs, with the values around the node in scope.
     run: Callable[[Graph, Sequence[Any]], list[Any]]
+    label: str
 
     def constant(self, value: Any, element: ElementType | None = None) -> Tensor:
         return Tensor(self.build, self.build.constant(value, element))

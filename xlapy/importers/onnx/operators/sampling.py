@@ -10,29 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.convolution import window_axes
-from xlapy.importers.onnx.operators.indexing import check_range, gather_nd
+from xlapy.importers.onnx.operators.indexing import gather_nd
 from xlapy.importers.onnx.operators.products import matmul
 from xlapy.importers.onnx.operators.registry import choose, operator
 from xlapy.importers.onnx.operators.resize import cubic_far, cubic_near
 from xlapy.importers.tracing.tensor import Tensor, broadcast, ints, require, stack, where
-from xlapy.ir import I32, ops
+from xlapy.ir import I32, Op, ops
 
 #: Whole-numbered positions along one axis, each with its weight.
-_Taps = list[tuple[Tensor, Tensor]]
+Taps = list[tuple[Tensor, Tensor]]
+_ADD = ops.Add()
 
 
-def _nearest_taps(place: Tensor) -> _Taps:
+def _nearest_taps(place: Tensor) -> Taps:
     return [(place.rint(), place.like(1))]
 
 
-def _linear_taps(place: Tensor) -> _Taps:
+def linear_taps(place: Tensor) -> Taps:
     below = place.floor()
     return [(below, 1 - (place - below)), (below + 1, place - below)]
 
 
-def _cubic_taps(place: Tensor) -> _Taps:
+def _cubic_taps(place: Tensor) -> Taps:
     below, a = place.floor(), -0.75
     t = place - below
     weights = cubic_far(t + 1, a), cubic_near(t, a), cubic_near(1 - t, a), cubic_far(2 - t, a)
@@ -41,14 +41,16 @@ def _cubic_taps(place: Tensor) -> _Taps:
 
 _TAPS = {
     "nearest": _nearest_taps,
-    "linear": _linear_taps,
-    "bilinear": _linear_taps,
+    "linear": linear_taps,
+    "bilinear": linear_taps,
     "cubic": _cubic_taps,
     "bicubic": _cubic_taps,
 }
 
 
-def _sample(images: Tensor, taps: Sequence[_Taps], image: Tensor | None = None) -> Tensor:
+def sample(
+    images: Tensor, taps: Sequence[Taps], image: Tensor | None = None, blend: Op = _ADD
+) -> Tensor:
     """Blend the pixels that the taps name, in `images[image]` or else in each row's own image.
 
     Channels come last in the result.
@@ -61,10 +63,10 @@ def _sample(images: Tensor, taps: Sequence[_Taps], image: Tensor | None = None) 
         weight = functools.reduce(Tensor.__mul__, [weight for _, weight in corner]).unsqueeze(-1)
         found = gather_nd(pixels, coordinates, batch_dims=int(image is None))
         terms.append(where(weight.equals(0), 0, found * weight))
-    return functools.reduce(Tensor.__add__, terms)
+    return functools.reduce(lambda total, term: total.apply(blend, term), terms)
 
 
-def _zero_outside(taps: _Taps, size: int) -> _Taps:
+def _zero_outside(taps: Taps, size: int) -> Taps:
     return [(tap, where((tap >= 0) & (tap < size), weight, 0)) for tap, weight in taps]
 
 
@@ -93,7 +95,7 @@ def grid_sample(
         elif padding_mode == "reflection":
             found = [(_reflected(tap, low, high), weight) for tap, weight in found]
         taps.append(found)
-    return _sample(x.to(grid.element), taps).move_axis(-1, 1).to(x.element)
+    return sample(x.to(grid.element), taps).move_axis(-1, 1).to(x.element)
 
 
 @operator("AffineGrid")
@@ -110,45 +112,6 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
     for at, line in enumerate(lines):
         grid = grid + columns.at(-1, rank - 1 - at) * wide.like(line).along(1 + at, rank + 2)
     return grid.to(theta.element)
-
-
-@operator("RoiAlign")
-def roi_align(
-    x: Tensor,
-    boxes: Tensor,
-    image: Tensor,
-    *,
-    output_height: int,
-    output_width: int,
-    sampling_ratio: int,
-    spatial_scale: float,
-    coordinate_transformation_mode: str = "output_half_pixel",
-) -> Tensor:
-    if sampling_ratio <= 0:
-        raise UnsupportedError("sampling_ratio must be set, or the work depends on computed data")
-    check_range(image, "a batch index", 0, x.shape[0] - 1)
-    shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
-    shift = choose("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
-    corners, taps = boxes.widened() * spatial_scale - shift, []
-    for at, (size, bins) in enumerate(zip(x.shape[2:], (output_height, output_width))):
-        start, end = (corners.slice(1, column, column + 1) for column in (1 - at, 3 - at))
-        extent = (end - start).maximum(-math.inf if shift else 1)
-        count = bins * sampling_ratio
-        place = (start + extent * ((np.arange(count) + 0.5) / count)).unsqueeze(2 - at)
-        inside = (place >= -1) & (place <= size)
-        taps.append(
-            [(tap, where(inside, w, 0)) for tap, w in _linear_taps(place.clip(0, size - 1))]
-        )
-    samples = _sample(x.widened(), taps, image.along(0, 3))
-    shape = (
-        boxes.shape[0],
-        output_height,
-        sampling_ratio,
-        output_width,
-        sampling_ratio,
-        x.shape[1],
-    )
-    return samples.reshape(shape).mean([2, 4], keep=False).move_axis(-1, 1).to(x.element)
 
 
 @operator("DeformConv")
@@ -174,9 +137,9 @@ def deformable_conv(
         shifts.at(2, at) + axis.taps()[windows[at], cells[at, :, np.newaxis]]
         for at, axis in enumerate(axes)
     ]
-    taps = [_zero_outside(_linear_taps(place), size) for place, size in zip(places, lengths)]
+    taps = [_zero_outside(linear_taps(place), size) for place, size in zip(places, lengths)]
     images = x.widened().reshape((grid[0], channels // offset_group, *lengths))
-    samples = _sample(images, taps).move_axis(-1, 1)
+    samples = sample(images, taps).move_axis(-1, 1)
     samples = samples if mask is None else samples * mask.widened().reshape(grid).unsqueeze(1)
     columns = samples.reshape((batch, group, channels // group * grid[1], grid[2]))
     y = matmul(w.widened().reshape((group, outputs // group, columns.shape[2])), columns)

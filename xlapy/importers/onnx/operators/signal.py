@@ -1,11 +1,12 @@
-"""Fourier transforms. A last axis of size 1 or 2 holds real or complex numbers."""
+"""Fourier transforms and mel filters. A last axis of size 1 or 2 holds real or complex numbers."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from xlapy.importers.onnx.operators.registry import operator
-from xlapy.importers.tracing.tensor import Tensor, integer, require, stack
+from xlapy.importers.onnx.weights import element_of
+from xlapy.importers.tracing.tensor import Tensor, integer, require, stack, where
 from xlapy.ir import F64, ops
 
 
@@ -46,3 +47,30 @@ def stft(
     frames = x.take(1, np.add.outer(starts, np.arange(size)))
     frames = frames if window is None else frames.widened() * window.widened().unsqueeze(-1)
     return dft(frames, onesided=onesided).to(x.element)
+
+
+@operator("MelWeightMatrix")
+def mel_weight_matrix(
+    bands: Tensor, length: Tensor, rate: Tensor, low: Tensor, high: Tensor, *, output_datatype: int
+) -> Tensor:
+    """Triangles whose corners are evenly spaced in mels, and then rounded down to whole bins."""
+    count, points = integer(bands), integer(length)
+    require(min(count, points) >= 0, "num_mel_bins and dft_length must not be negative")
+    rate, low, high = (each.to(F64).reshape(()) for each in (rate, low, high))
+
+    def bin_of(hertz: Tensor) -> Tensor:
+        return (hertz * (points + 1) / rate).floor()
+
+    for edge in (low, high):
+        is_inside = (bin_of(edge) >= 0) & (bin_of(edge) <= points // 2)
+        is_inside.check("an edge must be from 0 to half the sample rate", edge)
+    # Mels are proportional to log(1 + hertz / 700).
+    first, last = (low / 700).log1p(), (high / 700).log1p()
+    steps = rate.wrap(rate.build.iota((count + 2,), F64))
+    hertz = (first + steps * ((last - first) / (count + 2))).apply(ops.Expm1()) * 700
+    corners = bin_of(where(steps.equals(0), low, hertz))
+    left, peak, right = (corners.slice(0, at, at + count) for at in range(3))
+    bins = rate.wrap(rate.build.iota((points // 2 + 1, count), F64))
+    slope = where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
+    weights = where(bins.equals(peak), 1, where((bins > left) & (bins < right), slope, 0))
+    return weights.to(element_of(output_datatype))
