@@ -112,7 +112,7 @@ def tree_ensemble(
     fits = len(nodes_featureids) == len(nodes_splits) == len(nodes_truenodeids) == count
     require(fits and len(leaf_weights) == leaves, "the nodes' or leaves' lists differ in length")
     _below("aggregate_function", aggregate_function, _MAX + 1)
-    transform = _TRANSFORMS[_below("post_transform", post_transform, len(_TRANSFORMS))]
+    transform = _TRANSFORMS[int(_below("post_transform", post_transform, len(_TRANSFORMS)))]
     is_leaf = np.array([nodes_falseleafs, nodes_trueleafs], bool).T
     children = np.transpose([nodes_falsenodeids, nodes_truenodeids])
     # The leaves are numbered after the nodes.

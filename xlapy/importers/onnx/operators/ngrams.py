@@ -60,18 +60,20 @@ def tf_idf_vectorizer(
     ends = np.cumsum([len(grams) for grams in pools])
     require(ends[-1] == len(ngram_indexes), "ngram_indexes must have one index for each n-gram")
     rows, width = x.to(I64).reshape(x.shape if x.rank == 2 else (1, x.size)), max(ngram_indexes) + 1
-    counts = x.like(0, I32).broadcast_to((width, rows.shape[0]))
-    for grams, columns in zip(pools, np.split(np.array(ngram_indexes), ends)):
-        if (
-            len(grams)
-            and rows.shape[1] > 0
-            and min_gram_length <= grams.shape[1] <= max_gram_length
-        ):
-            found = _occurrences(rows, grams, max_skip_count)
-            counts = scatter(counts, rows.like(columns).unsqueeze(1), found, "add")
-    y = (counts.minimum(1) if mode == "IDF" else counts).to(F32).transpose(1, 0)
-    if weights and mode != "TF":
-        # ONNX Runtime and ONNX's reference both look a weight up by the output's column.
-        require(len(weights) >= width, f"it needs {width} weights, and has {len(weights)}")
-        y = y * np.array(weights[:width])
+    factors = np.array(weights if weights and mode != "TF" else [1] * len(ngram_indexes))
+    require(len(factors) == len(ngram_indexes), "weights must have one number for each n-gram")
+    total = present = x.like(0, F32).broadcast_to((width, rows.shape[0]))
+    for grams, columns, factor in zip(
+        pools, np.split(np.array(ngram_indexes), ends), np.split(factors, ends)
+    ):
+        is_wanted = min_gram_length <= grams.shape[1] <= max_gram_length
+        if is_wanted and len(grams) and rows.shape[1] > 0:
+            found = _occurrences(rows, grams, max_skip_count).to(F32)
+            places = rows.like(columns).unsqueeze(1)
+            if mode == "IDF":
+                found = found.minimum(1)
+                present = scatter(present, places, found, "add")
+            total = scatter(total, places, found * factor[:, np.newaxis], "add")
+    # In that mode a column counts once, even if several n-grams share it.
+    y = (total / present.maximum(1) if mode == "IDF" else total).transpose(1, 0)
     return y if x.rank == 2 else y.squeeze(0)
