@@ -10,6 +10,7 @@ import xlapy
 from tests.support.onnx_models import node_model, parse_model
 from xlapy.importers.onnx import from_onnx
 from xlapy.ir import TensorType
+from xlapy.text.printer import print_module
 
 COUNT = 20_000
 #: A true sample exceeds this Kolmogorov-Smirnov distance about once in a million.
@@ -115,7 +116,7 @@ def test_seeded_and_unseeded_nodes_in_a_loop(backend):
 def test_text_and_saved_files_keep_a_nodes_seed(tmp_path):
     model = noise("<seed = 1.0>")
     module = model.specialize([TensorType.of(X)])
-    assert np.array_equal(calls(xlapy.parse(str(module))), calls(model))
+    assert np.array_equal(calls(xlapy.parse(print_module(module))), calls(model))
     xlapy.compile(module, "cpu").save(tmp_path / "noise.xlapy")
     saved = calls(xlapy.load(tmp_path / "noise.xlapy"), "cpu")
     np.testing.assert_allclose(saved, calls(model), atol=1e-5)
