@@ -33,6 +33,8 @@ class Settings:
     precision: str | None = None
     keep_precision: frozenset[str] = frozenset()
     compile_on_call: bool = True
+    exact_shapes: bool = False
+    seed: int | None = None
 
     @property
     def fallback_choice(self) -> str | Backend | None:

@@ -44,6 +44,13 @@ class NeedsValueError(XlapyError):
         super().__init__(f"{subject} decides a shape, so its value is needed to compile")
 
 
+class SizeMismatchError(XlapyError):
+    def __init__(self, message: str, mended: Mapping[Place, int] = {}) -> None:
+        super().__init__(message)
+        #: Sizes for some axes with which the two would agree.
+        self.mended = mended
+
+
 class Trace:
     """Importers reach it through `current_trace`, and `Frame` fills it in."""
 

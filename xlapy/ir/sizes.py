@@ -57,7 +57,9 @@ class Size(_Int):
     __add__, __radd__ = _both_ways(operator.add, lambda _, a, b: formulas.add(a, b))
     __sub__, __rsub__ = _both_ways(operator.sub, lambda _, a, b: formulas.add(a, b, -1))
     __mul__, __rmul__ = _both_ways(operator.mul, lambda _, a, b: formulas.multiply(a, b))
-    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv, lambda s, *x: s.apply("floordiv", *x))
+    __floordiv__, __rfloordiv__ = _both_ways(
+        operator.floordiv, lambda s, *x: s.apply("floordiv", *x)
+    )
     __mod__, __rmod__ = _both_ways(operator.mod, lambda s, *x: s.apply("mod", *x))
     __truediv__, __rtruediv__ = _both_ways(operator.truediv)
     __pow__, __rpow__ = _both_ways(operator.pow)  # type: ignore[assignment]

@@ -90,7 +90,9 @@ class Symbols:
         whole = formulas.divide_exactly(left, right) if right else ()
         if whole is not None:
             return whole if operation == "floordiv" else ()
-        whole = formulas.total((term, c // b) for term, c in left if not (term and c % b)) if b else ()
+        whole = (
+            formulas.total((term, c // b) for term, c in left if not (term and c % b)) if b else ()
+        )
         rest = add(left, formulas.multiply(whole, right), -1)
         if min(self._bounds.lowest(rest), self._bounds.lowest(add(right, rest, -1)) - 1) >= 0:
             return whole if operation == "floordiv" else rest
@@ -136,7 +138,9 @@ class Symbols:
             return self.apply(*definition)
         return formulas.atom(number)
 
-    def closure(self, roots: Iterable[Formula], skipping: Mapping[Formula, object] = {}) -> list[int]:
+    def closure(
+        self, roots: Iterable[Formula], skipping: Mapping[Formula, object] = {}
+    ) -> list[int]:
         """The atoms that these formulas need, each after its own operands."""
         found: set[int] = set()
         pending = [number for root in roots for number in formulas.atoms_of(root)]
@@ -170,7 +174,9 @@ class Symbols:
         if relation == ">=":
             holds = low >= 0 or (high >= 0 and self.example(difference) >= 0)
             if low < 0 <= high:
-                self._assume(difference if holds else add(formulas.constant(-1), difference, -1), ">=")
+                self._assume(
+                    difference if holds else add(formulas.constant(-1), difference, -1), ">="
+                )
             return holds
         if low == high == 0:
             return True
@@ -229,7 +235,9 @@ class Symbols:
         if atom.definition and atom.definition[0] in ("min", "max"):
             # To be the lesser of two sizes is to be at most both, which may limit a capacity.
             for side in atom.definition[1:]:
-                self.decide(*((side, value) if atom.definition[0] == "min" else (value, side)), ">=")
+                self.decide(
+                    *((side, value) if atom.definition[0] == "min" else (value, side)), ">="
+                )
         if not atom.definition and as_number(value) is not None:
             self.pinned.setdefault(number, self.place)
         self._replacements[number] = value
@@ -287,7 +295,10 @@ class Bounds:
     def _by_cases(self, formula: Formula, depth: int) -> float:
         """Ranges alone cannot tell that `n - min(n, m)` is never negative."""
         for number in sorted(formulas.atoms_of(formula), reverse=True):
-            atom, (scale, rest) = self._symbols.atoms[number], formulas.isolate(formula, number) or (0, ())
+            atom, (scale, rest) = (
+                self._symbols.atoms[number],
+                formulas.isolate(formula, number) or (0, ()),
+            )
             if scale < 0 and atom.bound is not None:
                 return self.lowest(add(rest, self._symbols.normal(atom.bound), scale), depth)
             if scale and atom.definition and atom.definition[0] in ("min", "max"):
@@ -298,7 +309,9 @@ class Bounds:
     def _of_term(self, term: formulas.Term, coefficient: int) -> Range:
         ends: list[float] = [coefficient]
         for number in term:
-            ends = [a * b if a and b else 0 for a in ends for b in self._atoms[formulas.atom(number)]]
+            ends = [
+                a * b if a and b else 0 for a in ends for b in self._atoms[formulas.atom(number)]
+            ]
             ends = [min(ends), max(ends)]
         return ends[0], ends[-1]
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 from xlapy.backend import Backend, get_backend
@@ -12,6 +14,7 @@ from xlapy.compiler.settings import DEFAULT_BACKEND, Settings
 from xlapy.errors import XlapyError
 from xlapy.importers.formats import is_tensorflow_object, load
 from xlapy.importers.model import Model
+from xlapy.importers.trace import NeedsValueError
 from xlapy.ir import Function, Module, ProcessGrid
 from xlapy.passes import PassOptions
 from xlapy.runtime.arguments import InputError, as_array
@@ -45,6 +48,7 @@ def compile(
     keep_precision: Iterable[str] = (),
     buckets: Mapping[str, Iterable[int]] | None = None,
     padding: Any = None,
+    exact_shapes: bool = False,
     compile_on_call: bool = True,
     optimize: bool = True,
     passes: PassOptions | None = None,
@@ -54,6 +58,7 @@ def compile(
     cache_size: int = 32,
     feed_timeout: float | None = 60.0,
     poison: bool | int = False,
+    seed: int | None = None,
 ) -> CompiledModel:
     """Compile a model. This needs no device: one is opened at the first call.
 
@@ -65,8 +70,9 @@ def compile(
             made in the memory of each: the first free one, or the one that a mapping gives.
         precision: "f16" or "bf16", to compute every float in that type. The signature stays.
         keep_precision: The ops or nodes, by name, that `precision` leaves as they are.
-        buckets: The sizes to compile for, by the name of an open dimension or as INPUT:AXIS.
-        padding: What grows an input to its bucket: one number for all, or a mapping by input.
+        buckets: The capacities to compile for, by the name of an open dimension or as INPUT:AXIS.
+        padding: What fills an input up to its bucket: one number for all, or a mapping by input.
+        exact_shapes: Compile for each shape as it comes, and not for capacities.
         compile_on_call: If false, a call refuses any shape that is not compiled already.
         optimize: If false, run only the passes that the backend needs.
         passes: Which passes to skip, and a function to see the graph after each.
@@ -76,7 +82,10 @@ def compile(
         cache_size: How many specialisations to keep.
         feed_timeout: Seconds to wait for infeed or outfeed data, or None for no limit.
         poison: Fill outputs and scratch before each launch, with this byte if it is a number.
+        seed: Makes the model's noise repeatable: the nth call draws the same in every compile.
     """
+    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        raise XlapyError(f"seed must be a whole number that is not negative, not {seed!r}")
     if cache_size < 1:
         raise XlapyError(f"cache_size must be at least 1, not {cache_size}")
     for target, callback in (custom_calls or {}).items():
@@ -87,8 +96,17 @@ def compile(
     check_precision(precision, exempt)
     if padding is not None and not buckets:
         raise XlapyError("padding is for buckets, and there are none")
+    if exact_shapes and buckets:
+        raise XlapyError("buckets are capacities, and exact_shapes=True compiles for none")
     if isinstance(model, Precompiled):
-        if precision or buckets or donate or (passes and passes.disabled) or not optimize:
+        if (
+            exact_shapes
+            or precision
+            or buckets
+            or donate
+            or (passes and passes.disabled)
+            or not optimize
+        ):
             raise XlapyError(f"{model.path} is compiled already, so only how it runs can be chosen")
         sized, backend = model.buckets, backend or (device or model).backend
     else:
@@ -97,6 +115,7 @@ def compile(
         precision=precision,
         keep_precision=exempt,
         compile_on_call=compile_on_call,
+        exact_shapes=exact_shapes,
         donate=resolve_donations(donate, model.signature),
         fallback=fallback,
         optimize=optimize,
@@ -105,14 +124,17 @@ def compile(
         cache_size=cache_size + (sized.count if sized else 0),
         feed_timeout=feed_timeout,
         poison=poison,
+        seed=seed,
     )
     chosen = (
         device.backend if device else get_backend(DEFAULT_BACKEND if backend is None else backend)
     )
     compiled = CompiledModel(model, chosen, settings, device, sized)
-    is_settled = not model.signature.is_open or (sized and not sized.left_open(model.signature))
+    signature = model.signature
+    is_settled = not signature.has_open_types or (sized and not sized.left_open(signature))
     if is_settled and not lazy:
-        compiled.prepare()
+        with suppress(NeedsValueError):
+            compiled.prepare()
     return compiled
 
 

@@ -250,7 +250,9 @@ class Frame:
                 return None
             if any(open_sizes_in(op) for op in inside[1:]):
                 return None
-            if not all(isinstance(x, TensorType) and example(x.size) <= limit for x in node.result_types):
+            if not all(
+                isinstance(x, TensorType) and example(x.size) <= limit for x in node.result_types
+            ):
                 return None
         return [(self, each) for each in node.operands]
 

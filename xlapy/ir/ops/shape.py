@@ -71,7 +71,9 @@ class BroadcastInDim(Op):
         self.require(len(self.axes) == operand.rank, given, "C2", "give one axis per operand axis")
         distinct = are_distinct_axes(self.axes, len(self.shape))
         self.require(distinct, given, "C3, C4", "axes must be distinct axes of the result")
-        fits = all(_stretches(size, self.shape[axis]) for size, axis in zip(operand.shape, self.axes))
+        fits = all(
+            _stretches(size, self.shape[axis]) for size, axis in zip(operand.shape, self.axes)
+        )
         self.require(fits, given, "C5", "each operand size must be 1 or the result's")
         return operand.with_shape(self.shape)
 
@@ -190,7 +192,9 @@ class Concatenate(Op):
         same = all(operand.element == first.element for operand in operands)
         self.require(same, operands, "C1", "element types must match")
         rest = [(each.rank, each.shape[:axis], each.shape[axis + 1 :]) for each in operands]
-        self.require(rest.count(rest[0]) == len(rest), operands, "C2", "shapes must match on the other axes")
+        self.require(
+            rest.count(rest[0]) == len(rest), operands, "C2", "shapes must match on the other axes"
+        )
         total = sum(operand.shape[axis] for operand in operands)
         return first.with_shape((*first.shape[:axis], total, *first.shape[axis + 1 :]))
 

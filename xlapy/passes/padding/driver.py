@@ -10,7 +10,7 @@ from functools import reduce
 from xlapy.ir import I64, Function, Node, TensorType, Type, Value, formulas, ops
 from xlapy.ir.formulas import Formula
 from xlapy.ir.ops.sizes import DataSize, map_sizes, open_sizes_in
-from xlapy.ir.sizes import formula_of, is_open, range_of, settled, size_of
+from xlapy.ir.sizes import formula_of, is_open, range_of, settled
 from xlapy.ir.symbols import Symbols
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.padding.extents import Extents, outgrown
@@ -54,10 +54,11 @@ def pad_to_capacities(
     """`limits` gives the capacity of each unbounded symbol. It adds to the guards of `symbols`."""
     symbols.move_to("")
     for symbol, limit in limits.items():
-        size = size_of(formulas.atom(symbol), symbols)
-        # Each comparison holds for the example, and so becomes a guard that narrows the range.
-        if size <= limit and size < 0:
-            _ = size >= -limit
+        # Each holds for the example, and so becomes a guard that narrows the symbol's range.
+        size = formulas.atom(symbol)
+        symbols.decide(formulas.constant(limit), size, ">=")
+        if not symbols.decide(size, (), ">="):
+            symbols.decide(size, formulas.constant(-limit), ">=")
     for size in (size for type_ in tensor_types(function) for size in type_.shape):
         if range_of(size)[1] > _MAX_CAPACITY:
             int(size)
@@ -98,18 +99,24 @@ class _Padder:
                 shapes[at] = tuple(formula_of(settled(x), symbols) for x in result.shape)
             is_appended = at in appends.values()
             results.append(
-                scope.mark(scope.values[result], result.shape) if is_appended else scope.marked(result)
+                scope.mark(scope.values[result], result.shape)
+                if is_appended
+                else scope.marked(result)
             )
         dimensions = [each for shape in shapes.values() for each in shape]
         for symbol in sorted(set(symbols.closure(dimensions)) & symbols.from_data):
             scope.leaf(formulas.atom(symbol))
         if self._guards_on_data() != self._on_data:
             raise Restart
-        guards = [x for x in symbols.guards if symbols.last_from_data(x[0]) in (-1, *scope.measured)]
+        guards = [
+            x for x in symbols.guards if symbols.last_from_data(x[0]) in (-1, *scope.measured)
+        ]
         needed = symbols.closure([*dimensions, *[guard[0] for guard in guards], *scope.captures])
         measures = [each for each in scope.measured if measures_all or each in needed]
         scope.build.name = function.name
-        padded = eliminate_dead_code(scope.build.finish(*results, *map(scope.measured.get, measures)))  # type: ignore[arg-type]
+        padded = eliminate_dead_code(
+            scope.build.finish(*results, *map(scope.measured.get, measures))
+        )  # type: ignore[arg-type]
         used = {*padded.results, *[operand for node in padded.nodes for operand in node.operands]}
         lengths = {formula: value for formula, value in scope.captures.items() if value in used}
         extents = Extents(
@@ -166,7 +173,9 @@ class _Padder:
     def _measure(self, scope: Scope, symbol: int, value: Value) -> tuple[()]:
         build, name = scope.build, self._symbols.atoms[symbol].name
         is_cut = value.element == I64 and self._symbols.atoms[symbol].bound is None
-        scope.measured[symbol] = build.minimum(build.maximum(value, -_HUGE), _HUGE) if is_cut else value
+        scope.measured[symbol] = (
+            build.minimum(build.maximum(value, -_HUGE), _HUGE) if is_cut else value
+        )
         if guards := self._on_data.get(symbol):
             self._checked.append(name)
             holds = reduce(build.and_, map(scope.holds, guards))
@@ -205,7 +214,9 @@ class _Padder:
 def _fitted(scope: Scope, result: Value, type_: Type) -> Value:
     """State that is only passed through gets no mark, so that it is still seen to be that."""
     value = scope.values[result]
-    if not isinstance(type_, TensorType) or (value in scope.build.parameters and value.type == type_):
+    if not isinstance(type_, TensorType) or (
+        value in scope.build.parameters and value.type == type_
+    ):
         return value
     return scope.mark(scope.fit(value, type_.shape), result.shape)
 

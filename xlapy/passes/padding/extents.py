@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 from attrs import field, frozen
@@ -37,6 +38,10 @@ class Extents:
     shapes: Mapping[int, tuple[Formula, ...]] = field(factory=dict)
     #: For each input that the graph only appends to, the result that is made in its memory.
     appends: Mapping[int, int] = field(factory=dict)
+
+    @cached_property
+    def volume(self) -> int:
+        return sum(each.size for each in self.types if isinstance(each, TensorType))
 
     def bind(self, types: Sequence[Type], read: Callable[[int], object]) -> dict[int, int] | None:
         """The value of each atom that the inputs settle, or None if it does not serve them."""

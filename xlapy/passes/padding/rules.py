@@ -58,7 +58,9 @@ def by_loops(
         pin(needed)
     for loop in (each for each in loops if each.operands):
         at, axis = next(iter(loop.operands.items()))
-        size = node.operands[at].shape[axis] if loop.result is None else node.type.shape[loop.result]
+        size = (
+            node.operands[at].shape[axis] if loop.result is None else node.type.shape[loop.result]
+        )
         for at, axis in loop.operands.items() if is_open(size) else ():
             operands[at] = scope.fit_axis(operands[at], axis, capacity(size))
     return scope.build.apply_all(map_sizes(op, capacity), *operands)
@@ -94,7 +96,9 @@ def _check(scope: Scope, node: Node, op: ops.Check, operands: list[Value]) -> Ou
     for axis, size in enumerate(node.operands[0].shape):
         operands[0] = scope.mask(operands[0], axis, size, True)
     blamed = [scope.mark(each, node.operands[0].shape) for each in operands[1:]]
-    return scope.build.apply_all(op, operands[0], *[scope.fit(x, operands[0].shape) for x in blamed])
+    return scope.build.apply_all(
+        op, operands[0], *[scope.fit(x, operands[0].shape) for x in blamed]
+    )
 
 
 def _dot(scope: Scope, node: Node, op: ops.DotGeneral, operands: list[Value]) -> Outcome:
@@ -151,7 +155,9 @@ def _slice(scope: Scope, node: Node, op: ops.Slice, operands: list[Value]) -> Va
     for axis, (start, step) in enumerate(zip(op.start, op.strides)):
         extent = max((capacity(node.type.shape[axis]) - 1) * step + 1, 0)
         if is_open(start):
-            marked = value if value is not operands[0] else scope.mark(value, node.operands[0].shape)
+            marked = (
+                value if value is not operands[0] else scope.mark(value, node.operands[0].shape)
+            )
             value, start = scope.window(marked, axis, start, extent), 0
         starts.append(start)
         limits.append(start + extent)
@@ -259,7 +265,9 @@ def _gather(scope: Scope, node: Node, op: ops.Gather, operands: list[Value]) -> 
     build, shape, indices = scope.build, node.operands[0].shape, operands[1]
     room = _room_for(shape, op.slice_sizes)
     for axis, size in enumerate(shape):
-        if axis not in op.start_index_map or is_open(op.slice_sizes[axis] * (axis in op.collapsed_slice_dims)):
+        if axis not in op.start_index_map or is_open(
+            op.slice_sizes[axis] * (axis in op.collapsed_slice_dims)
+        ):
             room[axis] = max(capacity(size), capacity(op.slice_sizes[axis]))
     looped = {x.operands.get(0) for x in loops_of(scope, node)}
     table = scope.mark(operands[0], [0 if at in looped else x for at, x in enumerate(shape)])
@@ -298,7 +306,10 @@ def _has_open_padding(window: Sequence[WindowAxis]) -> bool:
 
 def _convolution(scope: Scope, node: Node, op: ops.Convolution, operands: list[Value]) -> Outcome:
     image, kernel = (each.shape for each in node.operands)
-    window, looped = op.window(kernel), {x for y in loops_of(scope, node) for x in y.operands.items()}
+    window, looped = (
+        op.window(kernel),
+        {x for y in loops_of(scope, node) for x in y.operands.items()},
+    )
     _require_fixed(
         *[image[axis] for axis in op.input_axes[:2] if (0, axis) not in looped],
         *[size for axis, size in enumerate(kernel) if (1, axis) not in looped],
@@ -320,7 +331,9 @@ def _convolution(scope: Scope, node: Node, op: ops.Convolution, operands: list[V
     return by_loops(scope, node, op, operands, (0, 1))
 
 
-def _reduce_window(scope: Scope, node: Node, op: ops.ReduceWindow, operands: list[Value]) -> Outcome:
+def _reduce_window(
+    scope: Scope, node: Node, op: ops.ReduceWindow, operands: list[Value]
+) -> Outcome:
     count, shape, window = len(node.results), node.operands[0].shape, op.window
     _require_fixed(*op.window_strides, *op.base_dilations, *op.window_dilations)
     if _has_open_padding(window):
@@ -347,7 +360,9 @@ def _reduce_window(scope: Scope, node: Node, op: ops.ReduceWindow, operands: lis
             if range_of(motion.high)[1] > 0 or (is_open(motion.size) and not is_open(motion.low)):
                 operands[at] = scope.mask(operands[at], axis, size, operands[count + at])
             elif is_open(motion.size):
-                operands[at] = scope.mark(operands[at], [size * (x == axis) for x in range(axis + 1)])
+                operands[at] = scope.mark(
+                    operands[at], [size * (x == axis) for x in range(axis + 1)]
+                )
     return by_loops(scope, node, op, operands, range(count))
 
 
@@ -363,7 +378,9 @@ def _sort(scope: Scope, node: Node, op: ops.Sort, operands: list[Value]) -> Outc
     flags = scope.is_real(padded, op.axis, shape[op.axis])
     types = [flags.type.with_shape(())] * 2 + list(op.comparator.parameter_types)
     rows = [scope.mark(scope.fit(each, padded), shape) for each in operands]
-    return scope.build.apply_all(ops.Sort(op.axis, Builder.trace(types, real_first)), flags, *rows)[1:]
+    return scope.build.apply_all(ops.Sort(op.axis, Builder.trace(types, real_first)), flags, *rows)[
+        1:
+    ]
 
 
 def _top_k(scope: Scope, node: Node, op: ops.TopK, operands: list[Value]) -> Outcome:

@@ -15,7 +15,7 @@ from xlapy.ir.symbols import Symbols
 _DIRECTIONS = {"==": "EQ", "!=": "NE", ">=": "GE"}
 
 
-class Restart(Exception):  # noqa: N818
+class Restart(Exception):
     """A size has been fixed, so what is built so far has the wrong capacities."""
 
 
@@ -68,7 +68,9 @@ class Scope:
             return value
         scalar = fill if isinstance(fill, Value) else self.build.constant(fill, value.element)
         op, operands = ops.Mask(axis), (value, self.length(size), scalar)
-        return self.build.apply(op, *operands) if self.is_live else op.decompose(self.build, *operands)
+        return (
+            self.build.apply(op, *operands) if self.is_live else op.decompose(self.build, *operands)
+        )
 
     def mark(self, value: Value, shape: Sequence[int]) -> Value:
         """Tell a backend with live extents that no one needs the padding."""
@@ -118,14 +120,18 @@ class Scope:
         data = symbols.symbols_of(formula) & symbols.from_data
         if not data:
             return I32 if self._fits_i32(formula) else I64
-        definitions = filter(None, [symbols.atoms[x].definition for x in symbols.closure([formula])])
+        definitions = filter(
+            None, [symbols.atoms[x].definition for x in symbols.closure([formula])]
+        )
         parts = [formula, *[side for each in definitions for side in each[1:]]]
         is_large = any(abs(scale) >> 31 for each in parts for _, scale in each)
         is_wide = any(self.leaf(formulas.atom(x)).element == I64 for x in sorted(data))
         return I64 if is_large or is_wide else I32
 
     def _fits_i32(self, formula: Formula) -> bool:
-        return all(abs(end) < 1 << 31 for end in self.symbols.range_of(self.symbols.normal(formula)))
+        return all(
+            abs(end) < 1 << 31 for end in self.symbols.range_of(self.symbols.normal(formula))
+        )
 
     def _number(self, formula: Formula, element: ElementType) -> Value:
         if (formula, element) not in self._numbers:
@@ -133,7 +139,7 @@ class Scope:
         return self._numbers[formula, element]
 
     def _compute(self, formula: Formula, element: ElementType) -> Value:
-        """The host works out what the inputs' shapes settle, so that few backends need arithmetic."""
+        """The host works out what the inputs settle, so that few backends need arithmetic."""
         build, symbols = self.build, self.symbols
         if (number := formulas.as_number(formula)) is not None:
             return build.constant(number, element)
@@ -152,7 +158,9 @@ class Scope:
             terms.append(reduce(build.multiply, factors))
         return reduce(build.add, terms)
 
-    def _apply(self, operation: str, first: Formula, second: Formula, element: ElementType) -> Value:
+    def _apply(
+        self, operation: str, first: Formula, second: Formula, element: ElementType
+    ) -> Value:
         build, left, right = self.build, self._number(first, element), self._number(second, element)
         if operation in ("min", "max"):
             return (build.minimum if operation == "min" else build.maximum)(left, right)

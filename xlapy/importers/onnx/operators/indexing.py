@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from xlapy.importers.onnx.operators.registry import choose, operator
+from xlapy.importers.tracing.selection import true_positions
 from xlapy.importers.tracing.tensor import Tensor, integer_mean, require, stack, where, widened
-from xlapy.ir import I64, Array, Builder, Op, Value, ops
+from xlapy.ir import I64, Builder, Op, Value, ops
+from xlapy.ir.sizes import minimum
 
 _REDUCTIONS: dict[str, Op | None] = {
     "none": None,
@@ -19,13 +21,10 @@ _REDUCTIONS: dict[str, Op | None] = {
 }
 
 
-def _wrapped(indices: Tensor, sizes: int | Array) -> Tensor:
+def _wrapped(indices: Tensor, sizes: int | Sequence[int]) -> Tensor:
     """A negative index counts from the end."""
     require(indices.element.is_integer, f"indices must be integers, not {indices.element}")
-    if isinstance(op := indices.value.op, ops.Constant):
-        for size in np.unique(np.broadcast_to(sizes, indices.shape)[op.value < 0]):
-            indices.relies_on(size)
-    return where(indices < 0, indices + sizes, indices)
+    return where(indices < 0, indices + indices.like(sizes), indices)
 
 
 def check_range(values: Tensor, what: str, least: int, greatest: int) -> None:
@@ -50,7 +49,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     if not indices.rank and isinstance(indices.value.op, ops.Constant):
         index = indices.known().item()
         require(-length <= index < length, f"the index {index} is outside an axis of size {length}")
-        return x.at(axis, index + x.relies_on(length) if index < 0 else index)
+        return x.at(axis, index + length if index < 0 else index)
     return x.take(axis, _wrapped(_checked(indices, length), length))
 
 
@@ -64,7 +63,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     others = [each for each in range(x.rank) if each != axis]
     for other in others:
         x = x.slice(other, 0, indices.shape[other])
-    sizes = [min(size, 1) for size in x.shape]
+    sizes = [minimum(size, 1) for size in x.shape]
     op = ops.Gather((), (axis,), others, others, (axis,), x.rank, sizes)
     return x.op(op, _wrapped(indices, x.shape[axis]))
 
@@ -77,9 +76,9 @@ def checked_gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Ten
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     last, end = indices.rank - 1, batch_dims + indices.shape[-1]
     batch, indexed = range(batch_dims), range(batch_dims, end)
-    sizes = [min(size, 1) if axis < end else size for axis, size in enumerate(x.shape)]
+    sizes = [minimum(size, 1) if axis < end else size for axis, size in enumerate(x.shape)]
     op = ops.Gather(range(last, last + x.rank - end), indexed, batch, batch, indexed, last, sizes)
-    return x.op(op, _wrapped(indices, np.array(x.shape[batch_dims:end], np.int64)))
+    return x.op(op, _wrapped(indices, x.shape[batch_dims:end]))
 
 
 def scatter(x: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
@@ -112,7 +111,7 @@ def _scatter_mean(x: Tensor, places: Tensor, updates: Tensor) -> Tensor:
 
 @operator("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    sizes = np.array(x.shape[: indices.shape[-1]], np.int64)
+    sizes = x.shape[: indices.shape[-1]]
     return scatter(x, _wrapped(_checked_coordinates(indices, x.shape), sizes), updates, reduction)
 
 
@@ -151,7 +150,8 @@ def write_cache(
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     x, axis = (x.flatten(), 0) if axis is None else (x, axis)
     # ONNX Runtime ignores the part of a condition that is beyond the axis.
-    return x.take(axis, np.flatnonzero(condition.known()[: x.shape[x.axis(axis)]]))
+    length = minimum(condition.size, x.shape[x.axis(axis)])
+    return x.take(axis, true_positions(condition.flatten().slice(0, 0, length)))
 
 
 @operator("ReverseSequence")
