@@ -21,6 +21,7 @@ from xlapy.ir.ops.reduction import COMMUTATIVE
 from xlapy.ir.ops.sizes import SizeValue, map_sizes, open_sizes_in
 from xlapy.ir.ops.window import WindowAxis, window_padding
 from xlapy.ir.sizes import are_same, is_open, is_same, range_of
+from xlapy.passes.lowering import normalization
 from xlapy.passes.padding.reshaping import reshape
 from xlapy.passes.padding.scope import Scope, capacity, pin
 
@@ -54,6 +55,9 @@ def by_loops(
         needed += [x for x in open_sizes_in(op) if not any(is_same(x, size) for _, size in made)]
     if needed and hasattr(op, "decompose"):
         return Builder.trace(node.operand_types, op.decompose)
+    if needed and isinstance(op, ops.BatchNormTraining | ops.BatchNormGrad):
+        (lower,) = normalization.LOWERINGS[type(op)]
+        return Builder.trace(node.operand_types, lambda build, *x: lower(Node(op, x), build) or ())
     if needed:
         pin(needed)
     for loop in (each for each in loops if each.operands):

@@ -14,9 +14,14 @@ from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Model
 from xlapy.importers.trace import Request, Trace
+from xlapy.ir import Node
 from xlapy.passes.hidden import is_for_checks
 from xlapy.passes.padding.driver import pad_to_capacities
 from xlapy.passes.padding.extents import Extents
+
+
+class MasksDeclinedError(UnsupportedError):
+    """The backend runs the model but not its masks, and so is better off with exact shapes."""
 
 
 @define
@@ -27,8 +32,9 @@ class Recipe:
     target: Target
     settings: Settings
     request: Request
-    #: The capacity of each symbol, or what chooses those the first time.
-    limits: Mapping[int, int] | Callable[[Trace], Mapping[int, int]]
+    choose_limits: Callable[[Trace], Mapping[int, int]]
+    #: The capacity of each symbol, once that is chosen.
+    limits: Mapping[int, int] | None = None
     #: Why it serves fewer inputs than it was asked to.
     reasons: tuple[str, ...] = ()
     #: What a guess at a size from data led to. The program then only measures those sizes.
@@ -38,7 +44,7 @@ class Recipe:
         trace, settings = self.model.trace(self.request), self.settings
         graph, extents, self.error = trace.module.main, None, trace.error
         if trace.places or trace.symbols.from_data:
-            self.limits = self.limits(trace) if callable(self.limits) else self.limits
+            self.limits = self.choose_limits(trace) if self.limits is None else self.limits
             graph, extents = pad_to_capacities(
                 graph,
                 trace.symbols,
@@ -81,18 +87,15 @@ class Recipe:
 
     def exact(self, reason: str) -> Recipe:
         request = evolve(self.request, open_axes=frozenset())
-        return evolve(self, request=request, reasons=(reason,))
+        return evolve(self, request=request, limits=None, reasons=(reason,))
 
     def _refuse_new_fallback(self, stages: Stages) -> None:
-        """A backend that runs the model but not its masks is better off with exact shapes."""
-        if self.target.compiler.live_extents:
-            return
-        declined = _declined(stages)
-        if declined and len(declined) > len(
-            _declined(evolve(self.exact(""), limits=self.limits).stages()[0])
-        ):
-            raise UnsupportedError(f"{self.target.name} declines what masks need: {declined[0]}")
+        declined = [] if self.target.compiler.live_extents else _declined(stages)
+        if declined and len(declined) > len(exact := _declined(self.exact("").stages()[0])):
+            known = {type(node.op) for node in exact}
+            node = next((each for each in declined if type(each.op) not in known), declined[0])
+            raise MasksDeclinedError(f"{self.target.name} declines {node}, which padding needs")
 
 
-def _declined(stages: Stages) -> list[object]:
+def _declined(stages: Stages) -> list[Node]:
     return [x for x in stages.target.declined_nodes(stages.lowered) if not is_for_checks(x)]
