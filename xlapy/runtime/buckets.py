@@ -9,15 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 
 from xlapy.backend.errors import suggest
 from xlapy.errors import LimitError, XlapyError
 from xlapy.importers.model import Model, Signature
+from xlapy.importers.trace import Place
 from xlapy.ir import Array, TensorType, Type
-from xlapy.passes.rows import NotProvenError
 from xlapy.runtime.arguments import InputError, as_array
-from xlapy.runtime.open_sizes import OpenSize, Place
 from xlapy.text.syntax import OpenTensorType
 
 Trim: TypeAlias = Callable[[Sequence[Any]], tuple[Any, ...]]
@@ -151,7 +150,7 @@ def make_buckets(model: Model, sizes: Mapping[str, Iterable[int]], padding: Any)
         raise LimitError(
             f"the buckets make {buckets.count} shapes; the limit is {MAX_COMBINATIONS}"
         )
-    return evolve(buckets, dimensions=_with_outputs(model, buckets))
+    return buckets
 
 
 def _sizes(name: str, given: Iterable[int]) -> tuple[int, ...]:
@@ -204,24 +203,3 @@ def _fill(signature: Signature, name: str | int, value: Any) -> tuple[int, Array
         return index, as_array(bool(number) if is_truth else number, type_.element)
     except InputError as error:
         raise XlapyError(f"the padding of {subject} must be {type_.element}, {error}") from None
-
-
-def _with_outputs(model: Model, buckets: Buckets) -> tuple[Dimension, ...]:
-    """Find the output axes that follow each dimension, and refuse one that cannot be padded."""
-    dimensions, trimmed = list(buckets.dimensions), set[Place]()
-    for at, dimension in enumerate(dimensions):
-        if not buckets.can_pad(dimension):
-            continue
-        types = buckets.types(model.signature, [each.sizes[-1] for each in dimensions])
-        size = OpenSize(model, types, dimension.inputs)
-        try:
-            outputs = size.following_outputs(dimension.sizes)
-            for index, _ in trimmed.intersection(outputs):
-                raise NotProvenError(f"output {index}", "has an axis that follows two dimensions")
-        except NotProvenError as error:
-            advice = "With no padding, each bucket serves its exact size"
-            raise XlapyError(f"cannot pad {dimension.name}: {error}. {advice}") from None
-        trimmed.update(outputs)
-        repeats = size.can_repeat_a_row(dimension.sizes[-1])
-        dimensions[at] = evolve(dimension, outputs=tuple(outputs), repeats_a_row=repeats)
-    return tuple(dimensions)

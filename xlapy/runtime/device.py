@@ -32,6 +32,9 @@ from xlapy.runtime.dlpack import CPU_DEVICE, to_capsule
 from xlapy.runtime.pool import BufferPool
 from xlapy.threads import fork_safe
 
+#: As an array's `pooled_size`: its memory is another array's, which lets a call write to it.
+LENT = -1
+
 
 class DeletedArrayError(XlapyError):
     """An array was used after it was donated or deleted."""
@@ -169,7 +172,7 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit, a daemon thread may have been stopped while it held the pool's lock.
-        if self._pooled_size is not None and not is_exiting():
+        if self._pooled_size is not None and self._pooled_size >= 0 and not is_exiting():
             self.device.pool.give_back(self._pooled_size, self.buffer)
 
     @property

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NoReturn, Self, cast
 
+import numpy as np
 from attrs import evolve, field, frozen
 
 from xlapy.archive import container
@@ -19,30 +21,36 @@ from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.files import write_atomically
 from xlapy.importers.model import Input, Model, Signature
-from xlapy.ir import Array, TensorType, Type, ops
+from xlapy.ir import TensorType, Type, formulas, ops
+from xlapy.passes.padding.extents import Extents
 from xlapy.passes.rows import NotProvenError
 from xlapy.runtime.arguments import InputError
 from xlapy.runtime.buckets import Buckets, Dimension
+from xlapy.runtime.capacities import axes_of
 from xlapy.runtime.open_sizes import common_rows, has_open_rows, prove_batchable
 
 SUFFIX = ".xlapy"
 #: A server may split a request of more rows than any saved shape has. This is its default limit.
 _MANY_ROWS = 10_000
 _NO_VERDICT = "its file was saved before xlapy proved rows independent: compile it again"
-#: The input types, and then the position and bytes of each input that decides a shape.
+#: The input types, and then whatever tells apart the programs that have the same.
 Key = tuple[object, ...]
 
 
-def specialization_key(types: tuple[Type, ...], values: Mapping[int, Array]) -> Key:
-    return (types, *[(index, values[index].tobytes()) for index in sorted(values)])
-
-
 def refuse_shape(
-    subject: str, types: Iterable[Type], keys: Iterable[Key], buckets: Buckets | None
+    subject: str, signature: Signature, types: Sequence[Type], compiled: Sequence[Sequence[Type]]
 ) -> NoReturn:
-    ready = buckets or "; ".join(dict.fromkeys(str(key[0]) for key in keys)) or "nothing"
+    """`compiled` holds the input types of each program, at their capacities."""
     given = ", ".join(map(str, types)) or "these inputs"
-    raise InputError(f"{subject} would need a compile for {given}. It is compiled for: {ready}")
+    problem = f"{subject} would need a compile for {given}"
+    capacities = [dict(axes_of(each)) for each in compiled]
+    for place, size in axes_of(types):
+        if size > (largest := max((each.get(place, 0) for each in capacities), default=size)):
+            name = signature.name_of(place)
+            problem += f": {name} is {size}, and its largest capacity is {largest}"
+            break
+    ready = "; ".join(dict.fromkeys(str(tuple(each)) for each in compiled)) or "nothing"
+    raise InputError(f"{problem}. It is compiled for: {ready}")
 
 
 @frozen(eq=False)
@@ -61,7 +69,8 @@ class ModelFile:
     ) -> Self:
         """A file has no graph, so whether it may be batched is settled now."""
         rows, problem = _batchable_rows(model, [cast("tuple[Type, ...]", x[0]) for x in programs])
-        parts = model.name, model.signature, buckets, programs
+        inputs = tuple(evolve(each, is_static=each.is_static) for each in model.signature.inputs)
+        parts = model.name, evolve(model.signature, inputs=inputs), buckets, programs
         return cls(*parts, batchable_rows=rows, why_not_batchable=problem)
 
     def write(self, path: str | os.PathLike[str]) -> None:
@@ -87,6 +96,34 @@ def _batchable_rows(model: Model, shapes: Iterable[tuple[Type, ...]]) -> tuple[i
         else:
             return rows, ""
     return 0, problem
+
+
+def _with_extents(
+    file: ModelFile, entry: tuple[Key, CompiledProgram]
+) -> tuple[Key, CompiledProgram]:
+    """Version 1 has no masks. Its buckets were padded by the user's promise, and still are."""
+    key, program = entry
+    types = cast("tuple[TensorType, ...]", program.parameter_types)
+    padded = [x for x in file.buckets.dimensions if file.buckets.can_pad(x)] if file.buckets else []
+    padded = [x for x in padded if types[x.inputs[0][0]].shape[x.inputs[0][1]] in x.sizes]
+    if program.extents or not (padded or key[1:]):
+        return entry
+    shapes, guards = {}, []
+    for symbol, dimension in enumerate(padded):
+        size, (index, axis) = formulas.atom(symbol), dimension.inputs[0]
+        guards.append((formulas.add(formulas.constant(types[index].shape[axis]), size, -1), ">="))
+        for index, axis in dimension.outputs:
+            whole = cast("TensorType", program.result_types[index]).shape
+            shapes.setdefault(index, list(map(formulas.constant, whole)))[axis] = size
+    values = cast("Iterable[tuple[int, bytes]]", key[1:])
+    extents = Extents(
+        types=types,
+        places={place: symbol for symbol, each in enumerate(padded) for place in each.inputs},
+        values={index: np.frombuffer(data, types[index].dtype) for index, data in values},
+        guards=tuple(guards),
+        shapes={index: tuple(shape) for index, shape in shapes.items()},
+    )
+    return key, evolve(program, extents=extents)
 
 
 _CLASSES = (ModelFile, Signature, Input, Buckets, Dimension, *PROGRAM_CLASSES)
@@ -129,6 +166,8 @@ class Precompiled(Model):
             if not isinstance(file, ModelFile) or not file.programs:
                 raise ArchiveError("it holds no model")
 
+        file = evolve(file, programs=dict(map(partial(_with_extents, file), file.programs.items())))
+
         def refuse(*_: object) -> NoReturn:
             raise UnsupportedError(f"{path} holds compiled code and no graph: use its source model")
 
@@ -153,10 +192,8 @@ class Precompiled(Model):
                 producer.check(target)
 
     def restore(
-        self, types: tuple[Type, ...], key: Key, target: Target, settings: Settings
+        self, saved: CompiledProgram, target: Target, settings: Settings
     ) -> CompiledProgram:
-        if (saved := self.file.programs.get(key)) is None:
-            refuse_shape(str(self.path), types, self.file.programs, self.buckets)
         for op in (node.op for node in saved.plan.walk()):
             if isinstance(op, ops.CustomCall) and op.target not in settings.custom_calls:
                 raise XlapyError(f"{self.path} needs custom_calls={{{op.target!r}: ...}}")

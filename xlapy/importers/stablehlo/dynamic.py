@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xlapy.errors import LimitError
-from xlapy.importers.size_record import note_rounded, size_constant
 from xlapy.importers.stablehlo import core
 from xlapy.importers.stablehlo.site import Converted, Converter, Site
 from xlapy.ir import I32, TensorType, Value, ops
+from xlapy.ir.sizes import example
 
 
 def _axis(site: Site, operand: Value) -> int:
@@ -19,20 +19,19 @@ def _axis(site: Site, operand: Value) -> int:
 
 def _get_dimension_size(site: Site, operand: Value) -> Value:
     size = operand.shape[_axis(site, operand)]
-    if size > I32.integer_range[1]:
+    if example(size) > I32.integer_range[1]:
         raise LimitError(f"{site.op.name}: the size {size} does not fit its i32 result")
-    return size_constant(site.build, size, I32)
+    return site.build.constant(size, I32)
 
 
 def _set_dimension_size(site: Site, operand: Value, size: Value) -> Value:
-    return site.build.slice_axis(
-        operand, _axis(site, operand), 0, known_int(site, size, "the size", shaping=True)
-    )
+    site.require(size.type.size == 1, "the size must be one number")
+    return site.build.slice_axis(operand, _axis(site, operand), 0, *site.sizes(size, "the size"))
 
 
-def known_int(site: Site, value: Value, what: str, shaping: bool = False) -> int:
+def known_int(site: Site, value: Value, what: str) -> int:
     site.require(value.type.size == 1, f"{what} must be one number")
-    return site.known_ints(value, what, shaping)[0]
+    return site.known_ints(value, what)[0]
 
 
 def _broadcast_in_dim(site: Site, operand: Value, shape: Value) -> Value:
@@ -49,17 +48,17 @@ def _reshape(site: Site, operand: Value, shape: Value) -> Value:
 
 
 def _pad(site: Site, operand: Value, fill: Value, low: Value, high: Value, gaps: Value) -> Value:
-    amounts = [site.known_ints(each, "the padding") for each in (low, high, gaps)]
+    amounts = [site.sizes(each, "the padding") for each in (low, high, gaps)]
     return site.build.apply(ops.Pad(*amounts), operand, fill)
 
 
 def _gather(site: Site, operand: Value, indices: Value, sizes: Value) -> Value:
-    op = site.make(ops.Gather, slice_sizes=site.known_ints(sizes, "slice_sizes", shaping=True))
+    op = site.make(ops.Gather, slice_sizes=site.sizes(sizes, "slice_sizes"))
     return site.build.apply(op, operand, indices)
 
 
 def _convolution(site: Site, lhs: Value, rhs: Value, padding: Value) -> Value:
-    return core.convolution(site, lhs, rhs, padding=site.known_ints(padding, "the padding"))
+    return core.convolution(site, lhs, rhs, padding=site.sizes(padding, "the padding"))
 
 
 def _real_dynamic_slice(
@@ -69,11 +68,10 @@ def _real_dynamic_slice(
     complete = start.shape == limit.shape == strides.shape == (rank,)
     site.require(complete, "give one start, limit and stride per axis")
     steps = site.known_ints(strides, "the strides")
-    note_rounded(build, limit, [step != 1 for step in steps])
     is_known = site.known(start) is not None and site.known(limit) is not None
     spans = None if is_known else _spans(site, start, limit, steps)
     if spans is None:
-        bounds = site.known_ints(start, "the start"), site.known_ints(limit, "the limit", True)
+        bounds = site.sizes(start, "the start"), site.sizes(limit, "the limit")
         return build.slice(operand, *bounds, steps)
     starts = [build.reshape(build.slice_axis(start, 0, i, i + 1), ()) for i in range(rank)]
     window = build.apply(ops.DynamicSlice(spans), operand, *starts)
@@ -86,7 +84,7 @@ def _spans(site: Site, start: Value, limit: Value, steps: Sequence[int]) -> Sequ
         return [max((size - 1) * step + 1, 0) for size, step in zip(site.declared.shape, steps)]
     if isinstance(limit.op, ops.Add) and start in limit.operands:
         sizes = limit.operands[limit.operands[0] is start]
-        return site.known_ints(sizes, "the slice's size", shaping=True)
+        return site.sizes(sizes, "the slice's size")
     return None
 
 
@@ -94,8 +92,8 @@ def reduce_window(site: Site, first: Value, *others: Value) -> Converted:
     site.require(len(others) >= 6, "it needs inputs, inits and five operands for the window")
     *operands, sizes, strides, base, window, padding = first, *others
     body = site.scope.scalar_function(site.callee("called_computations"))
-    steps = [site.known_ints(each, "the window") for each in (sizes, strides, base, window)]
-    sides = site.split_padding(site.known_ints(padding, "the padding"), first.type.rank)
+    steps = [site.sizes(each, "the window") for each in (sizes, strides, base, window)]
+    sides = site.split_padding(site.sizes(padding, "the padding"), first.type.rank)
     op = ops.ReduceWindow(steps[0], steps[1], steps[2], steps[3], **sides, body=body)
     return site.build.apply_all(op, *core.promote(site, operands, body))
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from xlapy.errors import XlapyError
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.importers.stablehlo.catalog import converter_for
 from xlapy.importers.stablehlo.scope import Scope, Translator
-from xlapy.importers.stablehlo.static_inputs import static_arguments
 from xlapy.importers.stablehlo.validation import validate
+from xlapy.importers.trace import NeedsValueError
 from xlapy.ir import Array, Location, Module, TensorType, Type, ops
 from xlapy.text.spelling import FORMAT_VERSION
 from xlapy.text.syntax import (
@@ -46,9 +47,9 @@ def model_from_source(source: Source, entry: str | None = None) -> Model:
         ),
         None,
     )
-    static, names = static_arguments(source, function), _argument_names(source, function)
+    names = _argument_names(source, function)
     inputs = tuple(
-        Input(names[index], stored_type(argument.type), index in static)
+        Input(names[index], stored_type(argument.type))
         for index, argument in enumerate(arguments)
         if index != platform
     )
@@ -56,7 +57,12 @@ def model_from_source(source: Source, entry: str | None = None) -> Model:
     signature = Signature(inputs, outputs, _result_names(function))
     model = Model(source.name, signature, _Entry(source, function, signature, platform).specialize)
     # With nothing open there is one module, and building it now reports type errors at once.
-    return model if signature.is_open else Model.from_module(model.specialize())
+    if not signature.has_open_types:
+        with suppress(NeedsValueError):
+            trace = model.trace(model.request())
+            if not trace.symbols.from_data:
+                return Model.from_module(evolve(trace.module, output_names=signature.output_names))
+    return model.with_static_inputs_found()
 
 
 @frozen
@@ -77,18 +83,20 @@ class _Entry:
         return modules[0]
 
     def _build(self, types: tuple[Type, ...], values: Mapping[int, Array], platform: int) -> Module:
-        folds_branches = self.signature.is_open or self.platform_argument is not None
+        folds_branches = self.signature.has_open_types or self.platform_argument is not None
         scope = Scope(Translator(self.source, converter_for, folds_branches), self.function.name)
         build = scope.build
         build.location = self.function.location
         arguments = [build.parameter(t, each.name) for t, each in zip(types, self.signature.inputs)]
-        scope.frame.values.update({arguments[index]: value for index, value in values.items()})
+        scope.frame.inputs = {value: index for index, value in enumerate(arguments)}
         try:
             if self.platform_argument is not None:
                 index_type = self.function.body.arguments[self.platform_argument].type
                 assert isinstance(index_type, TensorType)
                 arguments.insert(self.platform_argument, build.full(index_type, platform))
             results = scope.function_body(self.function, arguments)
+        except NeedsValueError:
+            raise
         except XlapyError as error:
             raise located(error, self.function.location) from error.__cause__
         return Module(build.finish(*results), self.source.name)

@@ -10,10 +10,10 @@ import numpy as np
 from attrs import define, evolve, field
 
 from xlapy.errors import UnsupportedError, XlapyError
-from xlapy.importers.size_record import current_record, note_read
 from xlapy.importers.stablehlo import quantized
-from xlapy.importers.stablehlo.folding import Frame
 from xlapy.importers.stablehlo.site import Converter, Site
+from xlapy.importers.trace import NeedsValueError
+from xlapy.importers.tracing.frame import Frame
 from xlapy.ir import Array, Builder, Function, Type, Value, ops
 from xlapy.text.limits import check_size
 from xlapy.text.syntax import (
@@ -48,7 +48,7 @@ class Translator:
     converter_for: Callable[[str], Converter]
     #: Whether a `case` with a known index keeps only that branch. Others may not fit the shapes.
     folds_branches: bool
-    instances: dict[tuple[str, tuple[Type, ...]], list[_Instance]] = field(factory=dict)
+    instances: dict[tuple[str, str], list[_Instance]] = field(factory=dict)
 
 
 class Scope:
@@ -57,7 +57,7 @@ class Scope:
     def __init__(self, translator: Translator, name: str) -> None:
         self.translator = translator
         self.build = Builder(name)
-        self.frame = Frame()
+        self.frame = Frame(self.build)
         self.values: dict[Variable, Value] = {}
 
     def inline(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
@@ -69,6 +69,8 @@ class Scope:
         for op in block.operations[:-1]:
             try:
                 self._convert(op)
+            except NeedsValueError:
+                raise
             except XlapyError as error:
                 placed = located(error, op.location)
                 raise placed from (error.__cause__ if placed is error else error)
@@ -86,6 +88,7 @@ class Scope:
     def _convert(self, op: Operation) -> None:
         name = self.translator.source.origin_names.get(op.origin)
         self.build.location = evolve(op.location, name=name) if name else op.location
+        self.frame.trace.symbols.move_to(self.build.location)
         operands = [self.values[operand] for operand in op.operands]
         site, converter = Site(self, op), self.translator.converter_for(op.name)
         if quantized.is_quantized(site):
@@ -98,16 +101,21 @@ class Scope:
     def instantiate(self, callee: SourceFunction, arguments: Sequence[Value]) -> Function:
         """`callee` for these arguments, built once for all calls that it is right for."""
         types = tuple([argument.any_type for argument in arguments])
-        instances = self.translator.instances.setdefault((callee.name, types), [])
-        # Which calls share one differs from size to size, and their records must line up.
-        for instance in () if current_record() else instances:
+        instances = self.translator.instances.setdefault((callee.name, repr(types)), [])
+        for instance in (
+            () if self.frame.trace.symbols.atoms or self.frame.trace.compiled_in else instances
+        ):
             assumed = instance.assumptions.items()
-            if all(_same(self.frame.known(arguments[index]), value) for index, value in assumed):
+            if all(_same(self.frame.folded(arguments[index]), value) for index, value in assumed):
                 return instance.function
         inner = self._enter(callee.name, arguments, range(len(arguments)))
         parameters, asked = inner.build.parameters, inner.frame.values
         function = inner.build.finish(*inner.function_body(callee, parameters))
-        assumptions = {index: asked[each] for index, each in enumerate(parameters) if each in asked}
+        assumptions = {
+            index: inner.frame.folded(each)
+            for index, each in enumerate(parameters)
+            if each in asked
+        }
         instances.append(_Instance(function, assumptions))
         return function
 
@@ -119,10 +127,9 @@ class Scope:
         """The body of a reduce, sort or the like, which can capture only constants."""
         inner = self._with_declared_parameters(block, "region")
         for variable in block.captures:
-            array = self.frame.known(self.values[variable])
+            array = self.frame.folded(self.values[variable])
             if array is None:
                 raise UnsupportedError("its region uses an outside value that is not a constant")
-            note_read(self.build, self.values[variable], array)
             inner.values[variable] = inner.build.constant(array)
         return inner.build.finish(*inner.inline(block, inner.build.parameters))
 
@@ -146,7 +153,8 @@ class Scope:
         for variable in block.captures:
             if variable not in inner.values:
                 inner.values[variable] = inner._copy(self.values[variable])
-        return inner.build.finish(*inner.inline(block, parameters[: len(state)]))
+        with inner.frame.region():
+            return inner.build.finish(*inner.inline(block, parameters[: len(state)]))
 
     def _enter(self, name: str, operands: Sequence[Value], bound: Collection[int]) -> Scope:
         inner = Scope(self.translator, name)
@@ -203,7 +211,7 @@ def _check_types(
         raise XlapyError(f"{owner} declares {len(declared)} {role}(s), but there are {len(values)}")
     for index, (expected, value) in enumerate(zip(declared, values)):
         actual = value.any_type
-        if expected != actual:
+        if not isinstance(expected, Type) or expected != actual:
             if not admits(expected, actual):
                 problem = f"is declared as {expected}, but its type is {actual}"
                 raise XlapyError(f"{role} {index} of {owner} {problem}")

@@ -9,6 +9,7 @@ from xlapy.errors import UnsupportedError
 from xlapy.importers.tracing.tensor import Tensor
 from xlapy.importers.tracing.tracer import Tracer
 from xlapy.ir import I32, Function, TensorType, Value, ops
+from xlapy.ir.sizes import is_same
 from xlapy.passes.lowering.complex_numbers import PAIRS
 
 #: From the step's number and the state, to the next state and this step's row of each output.
@@ -67,7 +68,7 @@ def scan(
         raise ChangingStateError
     tables = [build.full(x.type.with_shape((count, *x.shape)), 0) for x in once.results[held:]]
     values: Sequence[Value] = [build.constant(0, I32), *[x.value for x in state], *tables]
-    if count:
+    if not is_same(count, 0):
         types = [value.type for value in values]
         more = build.region(types, lambda index, *_: [build.compare("LT", index, count)])
         values = build.loop(more, _storing_rows(build, once, types[1 + held :]), values)

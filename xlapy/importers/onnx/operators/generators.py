@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,17 @@ import numpy as np
 from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.onnx.weights import element_of
-from xlapy.importers.size_record import note_rounded
-from xlapy.importers.tracing.tensor import Tensor, integer, ints, require, where, widened
-from xlapy.ir import F32, I64, Array
+from xlapy.importers.tracing.selection import coordinates, true_positions
+from xlapy.importers.tracing.tensor import (
+    Tensor,
+    integer,
+    read_sizes,
+    require,
+    where,
+    widened,
+)
+from xlapy.ir import BOOL, F32, F64, I64, Array, ops
+from xlapy.ir.sizes import maximum
 
 
 @operator("Constant")
@@ -27,30 +34,31 @@ def constant(*, node: Context, **attributes: Any) -> Tensor:
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Array | None = None, node: Context) -> Tensor:
     fill = np.float32(0) if value is None else value.reshape(())
-    return node.constant(fill).broadcast_to(ints(shape, shaping=True))
+    return node.constant(fill).broadcast_to(read_sizes(shape))
 
 
 @operator("Shape")
 def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return x.sizes(x.shape[start:end])
+    return x.like(x.shape[start:end], I64)
 
 
 @operator("Size")
 def size_of(x: Tensor) -> Tensor:
-    return x.sizes(x.size)
+    return x.like(x.size, I64)
 
 
 @operator("Range", ignored=("stash_type",))
 def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    low, step = (each.widened().known().item() for each in (start, delta))
-    high = limit.build.known(limit.widened().value, shaping=True).item()
+    step = delta.widened().known().item()
     require(step != 0, "delta is zero")
     if start.element.is_integer:
-        count = len(range(low, high, step))
+        (distance,) = read_sizes(limit.to(I64).reshape(()) - start.to(I64).reshape(()))
+        count = maximum(-(distance * (-1 if step > 0 else 1) // abs(step)), 0)
     else:
         # In f64, as in ONNX Runtime and NumPy. A narrower quotient can round to a whole number.
-        count = max(math.ceil((high - low) / step), 0)
-    note_rounded(limit.build, limit.value, [abs(step) != 1 or not count])
+        quotient = (limit.to(F64).reshape(()) - start.to(F64).reshape(())) / float(step)
+        (count,) = read_sizes(quotient.apply(ops.Ceil()).to(I64))
+        count = maximum(count, 0)
     # The distance from the start may not fit a type that both ends fit.
     wide = I64 if start.element.is_integer else widened(start.element)
     first, stride = start.to(wide).reshape(()), delta.to(wide).reshape(())
@@ -75,5 +83,5 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Ten
 
 @operator("NonZero")
 def non_zero(x: Tensor) -> Tensor:
-    """Its shape depends on its input's values, so it works on shape arithmetic only."""
-    return x.like(np.argwhere(np.atleast_1d(x.known())).T, I64)
+    x = x if x.rank else x.reshape((1,))
+    return coordinates(true_positions(x.to(BOOL).flatten()), x.shape).to(I64)

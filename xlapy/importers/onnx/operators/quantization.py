@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from xlapy.errors import XlapyError
+from xlapy.importers.onnx.operators.blocks import dequantize_blocks
 from xlapy.importers.onnx.operators.casting import convert
 from xlapy.importers.onnx.operators.convolution import conv
-from xlapy.importers.onnx.operators.packed import dequantize_blocks
 from xlapy.importers.onnx.operators.products import matmul
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.onnx.weights import element_of
