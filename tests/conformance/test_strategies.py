@@ -29,7 +29,7 @@ def test_every_op_has_a_recipe_or_is_checked_elsewhere():
     kinds = [kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, Op)]
     concrete = {kind.name for kind in kinds if not set(kind.__subclasses__()) & set(kinds)}
     in_other_recipes = {"constant", "placeholder", "get_tuple_element", "named_composite"}
-    in_interface_properties = {"after_all", "infeed", "outfeed", "check"}
+    in_interface_properties = {"after_all", "infeed", "outfeed", "check", "mask", "live"}
     in_interface_properties |= {kind.name for kind in kinds if issubclass(kind, ops.Collective)}
     done_by_the_runtime = {"replica_id", "partition_id", "send", "recv", "shard", "unshard"}
     done_by_the_runtime |= {"host_cast", "host_slice", "host_join", "fresh_seed", "raise_failure"}

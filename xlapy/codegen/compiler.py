@@ -58,6 +58,8 @@ class KernelCompiler(Compiler):
             return True
         if isinstance(node.op, ops.Elementwise):
             return can_calculate(node)
+        if isinstance(node.op, ops.Mask | ops.Live):
+            return self.live_extents and node.elements <= NATIVE_ELEMENTS
         return node.elements <= NATIVE_ELEMENTS and has_kernel(node)
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:

@@ -44,11 +44,25 @@ def render_routine(
     How a routine is launched is the caller's affair: it has already written the function's
     prologue, which gives the address of each memory and the numbers of the task and the thread.
     """
+    render_terms(routine, arithmetic, pointers, task, thread, barrier, habits)
+
+
+def render_terms(
+    routine: Routine,
+    arithmetic: Arithmetic,
+    pointers: Mapping[Memory, Pointer],
+    task: Term,
+    thread: Term | None = None,
+    barrier: Callable[[], None] | None = None,
+    habits: Habits | None = None,
+) -> Mapping[Register, Term]:
+    """`render_routine`, which also gives what stands for each register."""
     renderer = _Renderer(arithmetic, pointers, barrier, habits or Habits(), task)
     renderer.terms[routine.task] = arithmetic.convert(task, routine.task.element)
     if thread is not None:
         renderer.terms[routine.thread] = arithmetic.convert(thread, routine.thread.element)
     renderer.block(routine.body)
+    return renderer.terms
 
 
 def _stored(element: ElementType) -> ElementType:

@@ -13,16 +13,17 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 
-from attrs import define, field, frozen
+from attrs import define, evolve, field, frozen
 
 from xlapy.codegen.arithmetic import Arithmetic
 from xlapy.codegen.dot_products import DotProductArithmetic
-from xlapy.codegen.render import Pointer, render_routine
+from xlapy.codegen.render import Pointer, render_terms
 from xlapy.codegen.target import Habits, Target
 from xlapy.codegen.text import Body, Term
 from xlapy.instructions.program import Block, Branch, Compute, Copy, Loop, Program, View
 from xlapy.ir import I64
 from xlapy.kernels import Launch, Routine, RoutineTable, schedule_vectors
+from xlapy.kernels.routine import Calculate, Load, Statement
 
 ENTRY = "xlapy_main"
 _ALIGNMENT = 64
@@ -67,6 +68,37 @@ exit:
 }
 """
 RUN_STEPS_MODULE = f"define hidden {_RUN_STEPS}"
+# These steps each have a function as well, or null, that counts the tasks with work to do.
+_RUN_LIVE_STEPS = """define internal void @run_live_steps(ptr %steps, i64 %count, ptr %buffers,
+    ptr %launcher, ptr %context, ptr %workspace, i64 %workspace_size) nounwind noinline {
+entry:
+  %copy = alloca {ptr, ptr, i64}
+  br label %step
+step:
+  %number = phi i64 [0, %entry], [%next, %run]
+  %place = getelementptr {ptr, ptr, i64, ptr}, ptr %steps, i64 %number
+  %counter.field = getelementptr {ptr, ptr, i64, ptr}, ptr %place, i64 0, i32 3
+  %counter = load ptr, ptr %counter.field
+  %fixed = icmp eq ptr %counter, null
+  br i1 %fixed, label %run, label %ask
+ask:
+  %record = load {ptr, ptr, i64}, ptr %place
+  %slots = extractvalue {ptr, ptr, i64} %record, 1
+  %tasks = call i64 %counter(ptr %buffers, ptr %slots, i64 0, ptr %workspace)
+  %counted = insertvalue {ptr, ptr, i64} %record, i64 %tasks, 2
+  store {ptr, ptr, i64} %counted, ptr %copy
+  br label %run
+run:
+  %chosen = phi ptr [%place, %step], [%copy, %ask]
+  call void @run_steps(ptr %chosen, i64 1, ptr %buffers, ptr %launcher, ptr %context,
+    ptr %workspace, i64 %workspace_size)
+  %next = add i64 %number, 1
+  %last = icmp eq i64 %next, %count
+  br i1 %last, label %exit, label %step
+exit:
+  ret void
+}
+"""
 
 
 @frozen
@@ -123,8 +155,27 @@ def _address(body: Body, buffer: str, offset: str) -> str:
     )
 
 
-def _define(name: str, routine: Routine, arithmetic: Arithmetic, quirks: Habits) -> str:
-    """`slots` holds a buffer's number and a byte offset for each operand that it uses."""
+def _task_counter(routine: Routine) -> tuple[Statement, ...]:
+    """The statements that calculate `busy_tasks`."""
+    wanted, kept = {routine.busy_tasks}, []
+    for each in reversed(routine.body):
+        if isinstance(each, Calculate | Load) and each.result in wanted:
+            kept.append(each)
+            wanted.update(
+                (each.address.offset, each.address.mask)
+                if isinstance(each, Load)
+                else each.operands
+            )
+    return tuple(reversed(kept))
+
+
+def _define(
+    name: str, routine: Routine, arithmetic: Arithmetic, quirks: Habits, counts: bool = False
+) -> str:
+    """`slots` holds a buffer's number and a byte offset for each operand that it uses.
+
+    A function that `counts` does no work, and gives the routine's `busy_tasks`.
+    """
     body, pointers = arithmetic.body, {}
     for number, memory in enumerate(routine.operands[n] for n in routine.used_operands()):
         places = [
@@ -134,10 +185,17 @@ def _define(name: str, routine: Routine, arithmetic: Arithmetic, quirks: Habits)
         pointers[memory] = Pointer(_address(body, *slot))
     for memory, offset in routine.local_offsets()[0].items():
         pointers[memory] = Pointer(body.assign(f"getelementptr i8, ptr %workspace, i64 {offset}"))
-    render_routine(routine, arithmetic, pointers, Term("%task", I64), habits=quirks)
+    if counts:
+        routine = evolve(routine, body=_task_counter(routine))
+    terms = render_terms(routine, arithmetic, pointers, Term("%task", I64), habits=quirks)
+    result = (
+        arithmetic.convert(terms[routine.busy_tasks], I64)
+        if counts and routine.busy_tasks
+        else "void"
+    )
     parameters = "ptr %buffers, ptr %slots, i64 %task, ptr %workspace"
-    header = f'void @{name}({parameters}) nounwind "no-builtins"'
-    return f"{header} {{\n{body}\n  ret void\n}}\n"
+    header = f'{"i64" if counts else "void"} @{name}({parameters}) nounwind "no-builtins"'
+    return f"{header} {{\n{body}\n  ret {result}\n}}\n"
 
 
 @define
@@ -159,6 +217,10 @@ class _Routines:
         text = _define(name, routine, self.arithmetic(body), self.quirks)
         self.functions[name] = self.kept[name] = text
         self.kept_lines += len(body.lines)
+        if routine.busy_tasks:
+            arithmetic, counter = self.arithmetic(Body(self.declarations)), f"{name}.tasks"
+            text = _define(counter, routine, arithmetic, self.quirks, counts=True)
+            self.functions[counter] = self.kept[counter] = text
         if self.hand_over and self.kept_lines >= _MIN_MODULE_LINES:
             self.hand_over(self.module("hidden", self.kept.values()))
             self.kept, self.kept_lines = {}, 0
@@ -168,8 +230,10 @@ class _Routines:
         return "\n".join((*defined, *more, *self.declarations.values()))
 
     def rest(self, *more: str) -> str:
-        gone = (name for name in self.functions if name not in self.kept)
-        declared = (f"declare hidden void @{name}(ptr, ptr, i64, ptr) nounwind" for name in gone)
+        gone = (
+            text.split("(")[0] for name, text in self.functions.items() if name not in self.kept
+        )
+        declared = (f"declare hidden {each}(ptr, ptr, i64, ptr) nounwind" for each in gone)
         return self.module("internal", self.kept.values(), *declared, *more)
 
 
@@ -249,6 +313,8 @@ class _Entry:
             return
         # A short run of small kernels needs no table, which saves a third of its compile time.
         direct = len(launches) <= 8 and all(launch.routine.tasks == 1 for launch in launches)
+        is_live = any(launch.routine.busy_tasks for launch in launches)
+        record = "{ptr, ptr, i64, ptr}" if is_live else "{ptr, ptr, i64}"
         records = []
         for launch in launches:
             slots = f"ptr getelementptr (i64, ptr @slots, i64 {len(self.slots)})"
@@ -260,14 +326,21 @@ class _Entry:
                 )
             else:
                 fields = f"ptr @{launch.name}, {slots}, i64 {launch.routine.tasks}"
-                records.append(f"\n  {{ptr, ptr, i64}} {{{fields}}}")
+                if is_live:
+                    fields += (
+                        f", ptr @{launch.name}.tasks" if launch.routine.busy_tasks else ", ptr null"
+                    )
+                records.append(f"\n  {record} {{{fields}}}")
         if direct:
             return
         name = f"@steps{len(self.tables)}"
-        array = f"[{len(records)} x {{ptr, ptr, i64}}] [{','.join(records)}]"
+        array = f"[{len(records)} x {record}] [{','.join(records)}]"
         self.tables.append(f"{name} = private constant {array}")
         shared = "ptr %buffers, ptr %launcher, ptr %context, ptr %workspace, i64 %workspace_size"
-        self.body.line(f"call void @run_steps(ptr {name}, i64 {len(records)}, {shared})")
+        if is_live and _RUN_LIVE_STEPS not in self.tables:
+            self.tables.append(_RUN_LIVE_STEPS)
+        runner = "run_live_steps" if is_live else "run_steps"
+        self.body.line(f"call void @{runner}(ptr {name}, i64 {len(records)}, {shared})")
 
     def _loop(self, loop: Loop) -> None:
         body = self.body

@@ -9,7 +9,7 @@ from xlapy.ir import Function, Node, Op, Value, ops
 
 def is_view(op: Op) -> bool:
     """Whether each result is the matching operand's bytes under another type."""
-    return isinstance(op, ops.Reshape | ops.Reinterpret | ops.OptimizationBarrier)
+    return isinstance(op, ops.Reshape | ops.Reinterpret | ops.OptimizationBarrier | ops.Live)
 
 
 def overwritable_operands(op: Op, operand_count: int) -> frozenset[int]:
@@ -27,7 +27,7 @@ def _read_in_step(body: Function) -> frozenset[int]:
         return frozenset()
     out_of_step: set[Value] = set()
     for node in reversed(body.nodes):
-        if not isinstance(node.op, ops.Elementwise) or node.result in out_of_step:
+        if not isinstance(node.op, ops.Elementwise | ops.Live) or node.result in out_of_step:
             out_of_step.update(node.operands)
     shape = body.results[0].shape
     in_step = (each not in out_of_step and each.shape == shape for each in body.parameters)

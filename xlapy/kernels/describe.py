@@ -15,7 +15,7 @@ from xlapy.kernels.elemental import (
     fold,
     indices_of,
     literal,
-    new_axes,
+    live_axis,
     skips_holes,
     window_element,
 )
@@ -87,7 +87,7 @@ def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
     function = rewrite(function, [_as_general_indexing], into_regions=False)
     # Those who choose f64 want the same roundings as everywhere else more than they want speed.
     function = mark_fusible_products(function, {F32})
-    root, elements = function.results[0].node, Elements(function)
+    root, elements = _without_lengths(function.results[0])[0].node, Elements(function)
     output = len(function.parameters)
     kernels: Iterable[tuple[Sequence[Axis], Sequence[Write]]]
     match root.op:
@@ -98,7 +98,7 @@ def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
         case ops.Scatter():
             kernels = _scatter(root, root.op, elements, output)
         case ops.ReduceWindow() if is_recurrence(root) and not sums_narrow_floats(root.op.body):
-            kernels = _recurrence(root, root.op, elements, output)
+            kernels = _recurrence(function.results[0], root.op, elements, output)
         case _:
             kernels = _whole_results(function, elements, output)
     return tuple(
@@ -116,13 +116,25 @@ def _as_general_indexing(node: Node, build: Builder) -> Value | Sequence[Value] 
     return None
 
 
+def _without_lengths(value: Value) -> tuple[Value, dict[int, Value]]:
+    """What lies under some `Live` ops, and their lengths by axis."""
+    lengths = {}
+    while isinstance(op := value.op, ops.Live):
+        value, lengths[op.axis] = value.operands
+    return value, lengths
+
+
+def _axes_over(value: Value, elements: Elements) -> list[Axis]:
+    lengths = _without_lengths(value)[1]
+    return [elements.run(live_axis(n, lengths.get(axis))) for axis, n in enumerate(value.shape)]
+
+
 def _whole_results(function: Function, elements: Elements, output: int) -> _Parts:
-    root = function.results[0].node
+    root = _without_lengths(function.results[0])[0].node
     if not root.type.size:
         return
-    shape = _iteration_shape(function)
-    axes = new_axes(shape)
-    position = Position(indices_of(axes), shape)
+    axes = _iteration_axes(function, elements)
+    position = Position(indices_of(axes), tuple(axis.extent for axis in axes))
     if isinstance(root.op, ops.Reduce | ops.ReduceWindow):
         values = elements.run(fold(root.op, root.operands, position.in_shape(root.type.shape), ()))
     else:
@@ -131,24 +143,26 @@ def _whole_results(function: Function, elements: Elements, output: int) -> _Part
     yield axes, [Write(value.element, number, position.offset, value) for number, value in numbered]
 
 
-def _iteration_shape(function: Function) -> tuple[int, ...]:
-    """The results' shape, or that of the contraction whose epilogue reshapes it into them."""
-    for node in function.nodes:
-        if isinstance(node.op, ops.DotGeneral):
-            return node.type.shape
-        if isinstance(node.op, ops.Convolution):
+def _iteration_axes(function: Function, elements: Elements) -> list[Axis]:
+    """Those of the results, or of the contraction whose epilogue reshapes it into them."""
+    outermost = {_without_lengths(x)[0]: x for node in function.nodes for x in node.results}
+    for value, bounded in outermost.items():
+        if isinstance(op := value.op, ops.DotGeneral):
+            return _axes_over(bounded, elements)
+        if isinstance(op, ops.Convolution):
             # With the group as an axis of its own, each group is a plain matrix product.
-            shape, axis = node.type.shape, node.op.output_axes[1]
-            groups = node.op.feature_group_count * node.op.batch_group_count
-            return (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
-    return function.results[0].shape
+            axes, at = _axes_over(bounded, elements), op.output_axes[1]
+            if (groups := op.feature_group_count * op.batch_group_count) > 1:
+                axes[at : at + 1] = Axis(groups), Axis(axes[at].extent // groups)
+            return axes
+    return _axes_over(function.results[0], elements)
 
 
 def _copy_into(
     source: Value, starts: Sequence[Index], target: Node, elements: Elements, output: int
 ) -> _Parts:
     if source.type.size:
-        axes = new_axes(source.shape)
+        axes = _axes_over(source, elements)
         value = elements.at(source, Position(indices_of(axes), source.shape))
         place = [axis.index + start for axis, start in zip(axes, starts)]
         yield axes, [Write(value.element, output, flatten(place, target.type.shape), value)]
@@ -167,11 +181,15 @@ def _update_slice(root: Node, elements: Elements, output: int) -> _Parts:
     return _copy_into(update, corner, root, elements, output)
 
 
-def _recurrence(root: Node, op: ops.ReduceWindow, elements: Elements, output: int) -> _Parts:
+def _recurrence(result: Value, op: ops.ReduceWindow, elements: Elements, output: int) -> _Parts:
     """A scan that reads each result back for the next."""
+    root = _without_lengths(result)[0].node
     (operand, init), shape, along = root.operands, root.type.shape, scanned_axis(root)
     assert along is not None
-    axes = [Axis(extent, ordered=number == along) for number, extent in enumerate(shape)]
+    axes = _axes_over(result, elements)
+    # A scan from the far end needs all its steps.
+    length = None if any(op.padding_high) else axes[along].length
+    axes[along] = Axis(shape[along], ordered=True, length=length)
 
     def position(step: Index) -> Position:
         at = list(indices_of(axes))

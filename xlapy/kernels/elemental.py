@@ -22,7 +22,7 @@ from xlapy.ir import (
     element_type,
     ops,
 )
-from xlapy.ir.algebra import sums_narrow_floats, total_type
+from xlapy.ir.algebra import identity, sums_narrow_floats, total_type
 from xlapy.ir.ops.indexing import Addressing
 from xlapy.ir.ops.reduction import COMMUTATIVE, combiner_of
 from xlapy.kernels.index import Axis, Guard, Index, flatten, unflatten, within
@@ -61,6 +61,28 @@ Recipe: TypeAlias = Generator[tuple[Value, Position], Expr, T]
 
 def new_axes(shape: Iterable[int]) -> tuple[Axis, ...]:
     return tuple(map(Axis, shape))
+
+
+def live_axis(extent: int, length: Value | None, ordered: bool = False) -> Recipe[Axis]:
+    if length is None or extent < 2:
+        return Axis(extent, ordered)
+    return Axis(extent, ordered, length=Lookup((yield length, Position((), ())), 0, extent).index)
+
+
+def _unmasked(
+    value: Value, axes: Sequence[int], combiner: Op | None
+) -> tuple[Value, dict[int, Value]]:
+    """What lies under the masks that a fold along `axes` can skip, and their lengths by axis."""
+    lengths: dict[int, Value] = {}
+    while isinstance(op := value.op, ops.Mask) and isinstance(combiner, COMMUTATIVE):
+        source, length, fill = value.operands
+        neutral = isinstance(fill.op, ops.Constant) and fill.op.value == identity(
+            combiner, fill.element
+        )
+        if not neutral or op.axis not in axes or op.axis in lengths or value.shape[op.axis] < 2:
+            break
+        value, lengths[op.axis] = source, length
+    return value, lengths
 
 
 def indices_of(axes: Iterable[Axis]) -> Coordinates:
@@ -124,7 +146,7 @@ class Elements:
             return Read(value.element, self._operands[value], position.offset, position.guard)
         if isinstance(op, ops.Constant):
             return literal(op.value)
-        if isinstance(op, ops.Reshape):
+        if isinstance(op, ops.Reshape | ops.Live):
             return (yield operands[0], position)
         if isinstance(op, ops.Elementwise):
             return apply(op, *(yield from _each(operands, position)))
@@ -133,6 +155,10 @@ class Elements:
             case ops.Iota():
                 index = IndexValue(I32 if value.shape[op.axis] < 2**31 else I64, at[op.axis])
                 return apply(ops.Convert(value.element), index)
+            case ops.Mask():
+                length, fill = yield from _each(operands[1:], Position((), ()))
+                is_live = apply(ops.Compare("LT"), IndexValue(I32, at[op.axis]), length)
+                return apply(ops.Select(), is_live, (yield operands[0], position), fill)
             case ops.Pad():
                 return (yield from _pad(op, operands, at, guard))
             case ops.DynamicSlice():
@@ -283,7 +309,16 @@ def _dot(
 ) -> Recipe[Expr]:
     if not operands[0].type.size:
         return zero(op.element)
-    depth = new_axes(operands[0].shape[axis] for axis in op.lhs_contracting)
+    lhs, left = _unmasked(operands[0], op.lhs_contracting, ops.Add())
+    rhs, right = _unmasked(operands[1], op.rhs_contracting, ops.Add())
+    lengths = [left.get(axis) for axis in op.lhs_contracting]
+    if lengths == [right.get(axis) for axis in op.rhs_contracting]:
+        operands = lhs, rhs
+    else:
+        left = {}
+    depth = []
+    for axis in op.lhs_contracting:
+        depth.append((yield from live_axis(lhs.shape[axis], left.get(axis))))
     shared = (*at[: len(op.lhs_batch)], *indices_of(depth))
     free = iter(at[len(op.lhs_batch) :])
     factors = []
@@ -359,7 +394,10 @@ def fold(
     if isinstance(op, ops.Reduce):
         if 0 in shape:
             return initial
-        folded = {axis: Axis(shape[axis]) for axis in sorted(op.axes)}
+        first, lengths = _unmasked(inputs[0], op.axes, op.combiner)
+        inputs, folded = (first, *inputs[1:]), {}
+        for axis in sorted(op.axes):
+            folded[axis] = yield from live_axis(shape[axis], lengths.get(axis))
         axes, kept = tuple(folded.values()), iter(at)
         place = tuple(folded[a].index if a in folded else next(kept) for a in range(len(shape)))
     else:

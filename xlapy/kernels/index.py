@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from attrs import frozen
+from attrs import field, frozen
 
 
 class Atom:
@@ -29,6 +29,9 @@ class Axis(Atom):
 
     extent: int
     ordered: bool = False
+    #: Where it ends at run time, if that may be before `extent`. A reduction must stop there. A
+    #: kernel may go on as far as `extent`, but nothing needs what it writes there.
+    length: Index | None = field(default=None, kw_only=True)
 
     @property
     def span(self) -> tuple[int, int]:

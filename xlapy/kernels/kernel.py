@@ -7,6 +7,7 @@ from functools import cached_property
 
 from attrs import field, frozen
 
+from xlapy.errors import UnsupportedError
 from xlapy.ir import BOOL, Array, ElementType, Function, Op
 from xlapy.kernels.index import Atom, Axis, Guard, Index
 
@@ -178,6 +179,15 @@ class Kernel:
     def reductions(self) -> tuple[Reduction, ...]:
         found = (each.reduction for each in self.expressions if isinstance(each, Reduced))
         return tuple(dict.fromkeys(found))
+
+    @cached_property
+    def has_lengths(self) -> bool:
+        folded = (axis for reduction in self.reductions for axis in reduction.axes)
+        return any(axis.length for axis in (*self.axes, *folded))
+
+    def refuse_lengths(self, schedule: str) -> None:
+        if self.has_lengths:
+            raise UnsupportedError(f"{schedule} follows no lengths: leave live_extents false")
 
 
 def walk(roots: Iterable[Expr], *, into_reductions: bool = True) -> Iterator[Expr]:

@@ -9,6 +9,9 @@ from attrs import frozen
 from xlapy.errors import XlapyError
 from xlapy.kernels.space import power_of_two_below
 
+#: Less work than this many tasks' worth stays on one thread.
+MIN_TASKS = 8
+
 
 def require(machine: object, name: str, holds: bool, rule: str) -> None:
     if not holds:
@@ -46,14 +49,19 @@ class Machine:
     def lanes(self, itemsize: int) -> int:
         return power_of_two_below(self.vector_bytes // itemsize)
 
+    @property
+    def task_work(self) -> int:
+        """The scalar operations that repay handing a task over."""
+        return 3000 * self.lanes(4)
+
     def task_count(self, work: int) -> int:
         """How many tasks to cut about `work` scalar operations into.
 
         A task must outweigh the cost of handing it over, and the whole must outweigh moving its
         data between cores. Each thread gets several, so that one which starts late holds nobody up.
         """
-        tasks = work // (3000 * self.lanes(4))
-        return 1 if self.threads == 1 or tasks < 8 else min(tasks, 8 * self.threads)
+        tasks = work // self.task_work
+        return 1 if self.threads == 1 or tasks < MIN_TASKS else min(tasks, 8 * self.threads)
 
 
 @frozen

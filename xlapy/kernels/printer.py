@@ -125,12 +125,17 @@ class _KernelText:
         self.lines = [f"kernel over {self._ranges(kernel.axes)} {{", *lines, "}"]
 
     def _ranges(self, axes: Sequence[Axis]) -> str:
-        ranges = (f"{self._axes[x]} < {x.extent}" + " in order" * x.ordered for x in axes)
+        ends = (self._index(x.length or Index.of(x.extent)) for x in axes)
+        ranges = (
+            f"{self._axes[x]} < {end}" + " in order" * x.ordered for x, end in zip(axes, ends)
+        )
         return ", ".join(ranges) or "one point"
 
     def _body(self, kernel: Kernel) -> Iterator[str]:
         # A chain of expressions may be longer than Python's stack is deep.
         pending = [need for write in reversed(kernel.writes) for need in reversed(write.needs)]
+        lengths = (leaf for x in self._axes if x.length for leaf in x.length.leaves())
+        pending += [leaf.value for leaf in lengths if isinstance(leaf, Lookup)]
         while pending:
             expr = pending[-1]
             needs = expr.needs

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from xlapy.ir import Op, ops
 from xlapy.ir.algebra import identity
-from xlapy.kernels.index import Index
+from xlapy.kernels.index import within
 from xlapy.kernels.kernel import Reduction, walk
+from xlapy.kernels.lengths import live_points, steps_over
 from xlapy.kernels.routine import Register, Variable
 from xlapy.kernels.scope import Scope
 from xlapy.kernels.space import Span, power_of_two_above
@@ -27,7 +28,7 @@ def each_point(scope: Scope, span: Span) -> Iterator[Scope]:
         yield scope
         return
     for outer in each_point(scope, span.outer):
-        with scope.writer.loop(span.inner.extent) as position:
+        with scope.writer.loop(live_points(scope, span.inner.axes)) as position:
             yield outer.bind(span.inner.at(position))
 
 
@@ -35,7 +36,8 @@ def fold_in_order(scope: Scope, reduction: Reduction) -> Sequence[Register]:
     """One step at a time, which suits any body. Each lane of the scope has its own total."""
     writer, span = scope.writer, span_of(reduction)
     totals: Sequence[Register] = [scope.value(each) for each in reduction.initial]
-    if span.extent * sum(1 for _ in walk(reduction.inputs)) <= _MAX_UNROLLED_WORK:
+    work = span.extent * sum(1 for _ in walk(reduction.inputs))
+    if work <= _MAX_UNROLLED_WORK and not span.has_lengths:
         for position in range(span.extent):
             totals = fold_step(scope.bind(span.at(position)), reduction, totals)
         return totals
@@ -80,18 +82,26 @@ def fold_across_lanes(
     lanes = min(max_lanes, power_of_two_above(length))
     total = partial_total(writer, reduction, lanes)
     for outer in each_point(scope, span.outer):
-        if length >= lanes:
-            with writer.loop(length // lanes) as step:
-                point = outer.bind(span.inner.at(step * lanes + Lane(lanes).index))
-                accumulate(point, reduction, total)
-                visit(point)
-        if length % lanes:
-            rest = Index.of(length - length % lanes) + Lane(lanes).index
-            point = outer.bind(span.inner.at(rest))
+        for point in _each_vector(outer, span.inner, lanes):
             accumulate(point, reduction, total)
             visit(point)
     folded = fold_lanes(writer, reduction.combiner, writer.get(total))
     return [writer.apply(reduction.combiner, scope.value(reduction.initial[0]), folded)]
+
+
+def _each_vector(scope: Scope, run: Span, lanes: int) -> Iterator[Scope]:
+    """The whole vectors of a run, and then its ragged end, whose spare lanes lie outside it."""
+    writer, length, lane = scope.writer, live_points(scope, run.axes), Lane(lanes).index
+    whole = length // lanes
+    if whole.high:
+        with writer.loop(whole) as step:
+            yield scope.bind(run.at(step * lanes + lane))
+    if (length % lanes).high:
+        with writer.loop(steps_over(writer, length, lanes), whole) as step:
+            bindings, last = run.at(step * lanes + lane), run.axes[-1]
+            index, guard = bindings[last]
+            is_live = within(length - 1 - index, run.extent) if length.terms else ()
+            yield scope.bind(bindings | {last: (index, guard + is_live)})
 
 
 def fold_lanes(writer: Writer, combiner: Op, vector: Register) -> Register:

@@ -152,6 +152,9 @@ class Routine:
     threads: int
     #: Whether it matters more that nothing spills than that many tasks run at once.
     keeps_tiles_in_registers: bool = False
+    #: A number from 1 up, the same in every task, that the body's outermost statements calculate.
+    #: Tasks from that one on do nothing, so they need not be launched.
+    busy_tasks: Register | None = field(default=None, kw_only=True)
 
     def used_operands(self) -> list[int]:
         """The numbers of the operands that it touches."""

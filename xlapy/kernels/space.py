@@ -44,6 +44,15 @@ class Span:
         return math.prod(axis.extent for axis in self.axes)
 
     @property
+    def has_lengths(self) -> bool:
+        return any(axis.length for axis in self.axes)
+
+    @property
+    def is_prefix(self) -> bool:
+        """Whether its live points come first, with no padding among them."""
+        return not any(axis.length for axis in self.axes[1:])
+
+    @property
     def outer(self) -> Span:
         return Span(self.runs[:-1])
 
@@ -79,8 +88,12 @@ class Span:
 
 
 def _are_neighbours(outer: Axis, inner: Axis, sums: Iterable[Index]) -> bool:
-    return outer.ordered == inner.ordered and all(
-        part.terms.get(outer, 0) == part.terms.get(inner, 0) * inner.extent for part in sums
+    return (
+        not inner.length
+        and outer.ordered == inner.ordered
+        and all(
+            part.terms.get(outer, 0) == part.terms.get(inner, 0) * inner.extent for part in sums
+        )
     )
 
 

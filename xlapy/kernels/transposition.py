@@ -33,9 +33,11 @@ class Transposition:
 
     def tile(self, scope: Scope, number: Index, height: int, width: int) -> TilePoint:
         other, down, across = unflatten(number, self.tile_counts(height, width))
-        plane = scope.bind(self.others.at(other))
+        return self.tile_at(scope.bind(self.others.at(other)), down * height, across * width)
+
+    def tile_at(self, plane: Scope, top: Index, left: Index) -> TilePoint:
         return lambda row, column: plane.bind(
-            self.down.at(down * height + row), self.across.at(across * width + column)
+            self.down.at(top + row), self.across.at(left + column)
         )
 
 

@@ -79,11 +79,13 @@ class Writer:
         self._task = Known(Register(self._counter_element(tasks)), 0, tasks - 1)
         self._thread = Known(Register(self._counter_element(threads)), 0, threads - 1)
         self.task, self.thread = self._task.index, self._thread.index
+        self.busy_tasks: Register | None = None
 
     def finish(self) -> Routine:
         task, thread, body = self._task, self._thread, tuple(self._root.statements)
         launch = (task.register, task.high + 1, thread.register, thread.high + 1)
-        return Routine(self.operands, tuple(self._local_memories), body, *launch)
+        memories = tuple(self._local_memories)
+        return Routine(self.operands, memories, body, *launch, busy_tasks=self.busy_tasks)
 
     def local(self, element: ElementType, size: int, alignment: int = LOCAL_ALIGNMENT) -> Memory:
         self._local_memories.append(Memory(element, size, alignment))
@@ -196,6 +198,48 @@ class Writer:
         clamped = Known(least, index.low, limit).index
         self._unclamped[clamped] = index
         return clamped
+
+    def _known(self, op: Op, left: Index, right: Index, low: int, high: int) -> Index:
+        """An op on two scalar indices, whose result lies in `low..high`."""
+        element = self._counter_element(max(_magnitude(left), _magnitude(right), high))
+        value = self.apply(op, self.index(left, element), self.index(right, element))
+        return Known(value, low, high).index
+
+    def least(self, one: Index, other: Index) -> Index:
+        if not other.terms:
+            return self.at_most(one, other.constant)
+        if one.high <= other.low or other.high <= one.low:
+            return one if one.high <= other.low else other
+        ends = min(one.low, other.low), min(one.high, other.high)
+        return self._known(ops.Minimum(), one, other, *ends)
+
+    def greatest(self, one: Index, other: Index | int) -> Index:
+        other = Index.of(other)
+        if one.high <= other.low or other.high <= one.low:
+            return other if one.high <= other.low else one
+        ends = max(one.low, other.low), max(one.high, other.high)
+        return self._known(ops.Maximum(), one, other, *ends)
+
+    def times(self, one: Index, other: Index) -> Index:
+        """The product of two indices that are never negative."""
+        if not (one.terms and other.terms):
+            return one * other.constant if one.terms else other * one.constant
+        return self._known(ops.Multiply(), one, other, one.low * other.low, one.high * other.high)
+
+    def divide(self, index: Index, divisor: Index) -> tuple[Index, Index]:
+        """The quotient and remainder of two that are never negative. A divisor of 0 counts as 1."""
+        divisor = self.greatest(divisor, 1)
+        if not divisor.terms:
+            return index // divisor.constant, index % divisor.constant
+        # Many processors divide 32 bits much faster than 64.
+        wide = I32 if max(_magnitude(index), _magnitude(divisor)) < 2**31 else I64
+        pair = [self.convert(self.index(x), _UNSIGNED[wide]) for x in (index, divisor)]
+        whole = self.apply(ops.Divide(), *pair)
+        rest = self.apply(ops.Subtract(), pair[0], self.apply(ops.Multiply(), whole, pair[1]))
+        return (
+            Known(self.convert(whole, wide), 0, index.high // divisor.low).index,
+            Known(self.convert(rest, wide), 0, min(index.high, divisor.high - 1)).index,
+        )
 
     def holds(self, guard: Guard) -> Register | None:
         """Whether the guard holds, or None for an empty one."""

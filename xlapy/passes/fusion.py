@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Builder, Function, Node, Value, ops
+from xlapy.passes.demand import Bounds, Demand, find_demand
+from xlapy.passes.extents import Prefix, reshaped
 from xlapy.passes.int8_dot import is_byte_product
 from xlapy.passes.scans import is_recurrence
 
@@ -64,8 +66,13 @@ class _Group:
 
 
 def fuse(function: Function) -> Function:
-    """Replace every run of fusible nodes, in loop and branch bodies too, by a `Fusion`."""
-    groups, kept = _plan(function)
+    """Replace every run of fusible nodes, in loop and branch bodies too, by a `Fusion`.
+
+    `Mask` and `Live` ops move into the fusions whose loops they shorten.
+    """
+    demand = find_demand(function)
+    function = demand.function
+    groups, kept = _plan(function, demand.scalars)
     build = Builder(function.name)
     build.parameters.extend(function.parameters)
     current = {parameter: parameter for parameter in function.parameters}
@@ -73,8 +80,8 @@ def fuse(function: Function) -> Function:
         if node not in kept:
             continue
         op, operands = node.op, node.operands
-        if node in groups and len(groups[node].members) > 1:
-            op, operands = _outline(groups[node])
+        if node in groups and (len(groups[node].members) > 1 or _is_bounded(node, demand)):
+            op, operands = _outline(groups[node], demand)
         elif isinstance(op, ops.While | ops.Case):
             op = op.with_regions([fuse(region) for region in op.regions])
         build.location = node.location
@@ -82,9 +89,9 @@ def fuse(function: Function) -> Function:
     return build.finish(*[current[result] for result in function.results])
 
 
-def _plan(function: Function) -> tuple[dict[Node, _Group], set[Node]]:
+def _plan(function: Function, lengths: set[Value]) -> tuple[dict[Node, _Group], set[Node]]:
     """The group that each root heads, and the nodes whose results go to memory."""
-    stored = set(function.results)
+    stored = {*function.results, *lengths}
     wanted: dict[Value, dict[_Group, set[_Access]]] = defaultdict(lambda: defaultdict(set))
     groups: dict[Node, _Group] = {}
     kept: set[Node] = set()
@@ -250,7 +257,13 @@ def _rereads(node: Node, slot: int) -> bool:
     return isinstance(op, (ops.Gather, ops.Take, ops.ReduceWindow, *_CONTRACTIONS))
 
 
-def _outline(group: _Group) -> tuple[ops.Fusion, tuple[Value, ...]]:
+def _is_bounded(node: Node, demand: Demand) -> bool:
+    if isinstance(node.op, _ROOTS_ONLY):
+        return bool(demand.copied.get(node))
+    return node in demand.stops or bool(demand.needed.get(node.results[0]))
+
+
+def _outline(group: _Group, demand: Demand) -> tuple[ops.Fusion, tuple[Value, ...]]:
     build = Builder("fused")
     inner: dict[Value, Value] = {}
     operands: list[Value] = []
@@ -266,8 +279,26 @@ def _outline(group: _Group) -> tuple[ops.Fusion, tuple[Value, ...]]:
             else:
                 yield inner[operand]
 
+    def read(length: Value) -> Value:
+        if length not in inner:
+            operands.append(length)
+            inner[length] = build.parameter(length.type)
+        return inner[length]
+
+    # The kernel runs over the shape of its product, if it has one.
+    root, bounds = group.root, Bounds(build, read)
+    space = next((x for x in group.members if isinstance(x.op, _CONTRACTIONS)), root)
+    prefix: Prefix = {}
+    if not isinstance(root.op, _ROOTS_ONLY):
+        prefix = reshaped(demand.needed.get(root.results[0], {}), root.type.shape, space.type.shape)
     for node in reversed(group.members):
         build.location = node.location
-        inner.update(zip(node.results, build.apply_all(node.op, *arguments(node))))
+        given = bounds.masked(list(arguments(node)), demand.stops.get(node, ()))
+        for slot, copied in demand.copied.get(node, {}).items():
+            given[slot] = bounds.live(given[slot], copied)
+        results = build.apply_all(node.op, *given)
+        inner.update(
+            zip(node.results, [bounds.live(x, prefix) if node is space else x for x in results])
+        )
     body = build.finish(*[inner[result] for result in group.root.results])
     return ops.Fusion(group.kind, body), tuple(operands)

@@ -170,6 +170,8 @@ def in_order(op: Op, order: Order) -> Op | None:
         return evolve(op, axis=order.index(op.axis)) if len(op.shifts) > 1 else op
     if isinstance(op, ops.Concatenate):
         return ops.Concatenate(order.index(op.axis))
+    if isinstance(op, ops.Mask | ops.Live):
+        return evolve(op, axis=order.index(op.axis))
     # Reordering the axes also reorders what a body is given.
     if isinstance(op, ops.Reduce | ops.ReduceWindow) and not isinstance(op.combiner, COMMUTATIVE):
         return None

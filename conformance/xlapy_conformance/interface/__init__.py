@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from xlapy_conformance.interface import devices, execution, hidden, memory, streams
+from xlapy_conformance.interface import devices, execution, hidden, lengths, memory, streams
 from xlapy_conformance.interface.properties import Subject
 
 PROPERTIES: dict[str, Callable[[Subject], None]] = {
@@ -28,6 +28,7 @@ PROPERTIES: dict[str, Callable[[Subject], None]] = {
         hidden.run_time_checks,
         hidden.checks_end_loops,
         hidden.stopping,
+        lengths.live_extents,
         devices.collectives,
         devices.separate_devices,
     )

@@ -42,7 +42,7 @@ class _UpToLength(Composite):
 
 @frozen
 class Mask(_UpToLength):
-    """Operands are (operand, length, fill). Along `axis`, each position from `length` on is `fill`."""
+    """Operands are (operand, length, fill). Along `axis`, it is `fill` from `length` on."""
 
     arity = 3
 

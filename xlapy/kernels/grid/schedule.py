@@ -16,6 +16,7 @@ from xlapy.kernels.routine import Memory, Routine
 
 def schedule_grid(kernel: Kernel, operands: Sequence[Memory], machine: GridMachine) -> Routine:
     """For a GPU: a task is a block, whose neighbouring threads touch neighbouring memory."""
+    kernel.refuse_lengths("schedule_grid")
     product = find_contraction(kernel)
     if product and (sizes := choose_gemm(product, machine)):
         routine = GemmEmitter(product, operands, sizes).emit(kernel)

@@ -47,6 +47,7 @@ def schedule_tiles(
 
     Reductions must have a `combiner`, and a scatter must replace or apply one op to (held, new).
     """
+    kernel.refuse_lengths("schedule_tiles")
     offsets: dict[Expr, Index] = {}
     for expr in kernel.expressions:
         if isinstance(expr, Read | Write):

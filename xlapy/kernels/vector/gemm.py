@@ -12,11 +12,13 @@ from xlapy.ir import ops
 from xlapy.kernels.contraction import Contraction
 from xlapy.kernels.index import Index, within
 from xlapy.kernels.kernel import Kernel, Read
+from xlapy.kernels.lengths import live_at, live_points, steps_over
 from xlapy.kernels.reductions import fold_in_order
 from xlapy.kernels.routine import Memory, Register, Routine
 from xlapy.kernels.scope import Scope
-from xlapy.kernels.space import ceil_div
+from xlapy.kernels.space import Bindings, ceil_div
 from xlapy.kernels.vector.accesses import VectorWriter
+from xlapy.kernels.vector.gemm_blocks import Block, live_blocks, own_block, task_count
 from xlapy.kernels.vector.gemm_sizes import Blocking
 from xlapy.kernels.vector.prefetching import prefetch, streamed
 from xlapy.kernels.vector.staging import stage_transposed
@@ -36,14 +38,12 @@ class GemmEmitter:
         self.tiles = ceil_div(product.rows.extent, blocking.tile_rows)
         self.panels = ceil_div(product.columns.extent, blocking.panel_width)
         self.slabs = ceil_div(product.depth.extent, blocking.slab_depth)
-        row_blocks = ceil_div(self.tiles, blocking.tiles_per_task)
-        column_blocks = ceil_div(self.panels, blocking.panels_per_task)
-        tasks = product.batch.extent * row_blocks * column_blocks
+        tasks = blocking.most_tasks if kernel.has_lengths else task_count(product, blocking)
         writer = self.writer = VectorWriter(operands, tasks, narrow_indices=blocking.narrow_indices)
-        self.first_panel = writer.task % column_blocks * blocking.panels_per_task
-        self.first_tile = writer.task // column_blocks % row_blocks * blocking.tiles_per_task
-        batch = product.batch.at(writer.task // (row_blocks * column_blocks))
-        self.scope = Scope(writer, fold_in_order).bind(batch)
+        self.scope = Scope(writer, fold_in_order)
+        self.rows, self.depth = (
+            live_points(self.scope, x.axes) for x in (product.rows, product.depth)
+        )
         self.lane = Lane(blocking.lanes).index
 
         element = product.total.element
@@ -56,12 +56,19 @@ class GemmEmitter:
         self.packed_rhs = writer.local(element, rhs_size) if blocking.packs_rhs else None
 
     def emit(self) -> Routine:
+        blocks = live_blocks if self.kernel.has_lengths else own_block
+        for block in blocks(self.scope, self.product, self.blocking):
+            self._block(block)
+        return self.writer.finish()
+
+    def _block(self, block: Block) -> None:
         writer, blocking, product = self.writer, self.blocking, self.product
-        last_tile = writer.at_most(self.first_tile + blocking.tiles_per_task, self.tiles)
-        last_panel = writer.at_most(self.first_panel + blocking.panels_per_task, self.panels)
-        with writer.loop(self.slabs) as slab:
+        self.scope, self.first_tile, last_tile, self.first_panel, last_panel = block
+        # With no depth at all, one empty slab still gives the results.
+        slabs = steps_over(writer, writer.greatest(self.depth, 1), blocking.slab_depth)
+        with writer.loop(slabs) as slab:
             front = slab * blocking.slab_depth
-            back = writer.at_most(front + blocking.slab_depth, product.depth.extent)
+            back = writer.least(front + blocking.slab_depth, self.depth)
             if self.packed_rhs:
                 self._pack_rhs(self.packed_rhs, front, back, last_panel)
             with writer.loop(last_tile, self.first_tile) as tile:
@@ -69,15 +76,24 @@ class GemmEmitter:
                 fresh = tile * blocking.tile_rows
                 top = writer.at_most(fresh, product.rows.extent - blocking.tile_rows)
                 if self.packed_lhs:
-                    self._pack_lhs(self.packed_lhs, top, front)
+                    self._pack_lhs(self.packed_lhs, top, front, back)
                 with writer.loop(last_panel, self.first_panel) as panel:
                     number = (tile - self.first_tile) * blocking.panels_per_task
                     slot = (number + panel - self.first_panel) * self.tile_size
                     slot = slot if self.slabs > 1 else Index.of(0)
                     self._multiply(tile, top, panel, slab, back, slot)
-                    with writer.when(within(slab - (self.slabs - 1), 1)):
+                    with writer.when(within(slab - slabs + 1, 1)):
                         self._epilogue(top, fresh, panel, slot)
-        return writer.finish()
+
+    def _row(self, row: Index) -> Bindings:
+        return live_at(self.scope, self.product.rows, row)
+
+    def _packed_depth(self, front: Index, back: Index, grain: int) -> Index:
+        """How much of a slab to pack, in whole grains."""
+        if not self.depth.terms:
+            return Index.of(self.blocking.slab_depth)
+        depth = self.writer.at_most(self.writer.greatest(back - front, 0), self.blocking.slab_depth)
+        return steps_over(self.writer, depth, grain) * grain
 
     def _rhs_at(self, step: Index, column: Index) -> Scope:
         return self.scope.bind(self.product.depth.at(step), self.product.columns.at(column))
@@ -99,7 +115,7 @@ class GemmEmitter:
                     lambda step, column: self._rhs_at(front + step, panel * width + column),
                     packed,
                     lambda step, column: self._panel_place(panel, step, column),
-                    (blocking.slab_depth, width),
+                    (self._packed_depth(front, back, blocking.lanes), width),
                     blocking.lanes,
                 )
             return
@@ -110,24 +126,26 @@ class GemmEmitter:
                 value = self._rhs_at(step, panel * width + column).value(rhs)
                 writer.store(packed, self._panel_place(panel, step - front, column), value)
 
-    def _pack_lhs(self, packed: Memory, top: Index, front: Index) -> None:
+    def _pack_lhs(self, packed: Memory, top: Index, front: Index, back: Index) -> None:
         writer, blocking, product = self.writer, self.blocking, self.product
         lanes, run = blocking.lanes, product.depth.inner.extent
         # Whole vectors of one run share their window position, and so their guard.
-        vectors = run // lanes if self.slabs == 1 and run % lanes == 0 else 1
+        vectors = (
+            run // lanes if self.slabs == 1 and run % lanes == 0 and not self.depth.terms else 1
+        )
         with (
             writer.loop(blocking.tile_rows) as row,
-            writer.loop(blocking.slab_depth // (vectors * lanes)) as group,
+            writer.loop(self._packed_depth(front, back, lanes) // (vectors * lanes)) as group,
             writer.loop(vectors) as vector,
         ):
             step = (group * vectors + vector) * lanes + self.lane
-            point = self.scope.bind(product.rows.at(top + row), product.depth.at(front + step))
+            point = self.scope.bind(self._row(top + row), product.depth.at(front + step))
             writer.store(packed, row * blocking.lhs_pitch + step, point.value(product.lhs))
 
     def _lhs(self, top: Index, row: int, front: Index, step: Index) -> Register:
         if self.packed_lhs:
             return self.writer.load(self.packed_lhs, step - front + row * self.blocking.lhs_pitch)
-        point = self.scope.bind(self.product.rows.at(top + row), self.product.depth.at(step))
+        point = self.scope.bind(self._row(top + row), self.product.depth.at(step))
         return point.value(self.product.lhs)
 
     def _rhs(self, panel: Index, column: Index, front: Index, step: Index) -> Register:
@@ -181,7 +199,7 @@ class GemmEmitter:
         if self.slabs == 1 and self.blocking.reads_rhs_by_rows and len(depth.runs) == 3:
             # A loop for each run spares every step a division.
             taps = depth.outer.inner.extent
-            with writer.loop(depth.outer.outer.extent) as plane, writer.loop(taps) as row:
+            with writer.loop(self.depth // (taps * run)) as plane, writer.loop(taps) as row:
                 if run <= _MAX_UNROLLED_RUN:
                     yield from ((plane * taps + row) * run + inner for inner in range(run))
                     return
@@ -189,7 +207,7 @@ class GemmEmitter:
                     yield (plane * taps + row) * run + inner
             return
         runs = self.blocking.slab_depth // run
-        last = writer.at_most(slab * runs + runs, depth.extent // run)
+        last = writer.least(slab * runs + runs, self.depth // run)
         with writer.loop(last, slab * runs) as outer, writer.loop(run) as inner:
             yield outer * run + inner
 
@@ -205,15 +223,17 @@ class GemmEmitter:
         assert isinstance(rhs, Read)
         following = (self.first_panel + blocking.panels_per_task) * depth * blocking.panel_width
         visit = tile * blocking.panels_per_task + panel - self.first_panel
-        ahead = (visit * depth + step) * ceil_div(blocking.panel_width, self.tiles)
+        tiles = steps_over(self.writer, self.rows, blocking.tile_rows)
+        pace = steps_over(self.writer, Index.of(blocking.panel_width), tiles)
+        ahead = self.writer.times(visit * depth + step, pace)
         self.writer.prefetch(self.writer.operands[rhs.operand], following + ahead)
 
     def _epilogue(self, top: Index, fresh: Index, panel: Index, slot: Index) -> None:
         writer, blocking, product = self.writer, self.blocking, self.product
         slot += panel * blocking.panel_width - self._left(panel)
-        stop = writer.at_most(fresh + blocking.tile_rows, product.rows.extent)
+        stop = writer.least(fresh + blocking.tile_rows, self.rows)
         with writer.loop(stop, fresh) as row:
-            line = self.scope.bind(product.rows.at(row))
+            line = self.scope.bind(self._row(row))
             for vector in self._vectors():
                 column = vector * blocking.lanes + self.lane
                 point = line.bind(product.columns.at(panel * blocking.panel_width + column))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from attrs import frozen
+from attrs import evolve, field, frozen
 
 from xlapy.ir import ElementType
 from xlapy.kernels.contraction import Contraction
@@ -44,6 +44,10 @@ class Blocking:
     unrolls_epilogue: bool
     prefetched_operands: frozenset[int]
     narrow_indices: bool
+    #: With lengths, the blocks above suit the caches alone. Each call cuts them further for as
+    #: many of these tasks as its work repays.
+    most_tasks: int = field(default=1, repr=False)
+    task_work: int = field(default=1, repr=False)
 
     @property
     def panel_width(self) -> int:
@@ -147,6 +151,9 @@ def choose_blocking(
 
     # Reading a factor from memory is work too, and all of it when there are few rows.
     work = product.batch.extent * (rows + 4) * columns * depth // 2
+    most_tasks = machine.task_count(work)
+    if kernel.has_lengths:
+        machine = evolve(machine, threads=1)
     # From here on, tasks and threads are those of one product of the batch.
     tasks = ceil_div(machine.task_count(work), product.batch.extent)
     threads = min(tasks, machine.threads)
@@ -182,4 +189,6 @@ def choose_blocking(
         unrolls_epilogue=depth <= _SHORT_DEPTH and not any(map(is_costly, epilogue)),
         prefetched_operands=far_operands(operands, machine),
         narrow_indices=machine.narrow_indices,
+        most_tasks=most_tasks,
+        task_work=machine.task_work,
     )

@@ -38,7 +38,7 @@ def as_word_product(
     """The same product on operands retyped as words, if each factor's bytes lie four together."""
     lhs, rhs = unconverted(product.lhs), unconverted(product.rhs)
     *outer, last = product.depth.axes
-    if not (isinstance(lhs, Read) and isinstance(rhs, Read)) or last.extent % 4:
+    if not (isinstance(lhs, Read) and isinstance(rhs, Read)) or last.extent % 4 or last.length:
         return None
     if lhs.element not in (I8, U8) or rhs.element != I8 or product.total.element != I32:
         return None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from attrs import frozen
+from attrs import field, frozen
 
+from xlapy.kernels.index import Axis
 from xlapy.kernels.kernel import Expr, Kernel, Read, Reduction, Write, walk
 from xlapy.kernels.machine import Machine
 from xlapy.kernels.reductions import span_of
@@ -88,12 +89,26 @@ class LoopSizes:
     #: For each reduction: the lanes to spread it over if its result is a scalar, or 0 for none.
     fold_lanes: tuple[int, ...]
     narrow_indices: bool
+    #: With lengths, each call uses as many of these tasks as its work repays.
+    most_tasks: int = field(default=1, repr=False)
+    task_work: int = field(default=1, repr=False)
 
 
 def choose_loops(kernel: Kernel, operands: Sequence[Memory], machine: Machine) -> LoopSizes:
     chooser = _Chooser(kernel, operands, machine)
     fold_lanes = tuple(map(chooser.fold_lanes, kernel.reductions))
-    return LoopSizes(chooser.nest(), fold_lanes, machine.narrow_indices)
+    return LoopSizes(
+        chooser.nest(), fold_lanes, machine.narrow_indices, chooser.tasks, machine.task_work
+    )
+
+
+def work_of(kernel: Kernel) -> Iterator[tuple[int, Sequence[Axis]]]:
+    """For the writes and for each reduction: the cost of a point, and the axes of the points."""
+    yield _cost(kernel.writes), kernel.axes
+    inner = [axis for reduction in kernel.reductions for axis in reduction.axes]
+    for reduction in kernel.reductions:
+        free = [axis for axis in (*kernel.axes, *inner) if axis in reduction.free_axes]
+        yield _cost(reduction.inputs), (*free, *reduction.axes)
 
 
 def _cost(roots: Iterable[Expr], into_reductions: bool = False) -> int:
@@ -113,10 +128,7 @@ class _Chooser:
         #: A gather or a scatter is code for each lane, which wider vectors would only repeat.
         self.gather_lanes = min(self.lanes, machine.lanes(4))
         self.point_cost = _cost(kernel.writes)
-        work = self.span.extent * self.point_cost
-        for reduction in kernel.reductions:
-            points = math.prod(axis.extent for axis in (*reduction.free_axes, *reduction.axes))
-            work += points * _cost(reduction.inputs)
+        work = sum(cost * math.prod(x.extent for x in axes) for cost, axes in work_of(kernel))
         self.tasks = machine.task_count(work)
         last = self.span.inner.axes
         #: The reductions that vary along the innermost axis, and those that stay put.

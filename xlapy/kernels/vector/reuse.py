@@ -6,7 +6,7 @@ from attrs import frozen
 
 from xlapy.ir import ops
 from xlapy.kernels.index import Atom, Axis, Index
-from xlapy.kernels.kernel import Apply, Expr, Kernel, Literal, Read, Reduction, walk
+from xlapy.kernels.kernel import Apply, Expr, Kernel, Literal, Lookup, Read, Reduction, walk
 
 
 @frozen
@@ -28,11 +28,18 @@ def find_reuse(kernel: Kernel) -> Reuse | None:
     for reduction in kernel.reductions:
         if [axis.extent for axis in reduction.axes] != [row.extent] or row in reduction.free_axes:
             continue
+        if _length(reduction.axes[0]) not in (None, _length(row)):
+            continue
         for first in filter(is_costly, walk(reduction.inputs, into_reductions=False)):
             for again in late:
                 if _same_along(first, reduction.axes[0], again, row):
                     return Reuse(reduction, first, again)
     return None
+
+
+def _length(axis: Axis) -> Expr | None:
+    lookup = axis.length.as_atom() if axis.length else None
+    return lookup.value if isinstance(lookup, Lookup) else None
 
 
 def _same_along(first: Expr, swept: Axis, again: Expr, row: Axis) -> bool:

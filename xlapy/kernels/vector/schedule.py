@@ -28,7 +28,8 @@ _MIN_ROW = 8
 def schedule_vectors(kernel: Kernel, operands: Sequence[Memory], machine: Machine) -> Routine:
     """For a SIMD processor: one thread to a task, with explicit vectors."""
     product = find_contraction(kernel, needs_rows=False)
-    product = product and _one_row_at_a_time(product)
+    # Padding in the midst of the depth would take a division in every step.
+    product = _one_row_at_a_time(product) if product and product.depth.is_prefix else None
     wide = product and product.columns.extent >= MIN_COLUMNS
     if product and wide and product.columns.axes[-1] is kernel.axes[-1]:
         words = as_word_product(kernel, product, operands) if machine.multiplies_bytes else None
@@ -46,7 +47,8 @@ def _one_row_at_a_time(product: Contraction) -> Contraction:
     """
     columns = product.columns
     is_small = product.rows.extent < _FEW_ROWS or product.depth.extent <= _SHALLOW
-    if len(columns.runs) < 2 or columns.inner.extent < _MIN_ROW or not is_small:
+    repays = len(columns.runs) > 1 and columns.inner.extent >= _MIN_ROW and is_small
+    if columns.is_prefix and not repays:
         return product
     return evolve(
         product, batch=Span(product.batch.runs + columns.outer.runs), columns=columns.inner

@@ -18,7 +18,7 @@ def stage_transposed(
     point: TilePoint,
     tile: Memory,
     place: Callable[[Index, Index], Index],
-    shape: tuple[int, int],
+    shape: tuple[Index | int, Index | int],
     lanes: int,
     is_far: bool = False,
 ) -> None:
