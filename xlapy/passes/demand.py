@@ -224,7 +224,16 @@ def _find_needed(
     function: Function, stops: dict[Node, list[Stop]], in_time: Callable[[Prefix, Node], Prefix]
 ) -> dict[Value, Prefix]:
     needed: dict[Value, Prefix] = {result: {} for result in function.results}
+
+    def ask(value: Value, prefix: Prefix) -> None:
+        joined = _union(needed.get(value, prefix), prefix)
+        needed[value] = {x: n for x, n in joined.items() if n.is_useful(value.shape[x])}
+
     for node in reversed(function.nodes):
+        if isinstance(node.op, ops.OptimizationBarrier):
+            for operand, result in zip(node.operands, node.results):
+                ask(operand, needed.get(result, {}))
+            continue
         asked = [needed[result] for result in node.results if result in needed]
         if not asked and not node.op.has_effects:
             continue
@@ -237,8 +246,7 @@ def _find_needed(
             if extent.is_useful(node.operands[slot].shape[axis]):
                 wanted[slot][axis] = extent
         for operand, own in zip(node.operands, wanted):
-            joined = _union(needed.get(operand, own), own)
-            needed[operand] = {x: n for x, n in joined.items() if n.is_useful(operand.shape[x])}
+            ask(operand, own)
     return needed
 
 

@@ -72,7 +72,7 @@ def fuse(function: Function) -> Function:
     """
     demand = find_demand(function)
     function = demand.function
-    groups, kept = _plan(function, demand.scalars)
+    groups, kept = _plan(demand)
     build = Builder(function.name)
     build.parameters.extend(function.parameters)
     current = {parameter: parameter for parameter in function.parameters}
@@ -89,9 +89,10 @@ def fuse(function: Function) -> Function:
     return build.finish(*[current[result] for result in function.results])
 
 
-def _plan(function: Function, lengths: set[Value]) -> tuple[dict[Node, _Group], set[Node]]:
+def _plan(demand: Demand) -> tuple[dict[Node, _Group], set[Node]]:
     """The group that each root heads, and the nodes whose results go to memory."""
-    stored = {*function.results, *lengths}
+    function = demand.function
+    stored = {*function.results, *demand.scalars}
     wanted: dict[Value, dict[_Group, set[_Access]]] = defaultdict(lambda: defaultdict(set))
     groups: dict[Node, _Group] = {}
     kept: set[Node] = set()
@@ -117,7 +118,11 @@ def _plan(function: Function, lengths: set[Value]) -> tuple[dict[Node, _Group], 
                 or (len(consumers) == 1 and not must_store)
             )
             for group, accesses in consumers.items():
-                if shareable and _may_join(group, node, accesses):
+                if (
+                    shareable
+                    and _may_join(group, node, accesses)
+                    and not _outruns(group, node, demand)
+                ):
                     join(group, node, accesses)
                 else:
                     must_store = True
@@ -186,6 +191,20 @@ def _may_join(group: _Group, node: Node, accesses: set[_Access]) -> bool:
     return len(accesses) == 1 or (
         kinds <= {_Kind.ALIGNED, _Kind.SWEEP} and len(accesses) <= _MAX_SWEEPS
     )
+
+
+def _outruns(group: _Group, node: Node, demand: Demand) -> bool:
+    """Whether the group's kernel would compute a product in the padding, only to mask it."""
+    if not isinstance(node.op, _CONTRACTIONS) or not (own := demand.needed.get(node.result)):
+        return False
+    return bool(own.keys() - _prefix_over(node, group.root, demand).keys())
+
+
+def _prefix_over(space: Node, root: Node, demand: Demand) -> Prefix:
+    """What is needed of a group's results, in the shape of a member that is aligned with them."""
+    if isinstance(root.op, _ROOTS_ONLY):
+        return {}
+    return reshaped(demand.needed.get(root.results[0], {}), root.type.shape, space.type.shape)
 
 
 def _breaks_windows(node: Node) -> bool:
@@ -288,9 +307,7 @@ def _outline(group: _Group, demand: Demand) -> tuple[ops.Fusion, tuple[Value, ..
     # The kernel runs over the shape of its product, if it has one.
     root, bounds = group.root, Bounds(build, read)
     space = next((x for x in group.members if isinstance(x.op, _CONTRACTIONS)), root)
-    prefix: Prefix = {}
-    if not isinstance(root.op, _ROOTS_ONLY):
-        prefix = reshaped(demand.needed.get(root.results[0], {}), root.type.shape, space.type.shape)
+    prefix = _prefix_over(space, root, demand)
     for node in reversed(group.members):
         build.location = node.location
         given = bounds.masked(list(arguments(node)), demand.stops.get(node, ()))

@@ -122,6 +122,25 @@ class _Layouts:
         order = next((order for each in node.operands if (order := self.held[each][1])), None)
         if isinstance(inner := computed_by(op), ops.Convolution):
             self._convolution(node, inner)
+        elif (
+            isinstance(op, ops.Mask)
+            and not order
+            and isinstance(turn := node.operands[0].op, ops.Transpose)
+        ):
+            # The fold that follows can then read the elements where they lie.
+            operands = [self.plain(x) for x in (*node.operands[0].operands, *node.operands[1:])]
+            order = inverse_permutation(turn.permutation)
+            self.emit(node, evolve(op, axis=turn.permutation[op.axis]), operands, order)
+        elif order and (axis := _masked_axis_in_pieces(node)) is not None:
+            # A capacity can make a sum long enough for pieces where its length would not.
+            parts = ((x, x + 1) if x == axis else (x + (x > axis),) for x in order)
+            order = tuple(x for part in parts for x in part)
+            self.emit(
+                node,
+                ops.Reshape(pick(node.type.shape, order)),
+                [self.held[node.operands[0]][0]],
+                order,
+            )
         elif order and isinstance(op, ops.Transpose):
             new, inverse = self.held[node.operands[0]][0], inverse_permutation(op.permutation)
             self.held[node.result] = (new, pick(inverse, order))
@@ -154,6 +173,20 @@ class _Layouts:
         batch, feature, *spatial = op.output_axes
         operands = image, weights, *map(self.plain, node.operands[2:])
         self.emit(node, with_layout(node.op, transposed), operands, (batch, *spatial, feature))
+
+
+def _masked_axis_in_pieces(node: Node) -> int | None:
+    """The axis of a mask, if the node is a reshape that only cuts that axis in two."""
+    if not isinstance(node.op, ops.Reshape):
+        return None
+    source, shape = node.operands[0], node.type.shape
+    mask = source.operands[0].op if isinstance(source.op, ops.Pad) else source.op
+    if not isinstance(mask, ops.Mask) or len(shape) != source.type.rank + 1:
+        return None
+    at = mask.axis
+    return (
+        at if source.shape == (*shape[:at], shape[at] * shape[at + 1], *shape[at + 2 :]) else None
+    )
 
 
 def in_order(op: Op, order: Order) -> Op | None:

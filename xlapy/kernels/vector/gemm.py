@@ -27,6 +27,7 @@ from xlapy.kernels.writer import Lane
 #: How far ahead of the row being packed the right factor is fetched.
 _ROWS_AHEAD = 12
 _MAX_UNROLLED_RUN = 3
+_LOW_TILE = 2
 
 
 class GemmEmitter:
@@ -81,9 +82,21 @@ class GemmEmitter:
                     number = (tile - self.first_tile) * blocking.panels_per_task
                     slot = (number + panel - self.first_panel) * self.tile_size
                     slot = slot if self.slabs > 1 else Index.of(0)
-                    self._multiply(tile, top, panel, slab, back, slot)
+                    for height in self._heights(top):
+                        self._multiply(tile, top, height, panel, slab, back, slot)
                     with writer.when(within(slab - slabs + 1, 1)):
                         self._epilogue(top, fresh, panel, slot)
+
+    def _heights(self, top: Index) -> Iterator[int]:
+        """A tile with few live rows gets a lower microkernel, since weights often meet one row."""
+        writer, full = self.writer, self.blocking.tile_rows
+        if not (self.rows.terms and self.blocking.rhs_is_panels and full >= 2 * _LOW_TILE):
+            yield full
+            return
+        with writer.when(within(self.rows - top - 1, _LOW_TILE)):
+            yield _LOW_TILE
+        with writer.when(within(self.rows - top - 1 - _LOW_TILE, self.rows.high)):
+            yield full
 
     def _row(self, row: Index) -> Bindings:
         return live_at(self.scope, self.product.rows, row)
@@ -162,7 +175,14 @@ class GemmEmitter:
         return self.writer.at_most(left, columns - blocking.panel_width)
 
     def _multiply(
-        self, tile: Index, top: Index, panel: Index, slab: Index, back: Index, slot: Index
+        self,
+        tile: Index,
+        top: Index,
+        height: int,
+        panel: Index,
+        slab: Index,
+        back: Index,
+        slot: Index,
     ) -> None:
         """The microkernel: one tile of sums, held in registers across the depth."""
         writer, blocking, front = self.writer, self.blocking, slab * self.blocking.slab_depth
@@ -170,7 +190,7 @@ class GemmEmitter:
         columns = [self.lane + each * blocking.lanes for each in range(blocking.panel_vectors)]
         places = [
             [slot + column + row * blocking.panel_width for column in columns]
-            for row in range(blocking.tile_rows)
+            for row in range(height)
         ]
         sums = {place: writer.variable(initial, blocking.lanes) for row in places for place in row}
         if self.slabs > 1:

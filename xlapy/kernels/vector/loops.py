@@ -34,6 +34,8 @@ from xlapy.kernels.vector.reuse import Reuse, find_reuse
 from xlapy.kernels.vector.staging import stage_transposed
 from xlapy.kernels.writer import Lane
 
+_ROWS_AHEAD = 4
+
 
 class LoopEmitter:
     def __init__(self, kernel: Kernel, operands: Sequence[Memory], sizes: LoopSizes) -> None:
@@ -143,7 +145,9 @@ class LoopEmitter:
             self.kept = reuse, writer.local(reuse.first.element, sizes.kept_size)
         # A row is read in its first sweep alone, so the next one is fetched during its last.
         far = streamed(self.kernel.writes, self.span.inner, sizes.prefetched_operands)
-        far = [each for each in far if isinstance(each, Read)]
+        # Padding between rows breaks the streams that a processor follows, of writes too.
+        has_gaps = bool(outer.runs) and self.span.inner.has_lengths
+        far = [each for each in far if isinstance(each, Read) or has_gaps]
         row_task, piece = writer.divide(writer.task, Index.of(pieces))
         with writer.loop(*self._share(row_task, row_tasks, self._count(outer))) as position:
             row = self._at(self.scope, outer, position)
@@ -155,7 +159,11 @@ class LoopEmitter:
                     point.provide(reuse.again, writer.load(kept, column))
                 point.write(self.kernel.writes)
                 if far:
-                    prefetch(self._at(point, outer, position + 1), far, sizes.lanes)
+                    prefetch(
+                        self._at(point, outer, position + (_ROWS_AHEAD if has_gaps else 1)),
+                        far,
+                        sizes.lanes,
+                    )
 
     def _live_cut(self, tasks: Index) -> tuple[Index | int, Index | int]:
         """How many tasks the rows are dealt out to, and how many pieces each row is cut into."""
