@@ -26,7 +26,7 @@ from xlapy.kernels import (
 from xlapy.passes import fuse
 from xlapy.text import print_module
 from xlapy_conformance.interface import PROPERTIES, Subject
-from xlapy_conformance.interface.lengths import PaddedProgram, mismatches
+from xlapy_conformance.interface.lengths import SAMPLES, PaddedProgram, mismatches
 from xlapy_conformance.interface.properties import BrokenPromiseError
 from xlapy_cpu.compiler import CpuExecutable
 
@@ -170,6 +170,31 @@ def test_a_short_call_launches_one_task_and_a_long_one_many(monkeypatch):
     run = xlapy.compile(program.finish(), "cpu:threads=2")
     assert not list(mismatches(program, run, [(6, 20)])) and not launched
     assert not list(mismatches(program, run, [(130, 250)])) and min(launched) >= 8
+
+
+@pytest.mark.parametrize("sample", SAMPLES[1:3])
+def test_results_do_not_depend_on_the_threads(sample):
+    program = PaddedProgram({"m": 4, "n": 600})
+    sample(program)
+    runs = [xlapy.compile(program.finish(), f"cpu:threads={n}", poison=True) for n in (1, 3)]
+    for lengths in ((1, 590), (3, 301)):
+        arguments = [x * 0.37 if x.ndim > 1 else x for x in program.arguments(lengths)]
+        one, many = (program.live_parts(run(*arguments), lengths) for run in runs)
+        assert all(map(np.array_equal, one, many))
+
+
+def test_a_masked_convolution_in_pieces_stays_channels_last():
+    program = PaddedProgram({"n": 40_000})
+    build, op = (
+        program.build,
+        ops.Convolution([1], [1], [1], [1], [1], [0], *[(0, 1, 2)] * 3, 1, 1, F32),
+    )
+    x = build.apply(op, program.mask(program.input(1, 24, "n"), 2, "n"), program.weights(8, 24, 3))
+    program.output(build.reduce_sum(program.mask(x, 2, "n"), 2), 1, 8)
+    run = xlapy.compile(program.finish(), "cpu", poison=True)
+    assert not list(mismatches(program, run, [(777,)]))
+    stored = [x.type.shape for x in run.stages().partitions[0].function.nodes]
+    assert any(len(x) == 3 and x[1:] in [(n, 8) for n in range(100, 400)] for x in stored)
 
 
 @pytest.mark.parametrize("shape", [("n",), ("n", 3), (2, "n")])

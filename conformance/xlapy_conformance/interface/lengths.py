@@ -58,7 +58,8 @@ class PaddedProgram:
 
     def arguments(self, lengths: Sequence[int]) -> list[Array]:
         """Quarters, whose sums hardly round, with NaN for padding."""
-        rng, arrays = np.random.default_rng(0), [np.array(lengths, np.int32)]
+        rng = np.random.default_rng(0)
+        arrays: list[Array] = [np.array(lengths, np.int32)]
         for dimensions in self.inputs:
             array = np.full(_sizes(dimensions, self.capacities), np.nan, np.float32)
             live = self._live(array, dimensions, lengths)
@@ -71,7 +72,7 @@ class PaddedProgram:
 
     def _live(self, array: Array, dimensions: Dimensions, lengths: Sequence[int]) -> Array:
         sizes = _sizes(dimensions, dict(zip(self.capacities, lengths)))
-        return array[(*[slice(max(size, 0)) for size in sizes], ...)]
+        return array[tuple(slice(max(size, 0)) for size in sizes)] if sizes else array
 
 
 def _sizes(dimensions: Dimensions, sizes: dict[str, int]) -> list[int]:
@@ -106,8 +107,8 @@ def _attention(program: PaddedProgram) -> None:
 
 
 def _convolutions(program: PaddedProgram) -> None:
-    build, x, axes = program.build, program.input("m", 8, "n"), [(0, 1, 2)] * 3
-    dilated = ops.Convolution([1], [3], [3], [1], [3], [0], *axes, 1, 1, F32)
+    build, x, axes = program.build, program.input("m", 8, "n"), (0, 1, 2)
+    dilated = ops.Convolution([1], [3], [3], [1], [3], [0], axes, axes, axes, 1, 1, F32)
     for features in (16, 2):
         x = build.apply(dilated, program.mask(x, 2, "n"), program.weights(features, x.shape[1], 3))
         program.output(x, "m", features, "n")

@@ -60,24 +60,20 @@ def live_blocks(scope: Scope, product: Contraction, blocking: Blocking) -> Itera
     batch, rows, columns, depth = (live_points(scope, span.axes) for span in spans)
     tiles = steps_over(writer, rows, blocking.tile_rows)
     panels = steps_over(writer, columns, blocking.panel_width)
-    work = writer.times(writer.times(batch, rows + 4), writer.times(columns, depth)) // 2
-    tasks = live_tasks(writer, work, blocking.task_work)
-
-    # Each block of columns reads or packs the left factor again, and each of rows the right.
-    wanted = steps_over(writer, tasks, batch)
-    if blocking.packs_lhs:
-        across = Index.of(1)
-    elif blocking.rhs_is_panels:
-        across = writer.times(writer.at_most(writer.divide(columns, rows)[0], 1), wanted)
-    else:
-        across = wanted
-    across = writer.least(writer.greatest(across, steps_over(writer, wanted, tiles)), panels)
-    across = writer.greatest(across, steps_over(writer, panels, blocking.panels_per_task))
-    down = writer.least(steps_over(writer, wanted, across), tiles)
-    down = writer.greatest(down, steps_over(writer, tiles, blocking.tiles_per_task))
-    if not writer.task.high:
-        across = steps_over(writer, panels, blocking.panels_per_task)
-        down = steps_over(writer, tiles, blocking.tiles_per_task)
+    across = steps_over(writer, panels, blocking.panels_per_task)
+    down, tasks = steps_over(writer, tiles, blocking.tiles_per_task), Index.of(1)
+    if writer.task.high:
+        work = writer.times(writer.times(batch, rows + 4), writer.times(columns, depth)) // 2
+        tasks = live_tasks(writer, work, blocking.task_work)
+        wanted = steps_over(writer, tasks, batch)
+        # Each block of columns reads or packs the left factor again, and each of rows the right.
+        preferred = Index.of(1) if blocking.packs_lhs else wanted
+        if blocking.rhs_is_panels:
+            is_wide = writer.at_most(writer.divide(columns, rows)[0], 1)
+            preferred = writer.times(is_wide, preferred)
+        preferred = writer.greatest(preferred, steps_over(writer, wanted, tiles))
+        across = writer.greatest(across, writer.least(preferred, panels))
+        down = writer.greatest(down, writer.least(steps_over(writer, wanted, across), tiles))
 
     count = writer.times(batch, writer.times(down, across))
     with writer.loop(*live_share(writer, writer.task, tasks, count)) as number:
