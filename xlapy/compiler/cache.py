@@ -68,7 +68,9 @@ class _Entry:
             cache_size=0,
             feed_timeout=None,
             poison=False,
+            seed=None,
             compile_on_call=True,
+            exact_shapes=False,
         )
         callbacks = sorted(settings.custom_calls)
         key = encoder.encode((_identify(stages.target), options, callbacks, stages.graph))

@@ -17,6 +17,7 @@ from xlapy.compiler.target import Producer, Target
 from xlapy.ir import Array, Builder, Function, MultiResultOp, Node, TensorType, Type, Value
 from xlapy.passes import rewrite
 from xlapy.passes.hidden import Hidden
+from xlapy.passes.padding.extents import Extents
 
 
 @frozen(eq=False)
@@ -52,6 +53,10 @@ class CompiledProgram:
     fallback: Producer | None
     #: What the plan has after the parameters and results of the model.
     hidden: Hidden = field(factory=Hidden, kw_only=True)
+    #: Which calls it serves, unless that is just those with its `parameter_types`.
+    extents: Extents | None = field(default=None, kw_only=True)
+    #: Whether its backend has live extents, and so leaves most padding unread.
+    is_live: bool = field(default=False, kw_only=True)
 
     @property
     def needs_fallback(self) -> bool:
@@ -99,7 +104,7 @@ class CompiledProgram:
 
 
 #: What `unpack` needs to be told of.
-PROGRAM_CLASSES = (Producer, Launch, CompiledProgram, Report, Placement, NodeNote, Hidden)
+PROGRAM_CLASSES = (Producer, Launch, CompiledProgram, Report, Placement, NodeNote, Hidden, Extents)
 
 
 def as_function(plan: Plan, target: Target) -> Function:

@@ -89,6 +89,8 @@ class Report:
     rejections: tuple[str, ...] = ()
     #: The file or cache that the code came from, in which case `compile_seconds` is for loading.
     loaded_from: str = ""
+    #: Why it serves only one size of some axis, or one value of some input.
+    specialized: tuple[str, ...] = field(default=(), kw_only=True)
 
     def to_json(self) -> dict[str, Any]:
         return {"version": REPORT_VERSION, **asdict(self)}
@@ -100,6 +102,7 @@ class Report:
         how = f"loaded from {self.loaded_from}" if self.loaded_from else "compiled"
         lines = [f"backend {self.backend}, for {inputs}: {how} in {self.compile_seconds:.2f} s"]
         lines += self.rejections
+        lines += (f"specialised, since {reason}" for reason in self.specialized)
         for number, each in enumerate(self.placements):
             common = ", ".join(f"{count} {op}" for op, count in Counter(each.ops).most_common(4))
             more = ", ..." if len(each.ops) > 4 else ""

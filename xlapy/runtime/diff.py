@@ -13,7 +13,7 @@ from xlapy.diagnose.search import find_difference
 from xlapy.importers.model import Model
 from xlapy.ir import Function, Module
 from xlapy.runtime.api import as_model
-from xlapy.runtime.arguments import bind_arguments, values_of_static_inputs
+from xlapy.runtime.arguments import bind_arguments, inputs_by_position
 
 
 def diff(
@@ -25,6 +25,6 @@ def diff(
     model = as_model(model)
     given = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
     types, leaves = bind_arguments(model.signature, *given)
-    graph = model.specialize(types, values_of_static_inputs(model.signature, types, leaves)).main
+    graph = model.specialize(types, inputs_by_position(types, leaves)).main
     arguments = [leaf if leaf is None else np.asarray(leaf) for leaf in leaves]
     return find_difference(graph, get_backend(backend), arguments)

@@ -42,7 +42,7 @@ class _UpToLength(Composite):
 
 @frozen
 class Mask(_UpToLength):
-    """Operands are (operand, length, fill). Along `axis`, it is `fill` from `length` on."""
+    """Operands are (operand, length, fill). Positions from `length` on along `axis` are `fill`."""
 
     arity = 3
 

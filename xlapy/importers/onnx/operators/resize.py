@@ -13,8 +13,8 @@ from attrs import frozen
 
 from xlapy.errors import LimitError
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
-from xlapy.importers.tracing.tensor import Tensor, ints, require, where
-from xlapy.importers.tracing.tracer import MAX_KNOWN_SIZE
+from xlapy.importers.tracing.frame import MAX_KNOWN_SIZE
+from xlapy.importers.tracing.tensor import Tensor, read_sizes, require, where
 from xlapy.ir import BOOL, F32, F64, Array, ops
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -177,7 +177,7 @@ def _resize(
     a = choose("mode", mode, {"nearest": None, "linear": None, "cubic": cubic_coeff_a})
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     chosen = [x.axis(axis) for axis in axes or range(x.rank)]
-    wanted = ints(sizes, shaping=True) if sizes is not None and sizes.size else []
+    wanted = read_sizes(sizes) if sizes is not None and sizes.size else []
     region, factors = _floats(roi if crops else None), _floats(None if wanted else scales)
     y = x if mode == "nearest" else x.widened()
     if mode != "nearest" and not x.element.is_float:
