@@ -70,6 +70,8 @@ class KernelCompiler(Compiler):
             return can_calculate(node, held)
         if not elements <= held:
             return False
+        if isinstance(op, ops.Mask | ops.Live):
+            return self.live_extents
         if isinstance(op, ops.PackedDot):
             return self.narrow_storage
         is_mixed = len(elements) > 1 and elements <= HALF_FLOATS | {F32}

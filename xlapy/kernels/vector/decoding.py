@@ -30,6 +30,8 @@ _MAX_FEW_ROWS = 4
 _SUMS = 9
 #: More vectors draw on more streams of memory, but each one's decoding is written out again.
 _MAX_UNROLLED_VECTORS = 4
+#: A step of integers is a run of 32, which takes as long as about this many steps of floats.
+_INTEGER_STEP_COST = 16
 
 
 def schedule_decoding(
@@ -42,7 +44,7 @@ def schedule_decoding(
         return None
     blocking = choose_blocking(kernel, product, operands, machine)
     if integer or product.rows.extent <= _MAX_FEW_ROWS:
-        sizes = _in_registers(product, blocking, machine, is_integer=bool(integer))
+        sizes = _in_registers(kernel, product, blocking, machine)
         return _RegisterEmitter(kernel, product, operands, sizes).emit()
     if not blocking.packs_rhs:
         return None
@@ -80,12 +82,13 @@ def _is_decoded_from_panels(product: Contraction, machine: Machine) -> bool:
 
     reads = (each for each in walk([product.rhs]) if isinstance(each, Read))
     is_plain = len(product.depth.axes) == 1 and product.total.element.bits == 32
-    return is_plain and all(map(lies_in_panels, reads))
+    return is_plain and not product.depth.has_lengths and all(map(lies_in_panels, reads))
 
 
 def _in_registers(
-    product: Contraction, blocking: Blocking, machine: Machine, *, is_integer: bool
+    kernel: Kernel, product: Contraction, blocking: Blocking, machine: Machine
 ) -> Blocking:
+    is_integer = isinstance(product.multiply, ByteDots)
     rows, columns, lanes = product.rows.extent, product.columns.extent, blocking.lanes
     # A run of integers takes 8 registers by itself, on whichever side is used again.
     sums = _SUMS // 2 if is_integer else _SUMS
@@ -94,21 +97,26 @@ def _in_registers(
     if _period(product.rhs) > 1:
         vectors = min(vectors, _MAX_UNROLLED_VECTORS)
     tiles, panels = ceil_div(rows, tile_rows), ceil_div(columns, vectors * lanes)
-    steps = product.depth.extent * (CHUNK // 2 if is_integer else 1)
-    tasks = machine.task_count((rows + 4) * columns * steps // 2)
-    # Each tile of rows passes over all of a task's weights, which should then stay in L2.
-    in_cache = max(machine.l2_bytes // (4 * steps * vectors * lanes), 1) if tiles > 1 else panels
+    step_cost = _INTEGER_STEP_COST if is_integer else 1
+    work_per_column = product.depth.extent * step_cost
+    tasks = machine.task_count((rows + 4) * columns * work_per_column // 2)
+    block = panels if kernel.has_lengths else ceil_div(panels, tasks)
+    if tiles > 1:
+        # Each tile of rows passes over all of a block's weights, which should then stay in L2.
+        block = min(block, max(machine.l2_bytes // (4 * work_per_column * vectors * lanes), 1))
     return evolve(
         blocking,
         tile_rows=tile_rows,
         panel_vectors=vectors,
         slab_depth=ceil_div(product.depth.extent, lanes) * lanes,
         tiles_per_task=tiles,
-        panels_per_task=min(ceil_div(panels, tasks), in_cache),
+        panels_per_task=block,
         packs_lhs=blocking.packs_lhs and not is_integer,
         packs_rhs=False,
         rhs_is_panels=True,
         unrolls_epilogue=False,
+        most_tasks=tasks,
+        task_work=ceil_div(machine.task_work, step_cost),
     )
 
 
@@ -144,7 +152,7 @@ class _RegisterEmitter(_DecodingEmitter):
             for column, totals in zip(columns, sums):
                 weights = self._rhs_at(step, column)
                 for row, total in enumerate(totals):
-                    point = weights.bind(product.rows.at(top + row))
+                    point = weights.bind(self._row(top + row))
                     if self.packed_lhs:
                         point.provide(product.lhs, self._lhs(top, row, Index.of(0), step))
                     writer.set(total, writer.apply(ops.Add(), writer.get(total), point.value(term)))
