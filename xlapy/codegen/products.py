@@ -14,7 +14,7 @@ from xlapy.kernels import MatrixUnit, panel_width
 from xlapy.kernels.vector.gemm_sizes import MIN_COLUMNS
 from xlapy.kernels.vector.unit_sizes import unit_panel_width
 from xlapy.passes import pack_weights, pad_images
-from xlapy.passes.narrow_weights import interleave_weights, widen_images
+from xlapy.passes.narrow_weights import interleave_weights, widen_left_factors
 from xlapy.passes.packing import UnitPanels, largest_magnitude
 from xlapy.passes.unit_products import fit_products
 
@@ -65,13 +65,15 @@ def lay_out_factors(target: Target, function: Function) -> Function:
             return None
         return UnitPanels(unit_panel_width(unit, columns, machine), unit.depth, unit.rhs_limit)
 
-    def reads_narrow_image(node: Node) -> bool:
-        op = node.op
-        assert isinstance(op, ops.Convolution)
-        is_plain = op.feature_group_count == 1 and op.input_axes[1] == node.type.rank - 1
-        return is_plain and unit_for(node, units) is not None
+    def stays_narrow(node: Node) -> bool:
+        op, last = node.op, node.type.rank - 1
+        if isinstance(op, ops.Convolution) and (
+            op.feature_group_count > 1 or op.input_axes[1] != last
+        ):
+            return False
+        return unit_for(node, units) is not None
 
     if machine.narrow_storage:
-        function = widen_images(interleave_weights(function, machine.lanes(4)), reads_narrow_image)
+        function = widen_left_factors(interleave_weights(function, machine.lanes(4)), stays_narrow)
     function = fit_products(pad_images(function), wanted)
     return pack_weights(function, partial(panel_width, machine=machine), unit_panels=panels)

@@ -9,7 +9,7 @@ from attrs import evolve, frozen
 
 from xlapy.ir import ElementType, ops
 from xlapy.kernels.contraction import Contraction
-from xlapy.kernels.index import Index
+from xlapy.kernels.index import Guard, Index
 from xlapy.kernels.kernel import Apply, Expr, Widened
 from xlapy.kernels.matrix_unit import FragmentLayout, MatrixUnit
 from xlapy.kernels.routine import Memory, Register
@@ -25,11 +25,13 @@ class UnitProduct:
     unit: MatrixUnit
     product: Contraction
 
-    def factor_at(self, point: Scope, factor: Expr, element: ElementType) -> Register:
-        """A factor as the unit reads it. Steps past the end of the depth give zero."""
+    def factor_at(
+        self, point: Scope, factor: Expr, element: ElementType, is_live: Guard = ()
+    ) -> Register:
+        """A factor as the unit reads it. Steps that are past the depth or not live give zero."""
         writer = point.writer
         value = writer.convert(point.value(factor), element)
-        inside = writer.holds(point.inside_space(self.product.depth.axes))
+        inside = writer.holds(point.inside_space(self.product.depth.axes) + is_live)
         if inside is None:
             return value
         return writer.apply(ops.Select(), inside, value, writer.constant(0, element))

@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from xlapy.ir import ElementType
 from xlapy.kernels.index import Index, within
-from xlapy.kernels.kernel import Kernel, Read
+from xlapy.kernels.kernel import Expr, Kernel, Read
+from xlapy.kernels.lengths import steps_over
 from xlapy.kernels.routine import Memory, Register
-from xlapy.kernels.space import ceil_div
+from xlapy.kernels.space import Bindings, ceil_div
 from xlapy.kernels.unit_tile import UnitProduct, UnitTile, as_fragment, joined
 from xlapy.kernels.vector.gemm import GemmEmitter
 from xlapy.kernels.vector.gemm_sizes import Blocking
@@ -41,6 +43,11 @@ class UnitGemmEmitter(GemmEmitter):
     def _groups(self, steps: Index) -> Index:
         return (steps + self.unit.depth - 1) // self.unit.depth
 
+    def _factor(self, factor: Expr, element: ElementType, line: Bindings, step: Index) -> Register:
+        depth = self.product.depth
+        is_live = within(self.depth - 1 - step, depth.extent) if depth.has_lengths else ()
+        return self.found.factor_at(self.scope.bind(depth.at(step), line), factor, element, is_live)
+
     def _group_place(self, panel: Index, step: Index, column: Index | int) -> Index:
         return self._panel_place(panel, step, Index.of(column) * self.unit.depth)
 
@@ -50,15 +57,15 @@ class UnitGemmEmitter(GemmEmitter):
         along = Lane(self.grain).index
 
         def read(step: Index, panel: Index, column: Index) -> Register:
-            point = self._rhs_at(step, panel * blocking.panel_width + column)
-            return self.found.factor_at(point, rhs, unit.rhs)
+            line = product.columns.at(panel * blocking.panel_width + column)
+            return self._factor(rhs, unit.rhs, line, step)
 
         by_depth = product.depth.is_dense_for([rhs]) and not product.columns.is_dense_for([rhs])
         if by_depth and blocking.slab_depth % self.grain == 0:
             with (
                 writer.loop(last_panel, self.first_panel) as panel,
                 writer.loop(blocking.panel_vectors) as vector,
-                writer.loop(blocking.slab_depth // self.grain) as grain,
+                writer.loop(self._packed_depth(front, back, self.grain) // self.grain) as grain,
             ):
                 step, left = grain * self.grain, vector * lanes
                 square = [read(front + step + along, panel, left + each) for each in range(lanes)]
@@ -84,22 +91,22 @@ class UnitGemmEmitter(GemmEmitter):
         starts = [n * lanes + at for at in range(0, lanes, piece) for n in range(len(lines))]
         return self.writer.shuffle([whole], [at + k for at in starts for k in range(piece)])
 
-    def _pack_lhs(self, packed: Memory, top: Index, front: Index) -> None:
+    def _pack_lhs(self, packed: Memory, top: Index, front: Index, back: Index) -> None:
         writer, blocking, product, unit = self.writer, self.blocking, self.product, self.unit
         run, depth = product.depth.inner.extent, product.depth.extent
         # A vector that stays within one run of a window is contiguous.
         lanes = self.grain
         if run < depth and run % unit.depth == 0:
             lanes = min(lanes, run & -run)
+        steps = writer.at_most(self._packed_depth(front, back, lanes), depth)
         with (
             writer.loop(ceil_div(blocking.tile_rows, unit.rows)) as fragment,
-            writer.loop(ceil_div(min(blocking.slab_depth, depth), lanes)) as vector,
+            writer.loop(steps_over(writer, steps, lanes)) as vector,
         ):
             first, step = fragment * unit.rows, vector * lanes
-            steps = product.depth.at(front + step + Lane(lanes).index)
+            along = front + step + Lane(lanes).index
             rows = (writer.at_most(first + n, blocking.tile_rows - 1) for n in range(unit.rows))
-            points = [self.scope.bind(product.rows.at(top + row), steps) for row in rows]
-            lines = [self.found.factor_at(point, product.lhs, unit.lhs) for point in points]
+            lines = [self._factor(product.lhs, unit.lhs, self._row(top + x), along) for x in rows]
             place = first * self.lhs_pitch + step * unit.rows + Lane(lanes * unit.rows).index
             writer.store(packed, place, self._interleaved(lines, lanes, unit.depth))
 
@@ -127,11 +134,18 @@ class UnitGemmEmitter(GemmEmitter):
         return as_fragment(writer, matrix, unit.rhs_layout)
 
     def _multiply(
-        self, tile: Index, top: Index, panel: Index, slab: Index, back: Index, slot: Index
+        self,
+        tile: Index,
+        top: Index,
+        height: int,
+        panel: Index,
+        slab: Index,
+        back: Index,
+        slot: Index,
     ) -> None:
         writer, blocking, front = self.writer, self.blocking, slab * self.blocking.slab_depth
         initial = self.scope.value(self.product.total.reduction.initial[0])
-        sums = UnitTile(writer, self.unit, blocking.tile_rows, blocking.panel_width, initial)
+        sums = UnitTile(writer, self.unit, height, blocking.panel_width, initial)
 
         def place(row: Index, column: Index) -> Index:
             return slot + row * blocking.panel_width + column

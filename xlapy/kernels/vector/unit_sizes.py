@@ -62,7 +62,9 @@ def choose_unit_blocking(
     unit, product = found.unit, found.product
     rows, columns = product.rows.extent, product.columns.extent
     width = unit_panel_width(unit, columns, machine)
-    stored = _is_in_panels(found, operands, width)
+    # A live depth may end inside a group, whose other steps packing must then clear.
+    is_whole = not product.depth.has_lengths
+    stored = is_whole and _is_in_panels(found, operands, width)
     if stored:
         # Panels are read by their place alone, so they need not cut the left factor's runs short.
         product = evolve(product, depth=Span.of(product.depth.axes, walk([product.lhs])))
@@ -81,7 +83,9 @@ def choose_unit_blocking(
         rhs_is_panels=stored,
         rhs_itemsize=(product.rhs.element if stored else unit.rhs).itemsize,
         steps=unit.depth,
-        must_pack_lhs=not (is_fragment and isinstance(lhs, Read) and depth.stride(lhs) == 1),
+        must_pack_lhs=not (
+            is_whole and is_fragment and isinstance(lhs, Read) and depth.stride(lhs) == 1
+        ),
         must_pack_rhs=not stored,
     )
     return evolve(found, product=product), choose_blocking(kernel, product, operands, machine, core)

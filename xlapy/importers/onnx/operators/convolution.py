@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
-from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.indexing import check_range, flat_positions, scatter
 from xlapy.importers.onnx.operators.reductions import fold_windows
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
-from xlapy.importers.tracing.tensor import Tensor, ints, require, widened
+from xlapy.importers.tracing.tensor import Tensor, ints, read_sizes, require, widened
 from xlapy.ir import I64, Array, Builder, Op, Value, extremes, ops
 
 _AUTO_PADS = dict.fromkeys(("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
@@ -149,12 +148,10 @@ def average_pool(x: Tensor, *, count_include_pad: int, **attributes: Any) -> Ten
     axes, counts = window_axes(x.shape[2:], **attributes), []
     total = _pool(x.widened(), ops.Add(), 0, axes)
     for axis in axes:
-        if count_include_pad and axis.overhang and axis.dilation > 1:
-            raise UnsupportedError(
-                "ONNX and ONNX Runtime disagree on a dilated window that ceil_mode lets overhang"
-                " when count_include_pad is set"
-            )
         low, high = (axis.low, axis.high) if count_include_pad else (0, 0)
+        # PyTorch leaves the overhang out. It has no dilated windows, where ONNX's tests count it.
+        if count_include_pad and any(each.dilation > 1 for each in axes):
+            high += axis.overhang
         counts.append(((axis.taps() >= -low) & (axis.taps() < axis.length + high)).sum(1))
     count = functools.reduce(np.multiply.outer, counts)
     divisor: Array = count.max() if count.size and np.ptp(count) == 0 else count
@@ -200,7 +197,7 @@ def max_pool(
 def max_unpool(x: Tensor, places: Tensor, shape: Tensor | None = None, **attributes: Any) -> Tensor:
     axes = window_axes(x.shape[2:], **attributes)
     inferred = [*x.shape[:2], *((a.length - 1) * a.stride + a.span - a.low - a.high for a in axes)]
-    sizes = inferred if shape is None else ints(shape, shaping=True)
+    sizes = inferred if shape is None else read_sizes(shape)
     check_range(places, "an index", 0, math.prod(sizes) - 1)
     blank = x.like(0).broadcast_to([math.prod(sizes)])
     return scatter(blank, places.unsqueeze(-1), x, "none").reshape(sizes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from xlapy.importers.onnx.operators.packed import packed_matrix
+from xlapy.importers.onnx.operators.blocks import packed_matrix
 from xlapy.importers.onnx.operators.reductions import arg_max
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.tracing.loops import repeat

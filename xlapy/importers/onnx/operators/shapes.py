@@ -10,17 +10,20 @@ from typing import Any
 import numpy as np
 
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
-from xlapy.importers.size_record import note_rounded
 from xlapy.importers.tracing.tensor import (
     Ints,
     Tensor,
     broadcast_shapes,
     concatenate,
     ints,
+    read_sizes,
     require,
     where,
 )
-from xlapy.ir import ops
+from xlapy.ir import I32, ops
+from xlapy.ir.sizes import is_open, is_same, maximum, minimum
+
+_UNLIMITED = (1 << 31) - 1
 
 
 @operator("Identity")
@@ -30,13 +33,22 @@ def identity(x: Any) -> Any:
 
 @operator("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    asked = ints(shape, shaping=True)
+    asked = read_sizes(shape)
     problem = f"cannot reshape {list(x.shape)} to {asked}"
-    require(allowzero or 0 not in asked[x.rank :], problem)
-    sizes = [x.shape[axis] if not (size or allowzero) else size for axis, size in enumerate(asked)]
-    if sizes.count(-1) == 1 and 0 not in sizes:
-        sizes[sizes.index(-1)] = x.size // -math.prod(sizes)
-    require(math.prod(sizes) == x.size and min(sizes, default=0) >= 0, problem)
+    sizes, inferred = list(asked), []
+    for axis, size in enumerate(asked):
+        keeps = axis < x.rank and is_same(size, x.shape[axis])
+        if size < 0:
+            require(size == -1, problem)
+            inferred.append(axis)
+        elif not (keeps or allowzero or size):
+            require(axis < x.rank, problem)
+            sizes[axis] = x.shape[axis]
+    if inferred:
+        rest = math.prod(size for axis, size in enumerate(sizes) if axis != inferred[0])
+        require(len(inferred) == 1 and rest > 0, problem)
+        sizes[inferred[0]] = x.size // rest
+    require(math.prod(sizes) == x.size, problem)
     return x.reshape(sizes)
 
 
@@ -49,7 +61,7 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 @operator("Squeeze")
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
     if axes is None:
-        return x.reshape(size for size in x.shape if x.relies_on(size) != 1)
+        return x.reshape(size for size in x.shape if size != 1)
     dropped = {x.axis(axis) for axis in ints(axes)}
     return x.reshape(size for axis, size in enumerate(x.shape) if axis not in dropped)
 
@@ -71,12 +83,12 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 @operator("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    return x.broadcast_to(broadcast_shapes(x.shape, ints(shape, shaping=True)))
+    return x.broadcast_to(broadcast_shapes(x.shape, read_sizes(shape)))
 
 
 @operator("Tile")
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    pairs = list(zip(ints(repeats, shaping=True), x.shape, strict=True))
+    pairs = list(zip(read_sizes(repeats), x.shape, strict=True))
     spread = ops.BroadcastInDim(itertools.chain(*pairs), range(1, 2 * x.rank, 2))
     return x.op(spread).reshape(map(math.prod, pairs))
 
@@ -84,7 +96,7 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
 @operator("Concat")
 def concat(*parts: Tensor, axis: int) -> Tensor:
     # Exporters start a growing tensor from an empty one of any shape.
-    filled = [part for part in parts if part.size]
+    filled = [part for part in parts if not is_same(part.size, 0)]
     return concatenate(filled or parts, axis)
 
 
@@ -99,36 +111,71 @@ def split_by_sizes(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
 def split(x: Tensor, split: Ints | None = None, *, axis: int, node: Context) -> tuple[Tensor, ...]:
     length, count = x.shape[x.axis(axis)], len(node.outputs)
     most = -(-length // count)
-    even = [min(most, max(length - most * part, 0)) for part in range(count)]
-    return tuple(split_by_sizes(x, axis, even if split is None else ints(split)))
+    even = [minimum(most, maximum(length - most * part, 0)) for part in range(count)]
+    return tuple(split_by_sizes(x, axis, even if split is None else read_sizes(split)))
 
 
 @operator("Slice")
 def strided_slice(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
-    count = len(ints(starts))
-    chosen = range(count) if axes is None else ints(axes)
-    strides = [1] * count if steps is None else ints(steps)
-    lengths = [x.shape[x.axis(axis)] for axis in chosen]
-    # An end beyond the axis is clamped, and so does not show in the result's shape.
-    limits = ints(ends, shaping=lambda ends: ends.ravel() <= lengths)
-    for axis, start, end, step in zip(chosen, ints(starts), limits, strides, strict=True):
-        length = x.shape[x.axis(axis)]
-        if start < 0 or step < 0:
-            x.relies_on(length)
-        # Unlike Python, a backward slice that starts before the axis begins at its first element.
-        kept = range(length)[max(start, -length) : end : step]
-        if not kept:
-            x = x.slice(axis, 0, 0)
-        elif step > 0:
-            x = x.slice(axis, kept[0], kept[-1] + 1, min(step, length))
-        else:
-            x = x.slice(axis, kept[-1], kept[0] + 1, min(-step, length)).reverse(axis)
-    if isinstance(ends, Tensor):
-        is_rounded = [abs(step) != 1 or not x.shape[axis] for axis, step in zip(chosen, strides)]
-        note_rounded(ends.build, ends.value, is_rounded)
+    firsts, lasts = (read_sizes(each, are_positions=True) for each in (starts, ends))
+    chosen = range(len(firsts)) if axes is None else ints(axes)
+    strides = [1] * len(firsts) if steps is None else ints(steps)
+    for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
+        require(step, "a step cannot be 0")
+        x = _sliced(x, axis, start, end, step)
     return x
+
+
+def _from_start(position: int, length: int) -> int:
+    """A negative position counts from the end."""
+    return position - length * maximum(minimum(position, 0), -1)
+
+
+def _clamped(position: int, low: int, high: int) -> int:
+    # Exporters write the end of an axis as the greatest i32 or i64, which no axis outgrows.
+    if not is_open(position) and abs(position) >= _UNLIMITED:
+        return high if position > 0 else low
+    return maximum(minimum(position, high), low)
+
+
+def _sliced(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
+    length, distance = x.shape[x.axis(axis)], (end - start) * (1 if step > 0 else -1)
+    first, last = (
+        each if not is_open(each) and abs(each) >= _UNLIMITED else _from_start(each, length)
+        for each in (start, end)
+    )
+    if not is_open(start) and -_UNLIMITED < start < 0:
+        first = max(first, 0)  # Assuming that the axis is long enough makes `x[-1:]` static.
+    if step < 0:
+        # Unlike Python, a backward slice that starts before the axis begins at its first element.
+        low = _clamped(last, -1, length - 1) + 1
+        high = minimum(_clamped(first, 0, length - 1) + 1, length)
+    else:
+        low, high = _clamped(first, 0, length), _clamped(last, 0, length)
+    span = maximum(high - low, 0)
+    if is_open(start) and not is_open(distance) and distance > 0 < step:
+        span = minimum(span, distance)
+    stride = min(abs(step), _UNLIMITED)
+    if step > 0:
+        return x.slice(axis, low, low + span, stride)
+    backward = x.slice(axis, low, low + span).reverse(axis)
+    return backward.slice(axis, 0, span, stride)
+
+
+def _reflected(places: Tensor, length: int) -> Tensor:
+    period = maximum(2 * length - 2, 1)
+    phase = abs(places).apply(ops.Remainder(), period)
+    return phase.minimum(period - phase)
+
+
+def _wrapped_around(places: Tensor, length: int) -> Tensor:
+    return (places.apply(ops.Remainder(), length) + length).apply(ops.Remainder(), length)
+
+
+#: Where each position beyond an axis reads. A take clamps its indices, which repeats the edge.
+_PAD_SOURCES = {"reflect": _reflected, "wrap": _wrapped_around, "edge": lambda places, _: places}
 
 
 @operator("Pad")
@@ -140,8 +187,8 @@ def pad(
     *,
     mode: str,
 ) -> Tensor:
-    choose("mode", mode, dict.fromkeys(("constant", "reflect", "edge", "wrap")))
-    chosen, amounts = range(x.rank) if axes is None else ints(axes), ints(pads)
+    choose("mode", mode, {"constant": None, **_PAD_SOURCES})
+    chosen, amounts = range(x.rank) if axes is None else ints(axes), read_sizes(pads)
     require(len(amounts) == 2 * len(chosen), f"it needs {2 * len(chosen)} pads")
     fill = x.like(0) if value is None or not x.like(value).size else x.like(value).reshape(())
     for axis, low, high in zip(chosen, amounts, amounts[len(chosen) :]):
@@ -150,8 +197,10 @@ def pad(
         elif low or high:
             x.pad(axis, low, high)  # Refuses a size that cannot be held, before a table is made.
             x = x.pad(axis, min(low, 0), min(high, 0))
-            style: Any = mode
-            x = x.take(axis, np.pad(np.arange(x.shape[axis]), (max(low, 0), max(high, 0)), style))
+            low, high, length = max(low, 0), max(high, 0), x.shape[axis]
+            require(length or not (low or high), "an empty axis can only be padded with a constant")
+            places = x.wrap(x.build.iota((low + length + high,), I32)) - low
+            x = x.take(axis, _PAD_SOURCES[mode](places, length))
     return x
 
 
