@@ -9,9 +9,9 @@ from attrs import evolve
 
 import xlapy
 from tests.support.machines import backend_for
-from tests.support.matrix_units import check, convolution, dot, interpreted, routine_of
+from tests.support.matrix_units import check, convolution, dot, interpreted, routine_of, values
 from xlapy.codegen import JitCompiler, host_target
-from xlapy.ir import BF16, F16, F32, F64, I8, I16, I32, U8, Builder, TensorType
+from xlapy.ir import BF16, F16, F32, F64, I8, I16, I32, U8, Builder, TensorType, evaluate, ops
 from xlapy.kernels import (
     FragmentLayout,
     GridMachine,
@@ -84,9 +84,15 @@ def vector_machine(rng, unit):
     return evolve(machine, matrix_units=[unit])
 
 
+class LiveCompiler(JitCompiler):
+    live_extents = True
+
+
 def on_this_processor(machine):
     target = evolve(host_target(), machine=machine)
-    return xlapy.Backend(name="described", api_version=1, make_compiler=lambda: JitCompiler(target))
+    return xlapy.Backend(
+        name="described", api_version=1, make_compiler=lambda: LiveCompiler(target)
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -109,6 +115,37 @@ def test_any_unit_of_a_team(seed):
         matrix_units=[unit],
     )
     check(any_product(rng, unit), backend_for(machine))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_a_unit_stops_at_live_extents(seed):
+    rng, data = random.Random(seed), np.random.default_rng(seed)
+    unit = evolve(any_unit(rng), lhs=BF16, rhs=BF16, total=F32)
+    weights, rhs_axis = values(data, (72, 24), BF16), rng.choice([0, 1])
+
+    def body(build, x, y, rows, depth):
+        def mask(value, axis, length):
+            return build.apply(ops.Mask(axis), value, length, build.constant(0, value.element))
+
+        def product(lhs, rhs, axis):
+            return mask(build.apply(ops.DotGeneral((), (), (1,), (axis,), F32), lhs, rhs), 0, rows)
+
+        x = mask(x, 1, depth)
+        return product(x, mask(y, rhs_axis, depth), rhs_axis), product(
+            x, build.constant(weights), 0
+        )
+
+    x, y = values(data, (20, 72), BF16), values(data, (72, 72), BF16)
+    function = Builder.trace(
+        [*map(TensorType.of, (x, y)), *[TensorType((), I32)] * 2], body, "main"
+    )
+    run = xlapy.compile(function, on_this_processor(vector_machine(rng, unit)), False, poison=True)
+    for rows, depth in [(20, 72), (13, 37), (1, 3), (5, 0)]:
+        x[rows:], x[:, depth:], y.swapaxes(0, rhs_axis)[depth:] = np.nan, np.nan, np.nan
+        x[:rows, :depth] = values(data, (rows, depth), BF16)
+        inputs = x, y, np.array(rows, np.int32), np.array(depth, np.int32)
+        for actual, expected in zip(run(*inputs), evaluate(function, inputs), strict=True):
+            np.testing.assert_array_equal(np.asarray(actual), expected)
 
 
 def units_in(routine):
