@@ -11,7 +11,7 @@ from tests.support.packed import packed_product
 from tests.support.programs import assert_same_bits
 from xlapy.backend import get_backend
 from xlapy.codegen import NATIVE_ELEMENTS, JitCompiler, host_target
-from xlapy.ir import BF16, F16, F32, U16, Builder, OpTypeError, TensorType, evaluate, ops
+from xlapy.ir import BF16, F16, F32, I32, U16, Builder, OpTypeError, TensorType, evaluate, ops
 from xlapy.ir.ops.packed import pack_bits, unpack_bits
 from xlapy.kernels import has_kernel
 
@@ -161,3 +161,16 @@ def test_a_code_generator_that_does_not_opt_in_sees_only_what_it_knows():
 def test_sizes_must_fit_the_bits_and_groups(op, packed, scales, problem):
     with pytest.raises(OpTypeError, match=problem):
         op.infer([TensorType((1, 40), F32), TensorType(packed, "u1"), TensorType(scales, F32)])
+
+
+@pytest.mark.parametrize(("capacity", "rounds"), [(4, False), (24, False), (24, True)])
+def test_rows_stop_at_a_live_length(capacity, rounds):
+    product, x, expected = packed_product(capacity, 64, 2000, rounds=rounds)
+    build = Builder()
+    (y,) = build.inline(product, build.input(x.shape, F32))
+    function = build.finish(build.apply(ops.Live(0), build.negate(y), build.input((), I32)))
+    compiled = xlapy.compile(function, "cpu:threads=2", fallback=False, poison=0xFF)
+    for length in (0, 3, capacity):
+        actual = np.asarray(compiled(x, np.int32(length))[0])
+        np.testing.assert_array_equal(actual[:length], -expected[:length])
+        assert np.isnan(actual[length:]).all()

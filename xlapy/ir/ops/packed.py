@@ -117,8 +117,8 @@ class GroupQuantized(Composite):
     @staticmethod
     def multiplied(build: Builder, x: Value, weights: Value, depth_axes: int) -> Value:
         """A product over the last axes of both, which is rounded once, to the type of `x`."""
-        axes = (range(each.type.rank - depth_axes, each.type.rank) for each in (x, weights))
-        dot = ops.DotGeneral((), (), *axes, x.element)
+        left, right = (range(each.type.rank - depth_axes, each.type.rank) for each in (x, weights))
+        dot = ops.DotGeneral((), (), left, right, x.element)
         return build.apply(dot, build.convert(x, weights.element), weights)
 
 

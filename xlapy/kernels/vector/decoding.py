@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from attrs import evolve
 
-from xlapy.ir import ops
+from xlapy.ir import F32, ops
 from xlapy.ir.ops.interleaved import CHUNK, ByteDots
 from xlapy.kernels.contraction import Contraction, find_contraction
 from xlapy.kernels.index import Index, Modulo, Quotient
@@ -46,7 +46,7 @@ def schedule_decoding(
     if integer or product.rows.extent <= _MAX_FEW_ROWS:
         sizes = _in_registers(kernel, product, blocking, machine)
         return _RegisterEmitter(kernel, product, operands, sizes).emit()
-    if not blocking.packs_rhs:
+    if not blocking.packs_rhs or _period(product.rhs) == 1:
         return None
     whole_chunks = ceil_div(blocking.slab_depth, CHUNK) * CHUNK
     sizes = evolve(blocking, slab_depth=whole_chunks)
@@ -81,7 +81,7 @@ def _is_decoded_from_panels(product: Contraction, machine: Machine) -> bool:
         return not read.guard and (1 in steps or product.columns.stride(read) in (0, 1))
 
     reads = (each for each in walk([product.rhs]) if isinstance(each, Read))
-    is_plain = len(product.depth.axes) == 1 and product.total.element.bits == 32
+    is_plain = len(product.depth.axes) == 1 and product.total.element == F32
     return is_plain and not product.depth.has_lengths and all(map(lies_in_panels, reads))
 
 
@@ -140,14 +140,20 @@ class _DecodingEmitter(GemmEmitter):
 
 class _RegisterEmitter(_DecodingEmitter):
     def _multiply(
-        self, tile: Index, top: Index, panel: Index, slab: Index, back: Index, slot: Index
+        self,
+        tile: Index,
+        top: Index,
+        height: int,
+        panel: Index,
+        slab: Index,
+        back: Index,
+        slot: Index,
     ) -> None:
         writer, blocking, product = self.writer, self.blocking, self.product
         reduction, vectors = product.total.reduction, range(blocking.panel_vectors)
         initial, (term,) = self.scope.value(reduction.initial[0]), reduction.inputs
         columns = [self._column(panel * len(vectors) + vector) for vector in vectors]
-        tile_rows = range(blocking.tile_rows)
-        sums = [[writer.variable(initial, blocking.lanes) for _ in tile_rows] for _ in vectors]
+        sums = [[writer.variable(initial, blocking.lanes) for _ in range(height)] for _ in vectors]
         for step in self._unrolled(_period(term)):
             for column, totals in zip(columns, sums):
                 weights = self._rhs_at(step, column)
@@ -173,7 +179,7 @@ class _PanelEmitter(_DecodingEmitter):
     def _pack_rhs(self, packed: Memory, front: Index, back: Index, last_panel: Index) -> None:
         writer, blocking, rhs = self.writer, self.blocking, self.product.rhs
         period = _period(rhs)
-        # The stored rows end with a whole period, so the last one needs no guard.
+        # A slab is whole chunks, so it has room for a last period that runs past the depth.
         first, stop = front // period, (back + period - 1) // period
         with (
             writer.loop(last_panel, self.first_panel) as panel,

@@ -30,8 +30,15 @@ _WIDENED = Carrier(
     partwise=(ops.Add, ops.Multiply, ops.Maximum, ops.Minimum, ops.And, ops.Or, ops.Xor),
 )
 _WITH_RESULT_ELEMENT = (ops.DotGeneral, ops.Convolution)
-_SAME_WHEN_WIDER = (ops.Elementwise, ops.Put, ops.TopK, ops.Softmax, ops.LayerNorm, ops.Gelu)
-_SAME_WHEN_WIDER += (ops.PackedDot,)
+_SAME_WHEN_WIDER = (
+    ops.Elementwise,
+    ops.Put,
+    ops.TopK,
+    ops.Softmax,
+    ops.LayerNorm,
+    ops.Gelu,
+    ops.PackedDot,
+)
 #: Elementwise ops whose result depends on the width or the encoding.
 _WIDTH_DEPENDENT = (
     ops.Bitcast,

@@ -46,7 +46,7 @@ def packed_matrix(x: Tensor, row_axis: int) -> PackedMatrix | None:
     """The packed matrix that `x` is the whole of, if its rows are numbered along `row_axis`."""
     value = x.value
     while isinstance(value.op, ops.Transpose) and value.type.rank == 2:
-        value, row_axis = value.operands[0], value.op.permutation[row_axis]
+        row_axis, value = value.op.permutation[row_axis], value.operands[0]
     if not isinstance(value.op, ops.PackedTake) or row_axis:
         return None
     indices, *tables = value.operands
