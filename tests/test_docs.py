@@ -32,6 +32,12 @@ def test_the_python_examples_run_in_order(page, tmp_path):
     shell(sys.executable, script, cwd=tmp_path)
 
 
+def test_the_guide_adds_a_matrix_instruction_in_under_40_lines():
+    blocks = code_blocks(REPOSITORY / "docs/matrix-units.md")
+    (backend,) = [block for block in blocks if "MatrixUnit(" in block.text]
+    assert backend.text.count("\n") < 40
+
+
 @pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_relative_links_resolve(page):
     for link in map(urlsplit, links(page)):

@@ -30,21 +30,28 @@ _MIN_ROW = 8
 
 def schedule_vectors(kernel: Kernel, operands: Sequence[Memory], machine: Machine) -> Routine:
     """For a SIMD processor: one thread to a task, with explicit vectors."""
+    product = _find_wide_product(kernel)
+    found = product and find_unit(product, machine.units)
+    if chosen := found and choose_unit_blocking(kernel, found, operands, machine):
+        found, blocking = chosen
+        return UnitGemmEmitter(kernel, found, operands, blocking).emit()
     if machine.narrow_storage and (routine := schedule_decoding(kernel, operands, machine)):
         return routine
+    if product and (product.rows.axes or stored_panel_vectors(product, machine)):
+        blocking = choose_blocking(kernel, product, operands, machine)
+        return GemmEmitter(kernel, product, operands, blocking).emit()
+    return LoopEmitter(kernel, operands, choose_loops(kernel, operands, machine)).emit()
+
+
+def _find_wide_product(kernel: Kernel) -> Contraction | None:
+    """One whose columns fill vectors."""
     product = find_contraction(kernel, needs_rows=False)
     # Padding in the midst of the depth would take a division in every step.
-    product = _one_row_at_a_time(product) if product and product.depth.is_prefix else None
-    wide = product and product.columns.extent >= MIN_COLUMNS
-    if product and wide and product.columns.axes[-1] is kernel.axes[-1]:
-        found = find_unit(product, machine.units)
-        if chosen := found and choose_unit_blocking(kernel, found, operands, machine):
-            found, blocking = chosen
-            return UnitGemmEmitter(kernel, found, operands, blocking).emit()
-        if product.rows.axes or stored_panel_vectors(product, machine):
-            blocking = choose_blocking(kernel, product, operands, machine)
-            return GemmEmitter(kernel, product, operands, blocking).emit()
-    return LoopEmitter(kernel, operands, choose_loops(kernel, operands, machine)).emit()
+    if product is None or not product.depth.is_prefix:
+        return None
+    product = _one_row_at_a_time(product)
+    is_wide = product.columns.extent >= MIN_COLUMNS and product.columns.axes[-1] is kernel.axes[-1]
+    return product if is_wide else None
 
 
 def _one_row_at_a_time(product: Contraction) -> Contraction:
