@@ -1,5 +1,7 @@
 """The matrix instructions of x86 and ARM: chosen where they exist, and right where they run."""
 
+import re
+
 import numpy as np
 import pytest
 from attrs import evolve
@@ -10,12 +12,14 @@ from tests.support.matrix_units import assembly, check, convolution, dot
 from xlapy.backend import AotCompilationOptions, Deviation, get_backend
 from xlapy.codegen import (
     JitCompiler,
+    Target,
     compile_assembly,
     describe_target,
     host_target,
     render_program,
 )
 from xlapy.ir import BF16, F32, I8, I16, I32, U8, Builder, TensorType, ops
+from xlapy.kernels import Machine
 from xlapy_conformance.oracle import Rules, expect, find_mismatch
 from xlapy_conformance.strategies import Case
 
@@ -57,6 +61,19 @@ def assembly_for(function, cpu, **options):
 )
 def test_integers_are_exact_on_this_processor(lhs, rhs, limit, bits):
     check(products(lhs, rhs, limit), f"cpu:vector_bits={bits}")
+
+
+@pytest.mark.parametrize("triple", [None, "aarch64-unknown-linux-gnu"])
+def test_multiplies_bytes_alone_reaches_the_processors_instruction(triple):
+    machine = Machine(16, 16, multiplies_bytes=True)
+    target = Target(triple, features="+dotprod") if triple else host_target(vector_bits=128)
+    compiler = JitCompiler(evolve(target, machine=machine))
+    backend = xlapy.Backend(name="released", api_version=1, make_compiler=lambda: compiler)
+    function = dot(9, 75, 40, U8, I8, weights=True)
+    if not triple:
+        check(function, backend)
+    program = xlapy.compile(function, backend, lazy=True).stages().partitions[0].program
+    assert re.search(r"neon\.sdot|pmadd\.wd", render_program(program, compiler.target).ir)
 
 
 @pytest.mark.parametrize("weight", [-65, -64, 64, 65, 127])

@@ -6,16 +6,10 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from xlapy.codegen.arithmetic import Arithmetic
+from xlapy.codegen.processor_units import instructions
 from xlapy.codegen.target import Target
 from xlapy.codegen.text import Term, constant
 from xlapy.ir import I8, I16, I32
-
-#: By lanes: the feature that they need, and the intrinsics that add pairs of bytes and of halves.
-_PAIR_SUMS = {
-    4: ("+ssse3", "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
-    8: ("+avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
-    16: ("+avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
-}
 
 
 def byte_dots(
@@ -23,18 +17,15 @@ def byte_dots(
 ) -> Term | None:
     """None if the target has no instruction for it."""
     unsigned, signed = words[: len(words) // 2], words[len(words) // 2 :]
-    lanes, features = words[0].lanes, target.features.split(",")
+    lanes = words[0].lanes
+    own = {x.name: each for x, each in instructions(target.triple, lanes, target.has).items()}
     add, as_bytes = partial(arithmetic.binary, "add"), partial(arithmetic.reinterpret, element=I8)
     total = constant(0, I32, lanes)
-    has_vnni = "+avx512vnni" in features and (lanes == 16 or "+avx512vl" in features)
-    if lanes in (4, 8, 16) and (has_vnni or ("+avxvnni" in features and lanes <= 8)):
+    if vnni := own.get("vpdpbusd"):
         for pair in zip(unsigned, signed):
-            name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-            total = arithmetic.call_like(total, name, total, *pair)
+            total = arithmetic.call_like(total, vnni.intrinsic, total, *pair)
         return total
-    has_sdot = lanes == 4 and target.triple.startswith(("aarch64", "arm64"))
-    has_sdot &= "+dotprod" in features
-    if not has_sdot and not (lanes in _PAIR_SUMS and _PAIR_SUMS[lanes][0] in features):
+    if "sdot" not in own and "pmaddubsw" not in own:
         return None
     if bits == 8:
         # A whole byte is negative to `sdot`, and two products of whole bytes overflow 16 bits.
@@ -44,20 +35,16 @@ def byte_dots(
         low, high = (byte_dots(arithmetic, target, 4, [*each, *signed]) for each in nibbles)
         assert low is not None and high is not None
         return add(low, arithmetic.binary("shl", high, four))
-    if has_sdot:
+    if sdot := own.get("sdot"):
         for pair in zip(unsigned, signed):
-            name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-            total = arithmetic.call_like(total, name, total, *map(as_bytes, pair))
+            total = arithmetic.call_like(total, sdot.intrinsic, total, *map(as_bytes, pair))
         return total
-    _, of_bytes, of_halves = _PAIR_SUMS[lanes]
+    of_bytes, of_halves = own["pmaddubsw"].intrinsic, own["pmaddubsw"].widened_by
     ones = constant(1, I16, 2 * lanes)
     pairs = [
-        arithmetic.call_like(ones, f"llvm.x86.{of_bytes}", *map(as_bytes, pair))
-        for pair in zip(unsigned, signed)
+        arithmetic.call_like(ones, of_bytes, *map(as_bytes, pair)) for pair in zip(unsigned, signed)
     ]
     # So many sums of two products fit in 16 bits together.
     count = (2**15 - 1) // (2 * 128 * (2**bits - 1))
     parts = (reduce(add, pairs[first : first + count]) for first in range(0, len(pairs), count))
-    return reduce(
-        add, [arithmetic.call_like(total, f"llvm.x86.{of_halves}", x, ones) for x in parts]
-    )
+    return reduce(add, [arithmetic.call_like(total, of_halves, x, ones) for x in parts])

@@ -52,6 +52,11 @@ def _unit(name: str, shape: tuple[int, int, int], lhs: ElementType, rhs: Element
     )
 
 
+@cache
+def pair_dot(lanes: int) -> MatrixUnit:
+    return evolve(_unit("pmaddwd", (1, lanes, 2), I16, I16), temporaries=1)
+
+
 def _x86(lanes: int) -> Iterator[Instruction]:
     """These intrinsics took words before they took bytes or bf16, and LLVM still reads that."""
     bits, narrow = 32 * lanes, ("avx512vl",) * (lanes < 16)
@@ -63,8 +68,7 @@ def _x86(lanes: int) -> Iterator[Instruction]:
     # It saturates the sum of two products at 16 bits, and 2 * 255 * 64 is within that.
     small = evolve(bytes_, name="pmaddubsw", rhs_limit=64, temporaries=2)
     yield Instruction(small, (feature,), pmaddubsw, ("i8", 8), False, widened_by=pmaddwd)
-    halves = evolve(_unit("pmaddwd", (1, lanes, 2), I16, I16), temporaries=1)
-    yield Instruction(halves, (least,), pmaddwd, ("i16", 16), accumulates=False)
+    yield Instruction(pair_dot(lanes), (least,), pmaddwd, ("i16", 16), accumulates=False)
     floats = _unit("vdpbf16ps", (1, lanes, 2), BF16, BF16)
     yield Instruction(floats, ("avx512bf16", *narrow), f"llvm.x86.avx512bf16.dpbf16ps.{bits}")
 

@@ -7,7 +7,7 @@ from numbers import Real
 from attrs import field, frozen
 
 from xlapy.errors import XlapyError
-from xlapy.kernels.matrix_unit import MatrixUnit, byte_dots
+from xlapy.kernels.matrix_unit import MatrixUnit, byte_dot_units
 from xlapy.kernels.space import power_of_two_below
 
 #: Less work than this many tasks' worth stays on one thread.
@@ -62,7 +62,7 @@ class Machine:
         listed = self.matrix_units
         if not self.multiplies_bytes or any(unit.total.is_integer for unit in listed):
             return listed
-        return listed + byte_dots(self.lanes(4))
+        return listed + byte_dot_units(self.lanes(4))
 
     def lanes(self, itemsize: int) -> int:
         return power_of_two_below(self.vector_bytes // itemsize)

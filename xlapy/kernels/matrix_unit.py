@@ -178,7 +178,7 @@ def _holds(wide: ElementType, narrow: ElementType) -> bool:
 
 
 @cache
-def byte_dots(lanes: int) -> tuple[MatrixUnit, ...]:
+def byte_dot_units(lanes: int) -> tuple[MatrixUnit, ...]:
     """Four products of bytes in each lane, as `Machine.multiplies_bytes` promises."""
     return tuple(
         MatrixUnit(name="byte_dot", rows=1, columns=lanes, depth=4, lhs=lhs, rhs=I8, total=I32)

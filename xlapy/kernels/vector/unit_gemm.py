@@ -6,6 +6,7 @@ is laid out as [group, column, step], and a tile of the left one as [fragment, g
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -14,7 +15,7 @@ from xlapy.kernels.index import Index, within
 from xlapy.kernels.kernel import Expr, Kernel, Read
 from xlapy.kernels.lengths import steps_over
 from xlapy.kernels.routine import Memory, Register
-from xlapy.kernels.space import Bindings, ceil_div
+from xlapy.kernels.space import Bindings, ceil_div, power_of_two_below
 from xlapy.kernels.unit_tile import UnitProduct, UnitTile, as_fragment, joined
 from xlapy.kernels.vector.gemm import GemmEmitter
 from xlapy.kernels.vector.gemm_sizes import Blocking
@@ -92,23 +93,36 @@ class UnitGemmEmitter(GemmEmitter):
         return self.writer.shuffle([whole], [at + k for at in starts for k in range(piece)])
 
     def _pack_lhs(self, packed: Memory, top: Index, front: Index, back: Index) -> None:
-        writer, blocking, product, unit = self.writer, self.blocking, self.product, self.unit
-        run, depth = product.depth.inner.extent, product.depth.extent
+        writer, height, unit = self.writer, self.blocking.tile_rows, self.unit
+        with writer.loop(ceil_div(height, unit.rows)) as fragment:
+            first = fragment * unit.rows
+            rows = [
+                self._row(top + writer.at_most(first + n, height - 1)) for n in range(unit.rows)
+            ]
+            for step, lanes in self._lhs_vectors(front, back):
+                along = front + step + Lane(lanes).index
+                lines = [self._factor(self.product.lhs, unit.lhs, row, along) for row in rows]
+                place = first * self.lhs_pitch + step * unit.rows + Lane(lanes * unit.rows).index
+                writer.store(packed, place, self._interleaved(lines, lanes, unit.depth))
+
+    def _lhs_vectors(self, front: Index, back: Index) -> Iterator[tuple[Index, int]]:
+        """Open the loops over a slab. Gives a vector's first step in it, and its lanes."""
+        writer, depth, lanes = self.writer, self.product.depth, self.grain
+        run = depth.inner.extent
         # A vector that stays within one run of a window is contiguous.
-        lanes = self.grain
-        if run < depth and run % unit.depth == 0:
-            lanes = min(lanes, run & -run)
-        steps = writer.at_most(self._packed_depth(front, back, lanes), depth)
-        with (
-            writer.loop(ceil_div(blocking.tile_rows, unit.rows)) as fragment,
-            writer.loop(steps_over(writer, steps, lanes)) as vector,
-        ):
-            first, step = fragment * unit.rows, vector * lanes
-            along = front + step + Lane(lanes).index
-            rows = (writer.at_most(first + n, blocking.tile_rows - 1) for n in range(unit.rows))
-            lines = [self._factor(product.lhs, unit.lhs, self._row(top + x), along) for x in rows]
-            place = first * self.lhs_pitch + step * unit.rows + Lane(lanes * unit.rows).index
-            writer.store(packed, place, self._interleaved(lines, lanes, unit.depth))
+        if run < depth.extent and run % self.unit.depth == 0:
+            if self.slabs == 1 and not depth.has_lengths:
+                lanes = min(lanes, power_of_two_below(run))
+                with (
+                    writer.loop(depth.extent // run) as outer,
+                    writer.loop(ceil_div(run, lanes)) as n,
+                ):
+                    yield outer * run + writer.at_most(n * lanes, run - lanes), lanes
+                return
+            lanes = math.gcd(lanes, run)
+        steps = writer.at_most(self._packed_depth(front, back, lanes), depth.extent)
+        with writer.loop(steps_over(writer, steps, lanes)) as vector:
+            yield vector * lanes, lanes
 
     def _lhs(self, top: Index, row: int, front: Index, step: Index) -> Register:
         unit, lane = self.unit, Lane(self.unit.lhs_layout.lane_count).index
