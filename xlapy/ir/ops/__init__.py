@@ -1,5 +1,6 @@
 """Every op, one file per family."""
 
+from xlapy.ir.ops.attention import Attention, RotaryEmbedding
 from xlapy.ir.ops.bitwise import (
     And,
     Bitcast,
@@ -28,7 +29,15 @@ from xlapy.ir.ops.collectives import (
     ReplicaId,
     Send,
 )
-from xlapy.ir.ops.composite import Composite, Fusion, Gelu, LayerNorm, NamedComposite, Softmax
+from xlapy.ir.ops.composite import (
+    Composite,
+    Fusion,
+    Gelu,
+    LayerNorm,
+    NamedComposite,
+    RmsNorm,
+    Softmax,
+)
 from xlapy.ir.ops.contraction import DotGeneral
 from xlapy.ir.ops.control import (
     Call,
@@ -155,6 +164,7 @@ __all__ = [
     "Atan",
     "Atan2",
     "Atanh",
+    "Attention",
     "BatchNormGrad",
     "BatchNormInference",
     "BatchNormTraining",
@@ -261,7 +271,9 @@ __all__ = [
     "Reshape",
     "Resharding",
     "Reverse",
+    "RmsNorm",
     "RngBitGenerator",
+    "RotaryEmbedding",
     "RoundNearestAfz",
     "RoundNearestEven",
     "Rsqrt",

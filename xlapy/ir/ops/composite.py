@@ -116,6 +116,25 @@ class LayerNorm(_FloatFormula):
 
 
 @frozen
+class RmsNorm(_FloatFormula):
+    """`x / sqrt(mean(x * x) + epsilon)` along the last axis, with no scale."""
+
+    epsilon: float = field(converter=float)
+
+    def result_type(self, operand: TensorType) -> TensorType:
+        self.require(operand.rank > 0, (operand,), "rank", "the operand needs at least one axis")
+        return super().result_type(operand)
+
+    def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        return shared_loops(range(operands[0].rank - 1))
+
+    def formula(self, build: Builder, x: Value) -> Value:
+        mean_square = build.divide(build.reduce_sum(build.multiply(x, x), -1), x.shape[-1])
+        scale = build.rsqrt(build.add(mean_square, self.epsilon))
+        return build.multiply(x, build.broadcast_in_dim(scale, x.shape, range(x.type.rank - 1)))
+
+
+@frozen
 class Gelu(_FloatFormula):
     """`x` times the normal distribution function at `x`, or that function's tanh approximation."""
 

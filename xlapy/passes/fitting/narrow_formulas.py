@@ -29,7 +29,7 @@ def _softmax(build: Builder, op: ops.Softmax, x: Value) -> Value:
     return build.divide(weights, _spread(build, build.reduce_sum(weights, op.axis), x, op.axis))
 
 
-def _layer_norm(build: Builder, op: ops.LayerNorm, x: Value) -> Value | None:
+def _row_norm(build: Builder, op: ops.LayerNorm | ops.RmsNorm, x: Value) -> Value | None:
     """Each row is divided by its peak before it is summed or squared, so that nothing overflows."""
     last, count = x.type.rank - 1, x.shape[-1]
     if count > _SAFE_TERMS or op.epsilon < 0:
@@ -44,9 +44,10 @@ def _layer_norm(build: Builder, op: ops.LayerNorm, x: Value) -> Value | None:
     def mean_of(rows: Value) -> Value:
         return build.divide(build.reduce_sum(rows, last), count)
 
-    small, peak = normalised(x)
-    mean = build.multiply(mean_of(small), peak)
-    centred, peak = normalised(build.subtract(x, _spread(build, mean, x, last)))
+    centred, peak = normalised(x)
+    if isinstance(op, ops.LayerNorm):
+        mean = build.multiply(mean_of(centred), peak)
+        centred, peak = normalised(build.subtract(x, _spread(build, mean, x, last)))
     margin = build.divide(guard, peak)
     variance = build.add(mean_of(build.multiply(centred, centred)), build.multiply(margin, margin))
     deviation = build.maximum(build.sqrt(variance), 2.0**-12)
@@ -105,7 +106,8 @@ def _rule(kind: type[Op], formula: Callable[..., Value | None]) -> Rule:
 
 NARROW_FORMULAS = (
     _rule(ops.Softmax, _softmax),
-    _rule(ops.LayerNorm, _layer_norm),
+    _rule(ops.LayerNorm, _row_norm),
+    _rule(ops.RmsNorm, _row_norm),
     _rule(ops.Gelu, _gelu_by_erf),
     _rule(ops.Gelu, _gelu_by_tanh),
     _rule(ops.Expm1, _expm1),

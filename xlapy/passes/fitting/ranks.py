@@ -181,6 +181,6 @@ _RULES: dict[type, Callable[[Node, Builder, int], Sequence[Value]]] = {
     ops.Reduce: _reduce,
     ops.Rescale: _rescale,
     **dict.fromkeys((ops.Concatenate, ops.Softmax, ops.Sort), _along_axis),
-    **dict.fromkeys((ops.LayerNorm, ops.TopK), _along_last_axis),
+    **dict.fromkeys((ops.LayerNorm, ops.RmsNorm, ops.TopK), _along_last_axis),
     **dict.fromkeys((ops.Slice, ops.Pad, ops.Reverse), _axis_by_axis),
 }

@@ -24,6 +24,7 @@ _SPLITTABLE = (
     ops.LayerNorm,
     ops.Reduce,
     ops.Rescale,
+    ops.RmsNorm,
     ops.Softmax,
     ops.Take,
     ops.Transpose,

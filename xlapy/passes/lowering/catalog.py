@@ -27,6 +27,7 @@ MODULES: tuple[str, ...] = (
     "linalg",
     "narrow_types",
     "normalization",
+    "attention",
     "scalar.bits",
     "scalar.error_function",
     "scalar.exact",

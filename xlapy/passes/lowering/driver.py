@@ -13,6 +13,7 @@ from xlapy.ir.algebra import scatters_narrow_sums, sums_narrow_floats
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.folding import fold_empty_results
 from xlapy.passes.inlining import check_inlined_size
+from xlapy.passes.lowering.attention import in_f32, whole_in_f32
 from xlapy.passes.lowering.catalog import built_in_lowerings
 from xlapy.passes.lowering.pairs import cancel_pairs, is_pair_op
 from xlapy.passes.matching import RuleTable, rules_for
@@ -175,6 +176,9 @@ class _Lowerer:
         if op.takes_any_type:
             return
         yield fold_empty_results
+        # Only if it stays whole: its products may be much faster on narrow factors.
+        if isinstance(op, ops.Attention) and self.supports(in_f32(node)):
+            yield whole_in_f32
         emulation = catalog.get(Op, ())
         own = [rule for rule in rules_for(catalog, type(op)) if rule not in emulation]
         if hasattr(op, "decompose"):

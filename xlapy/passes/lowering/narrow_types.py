@@ -30,7 +30,8 @@ _WIDENED = Carrier(
     partwise=(ops.Add, ops.Multiply, ops.Maximum, ops.Minimum, ops.And, ops.Or, ops.Xor),
 )
 _WITH_RESULT_ELEMENT = (ops.DotGeneral, ops.Convolution)
-_SAME_WHEN_WIDER = (ops.Elementwise, ops.Put, ops.TopK, ops.Softmax, ops.LayerNorm, ops.Gelu)
+_FORMULAS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm, ops.Gelu, ops.RotaryEmbedding)
+_SAME_WHEN_WIDER = (ops.Elementwise, ops.Put, ops.TopK, *_FORMULAS)
 #: Elementwise ops whose result depends on the width or the encoding.
 _WIDTH_DEPENDENT = (
     ops.Bitcast,

@@ -1,0 +1,40 @@
+"""Attention and rotary embedding in narrow floats: through f32, or else step by step."""
+
+from __future__ import annotations
+
+from xlapy.ir import F32, Builder, Node, Op, Value, ops
+from xlapy.passes.rewrite import Rule
+
+
+def _widened(node: Node, build: Builder) -> list[Value]:
+    return [
+        build.convert(each, F32) if each.element.is_float and each.element.bits < 32 else each
+        for each in node.operands
+    ]
+
+
+def in_f32(node: Node) -> Node:
+    """The same op on f32 operands, to ask a backend about."""
+    return Node(node.op, tuple(_widened(node, Builder())))
+
+
+def whole_in_f32(node: Node, build: Builder) -> Value:
+    return build.convert(build.apply(node.op, *_widened(node, build)), node.type.element)
+
+
+def through_f32(node: Node, build: Builder) -> Value | None:
+    assert isinstance(node.op, ops.Attention | ops.RotaryEmbedding)
+    return node.op.decompose(build, *node.operands) if node.type.element.bits < 32 else None
+
+
+def step_by_step(node: Node, build: Builder) -> Value | None:
+    """For a device with no f32. Each step rounds, as in the formula that a framework writes."""
+    assert isinstance(node.op, ops.Attention | ops.RotaryEmbedding)
+    if node.type.element.bits >= 32:
+        return None
+    return node.op.decompose(build, *node.operands, widens=False)
+
+
+LOWERINGS: dict[type[Op], tuple[Rule, ...]] = dict.fromkeys(
+    (ops.Attention, ops.RotaryEmbedding), (through_f32, step_by_step)
+)
