@@ -19,6 +19,7 @@ class CpuExecutable(JitExecutable):
 class CpuCompiler(JitCompiler):
     executable_type = CpuExecutable
     bundles_hidden_values = True
+    fuses_attention = True
 
     def compile_ahead_of_time(
         self, function: Function, options: AotCompilationOptions

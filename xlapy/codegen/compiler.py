@@ -31,6 +31,7 @@ from xlapy.codegen.whole_program import ENTRY, RUN_STEPS_MODULE, render_program
 from xlapy.instructions.program import Program
 from xlapy.ir import Array, Function, Node, ops
 from xlapy.kernels import has_kernel, panel_width
+from xlapy.kernels.attention import has_attention_kernel
 from xlapy.lazy import lazy
 from xlapy.passes import (
     PassOptions,
@@ -172,12 +173,14 @@ class JitCompiler(KernelCompiler):
 
     executable_type: type[JitExecutable] = JitExecutable
     reads_stop_flag = True
+    #: Whether it takes f32 attention whole. Only `schedule_vectors` can schedule that kernel.
+    fuses_attention: bool = False
 
     def __init__(self, target: Target) -> None:
         self.target = target
 
     def supports(self, node: Node) -> bool:
-        if is_recurrence(node):
+        if is_recurrence(node) or (self.fuses_attention and has_attention_kernel(node)):
             return node.elements <= NATIVE_ELEMENTS
         return (is_byte_product(node) and not is_mostly_zeros(node)) or super().supports(node)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from xlapy.ir import F32, Builder, Function, Node, Op, TensorType, Value, is_scalar_function, ops
 from xlapy.ir.algebra import scatters_narrow_sums, sums_narrow_floats
+from xlapy.kernels.attention import describe_attention
 from xlapy.kernels.elemental import (
     Elements,
     Position,
@@ -89,6 +90,8 @@ def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
     function = mark_fusible_products(function, {F32})
     root, elements = function.results[0].node, Elements(function)
     output = len(function.parameters)
+    if isinstance(root.op, ops.Attention):
+        return (describe_attention(root, root.op, elements, output),)
     kernels: Iterable[tuple[Sequence[Axis], Sequence[Write]]]
     match root.op:
         case ops.Concatenate(axis=axis):

@@ -252,12 +252,12 @@ def _reduction(
     if not sums_narrow_floats(body):
         return Reduction(moving, tuple(initial), tuple(inputs), body, combiner).results
     assert combiner
-    start, term = (_converted(each, F32) for each in (*initial, *inputs))
+    start, term = (converted(each, F32) for each in (*initial, *inputs))
     (total,) = _reduction(axes, [start], [term], _body_of(combiner, F32))
-    return [_converted(total, inputs[0].element)]
+    return [converted(total, inputs[0].element)]
 
 
-def _converted(value: Expr, element: ElementType) -> Expr:
+def converted(value: Expr, element: ElementType) -> Expr:
     return value if value.element == element else apply(ops.Convert(element), value)
 
 
@@ -273,9 +273,9 @@ def _commutative_combiner(body: Function) -> Op | None:
 
 def _sum_of_products(element: ElementType, axes: Sequence[Axis], *factors: Expr) -> Expr:
     wide = total_type(element)
-    product = apply(FusibleProduct(), *[_converted(factor, wide) for factor in factors])
+    product = apply(FusibleProduct(), *[converted(factor, wide) for factor in factors])
     (total,) = _reduction(axes, [zero(wide)], [product], _body_of(ops.Add(), wide))
-    return _converted(total, element)
+    return converted(total, element)
 
 
 def _dot(

@@ -29,7 +29,7 @@ _VIEWS = (ops.BroadcastInDim, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse
 _LOOKUPS = (ops.DynamicSlice, ops.Gather, ops.Take)
 _CONTRACTIONS = (ops.DotGeneral, ops.Convolution)
 _FOLDS = (ops.Reduce, ops.ReduceWindow)
-_ROOTS_ONLY = (ops.Concatenate, ops.DynamicUpdateSlice, ops.Scatter, ops.Put)
+_ROOTS_ONLY = (ops.Concatenate, ops.DynamicUpdateSlice, ops.Scatter, ops.Put, ops.Attention)
 
 
 class _Kind(enum.Enum):
@@ -247,7 +247,7 @@ def _rereads(node: Node, slot: int) -> bool:
         return slot > 1
     if isinstance(op, ops.Pad | ops.DynamicSlice):
         return slot > 0
-    return isinstance(op, (ops.Gather, ops.Take, ops.ReduceWindow, *_CONTRACTIONS))
+    return isinstance(op, (ops.Gather, ops.Take, ops.ReduceWindow, ops.Attention, *_CONTRACTIONS))
 
 
 def _outline(group: _Group) -> tuple[ops.Fusion, tuple[Value, ...]]:

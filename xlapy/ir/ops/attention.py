@@ -86,6 +86,11 @@ class Attention(Composite):
     def uses_positions(self) -> bool:
         return self.lookahead is not None or self.left_window is not None
 
+    def fill_in(self, element: ElementType) -> float:
+        """`mask_fill` in a type. A finite one stays so, or a masked row would change its meaning."""
+        least = float(ml_dtypes.finfo(element.dtype).min)
+        return max(self.mask_fill, least) if math.isfinite(self.mask_fill) else self.mask_fill
+
     def key_count(self, *operands: TensorType) -> int:
         given = self.named(operands)
         return given["key"].shape[2] * (given["pages"].shape[1] if "pages" in given else 1)
@@ -224,10 +229,7 @@ class Attention(Composite):
         if "bias" in given:
             scores = build.add(scores, table("bias", wide))
         if "mask" in given:
-            # A finite fill must stay so, or a row that is all masked would change its meaning.
-            least = float(ml_dtypes.finfo(wide.dtype).min)
-            fill = max(self.mask_fill, least) if math.isfinite(self.mask_fill) else self.mask_fill
-            scores = build.select(table("mask", BOOL), scores, fill)
+            scores = build.select(table("mask", BOOL), scores, self.fill_in(wide))
         for is_seen in self._limits(build, given, shape, first, front):
             scores = build.select(is_seen, scores, -math.inf)
         weights = build.apply(Softmax(3), scores)

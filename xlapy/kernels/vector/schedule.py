@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
+from xlapy.kernels.attention import AttentionKernel
 from xlapy.kernels.contraction import Contraction, find_contraction
 from xlapy.kernels.kernel import Kernel
 from xlapy.kernels.machine import Machine
 from xlapy.kernels.routine import Memory, Routine
 from xlapy.kernels.space import Span
+from xlapy.kernels.vector.attention import emit_attention
+from xlapy.kernels.vector.attention_sizes import choose_attention
 from xlapy.kernels.vector.gemm import GemmEmitter
 from xlapy.kernels.vector.gemm_sizes import MIN_COLUMNS, choose_blocking, stored_panel_vectors
 from xlapy.kernels.vector.int8_dot import as_word_product
@@ -27,6 +30,8 @@ _MIN_ROW = 8
 
 def schedule_vectors(kernel: Kernel, operands: Sequence[Memory], machine: Machine) -> Routine:
     """For a SIMD processor: one thread to a task, with explicit vectors."""
+    if isinstance(kernel, AttentionKernel):
+        return emit_attention(kernel, operands, choose_attention(kernel, machine))
     product = find_contraction(kernel, needs_rows=False)
     product = product and _one_row_at_a_time(product)
     wide = product and product.columns.extent >= MIN_COLUMNS

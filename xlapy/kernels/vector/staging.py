@@ -18,7 +18,7 @@ def stage_transposed(
     point: TilePoint,
     tile: Memory,
     place: Callable[[Index, Index], Index],
-    shape: tuple[int, int],
+    shape: tuple[Index | int, int],
     lanes: int,
     is_far: bool = False,
 ) -> None:
@@ -30,11 +30,11 @@ def stage_transposed(
         if is_far and isinstance(expr, Read):
             for each in range(lanes):
                 prefetch(point(row, column + lanes + each), [expr], 1)
-        for each, vector in enumerate(_transpose(writer, square)):
+        for each, vector in enumerate(transpose_square(writer, square)):
             writer.store(tile, place(row + each, column + lane), vector)
 
 
-def _transpose(writer: Writer, square: Sequence[Register]) -> Sequence[Register]:
+def transpose_square(writer: Writer, square: Sequence[Register]) -> Sequence[Register]:
     """Interleaving the two halves of the rows, once per bit of the side, transposes a square."""
     side = len(square)
     half = side // 2

@@ -1,0 +1,403 @@
+"""Emits attention for a SIMD processor: blocks of keys, and a running softmax.
+
+With many rows, a vector's lanes are rows. The softmax then needs no step across lanes, and both
+products keep a tile of sums in registers. With few, as in decoding, the lanes lie along one row,
+and keys and values are read once, in place. Blocks that no row sees are skipped.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from xlapy.ir import F32, I32, I64, Op, ops
+from xlapy.kernels.attention import AttentionKernel
+from xlapy.kernels.index import Axis, Index, unflatten, within
+from xlapy.kernels.kernel import Expr
+from xlapy.kernels.reductions import fold_in_order
+from xlapy.kernels.routine import Memory, Register, Routine, Variable
+from xlapy.kernels.scope import Scope
+from xlapy.kernels.space import Span, ceil_div
+from xlapy.kernels.vector.accesses import VectorWriter
+from xlapy.kernels.vector.attention_sizes import TILE_HEIGHT, AttentionSizes
+from xlapy.kernels.vector.running_softmax import RunningSoftmax, multiply_add
+from xlapy.kernels.vector.staging import stage_transposed, transpose_square
+from xlapy.kernels.writer import Known, Lane, Writer
+
+#: An element, or a vector, of a block's keys or values: by the key's number in it, and a column.
+_Reader = Callable[[Index, Index], Register]
+
+
+def emit_attention(
+    kernel: AttentionKernel, operands: Sequence[Memory], sizes: AttentionSizes
+) -> Routine:
+    writer = VectorWriter(operands, sizes.tasks, narrow_indices=sizes.narrow_indices)
+    rows = kernel.queries.extent * kernel.group.extent
+    counts = (kernel.batch.extent, kernel.key_head.extent, ceil_div(rows, sizes.unit_rows))
+    units = math.prod(counts)
+    # Dealt out in turn, since later rows of a causal head are more work.
+    with writer.loop((Index.of(units + sizes.tasks - 1) - writer.task) // sizes.tasks) as turn:
+        unit = writer.at_most(turn * sizes.tasks + writer.task, units - 1)
+        batch, key_head, part = unflatten(unit, counts)
+        bindings = {kernel.batch: (batch, ()), kernel.key_head: (key_head, ())}
+        scope = Scope(writer, fold_in_order).bind(bindings)
+        kind = _Rows if rows <= sizes.few_rows else _Tiles
+        kind(kernel, sizes, scope, part * sizes.unit_rows, Index.of(rows)).emit()
+    return writer.finish()
+
+
+def _extreme(writer: Writer, op: Op, lhs: Index | int, rhs: Index | int) -> Index:
+    lhs, rhs, pick = Index.of(lhs), Index.of(rhs), min if isinstance(op, ops.Minimum) else max
+    low, high = pick(lhs.low, rhs.low), pick(lhs.high, rhs.high)
+    if lhs.high <= rhs.low or rhs.high <= lhs.low:
+        return lhs if (lhs.low, lhs.high) == (low, high) else rhs
+    register = writer.apply(op, writer.index(lhs, I64), writer.index(rhs, I64))
+    return Known(register, low, high).index
+
+
+class _Unit:
+    """The rows from `top` on, of `rows` in all, that share one head of keys and values."""
+
+    def __init__(
+        self, kernel: AttentionKernel, sizes: AttentionSizes, scope: Scope, top: Index, rows: Index
+    ) -> None:
+        self.kernel, self.sizes, self.scope, self.op = kernel, sizes, scope, kernel.op
+        self.writer, self.lanes, self.lane = scope.writer, sizes.lanes, Lane(sizes.lanes).index
+        self.least = partial(_extreme, self.writer, ops.Minimum())
+        self.most = partial(_extreme, self.writer, ops.Maximum())
+        self.top, self.bottom = top, self.least(top + sizes.unit_rows, rows)
+        self.length, self.offset = scope.resolve(kernel.length), scope.resolve(kernel.offset)
+        self.depth, self.width = (self.in_vectors(x.extent) for x in (kernel.depth, kernel.width))
+        self.zero = self.writer.constant(0, F32, self.lanes)
+
+    def in_vectors(self, count: int) -> int:
+        return ceil_div(count, self.lanes) * self.lanes
+
+    def at(self, places: dict[Axis, Index], row: Index | None = None) -> Scope:
+        """A row past the last repeats it."""
+        kernel, group = self.kernel, self.kernel.group.extent
+        if row is not None:
+            row = self.writer.at_most(row, kernel.queries.extent * group - 1)
+            places = places | {kernel.queries: row // group, kernel.group: row % group}
+        return self.scope.bind({x: (at, within(at, x.extent)) for x, at in places.items()})
+
+    def key(self, key: Index) -> dict[Axis, Index]:
+        return {self.kernel.keys: self.writer.at_most(key, self.kernel.keys.extent - 1)}
+
+    def position(self, row: Index) -> Index:
+        return self.offset + row // self.kernel.group.extent
+
+    def seen_keys(self, top: Index, bottom: Index) -> tuple[Index, Index]:
+        """The span of keys that these rows may see."""
+        front, back = Index.of(0), self.length
+        if self.op.left_window is not None:
+            front = self.most(self.position(top) - self.op.left_window, 0)
+        if self.op.lookahead is not None:
+            last = self.position(self.most(bottom - 1, 0)) + self.op.lookahead
+            back = self.most(self.least(back, last + 1), 0)
+        return front, back
+
+    def blocks(self) -> Iterator[tuple[Index, Index]]:
+        """Open the loop over the blocks that the unit sees. Gives a first key and a count."""
+        size, (front, back) = self.sizes.block_keys, self.seen_keys(self.top, self.bottom)
+        first = self.least(front, self.kernel.keys.extent - 1) // size
+        with self.writer.loop((back + size - 1) // size, first) as block:
+            yield block * size, self.most(self.least(back - block * size, size), 0)
+
+    def is_dense(self, expr: Expr, axis: Axis) -> bool:
+        return Span(((axis,),)).is_dense_for([expr])
+
+    def packed(self, expr: Expr, columns: Axis, first: Index, count: Index) -> _Reader:
+        """Copy a block of keys or values, so that a tile finds them close together in f32."""
+        writer, keys, width = self.writer, self.kernel.keys, self.in_vectors(columns.extent)
+        # Rows that lie a large power of two apart would share a few sets of the cache.
+        pitch = width + (self.lanes if width % 128 == 0 else 0)
+        block = writer.local(F32, self.sizes.block_keys * pitch)
+        if self.is_dense(expr, keys) and not self.is_dense(expr, columns):
+            stage_transposed(
+                writer,
+                expr,
+                lambda key, column: self.at({keys: first + key, columns: column}),
+                block,
+                lambda key, column: key * pitch + column,
+                (count + self.lanes - 1, width),
+                self.lanes,
+            )
+        else:
+            with writer.loop(count) as key, writer.loop(width // self.lanes) as vector:
+                column = vector * self.lanes + self.lane
+                value = self.at(self.key(first + key) | {columns: column}).value(expr)
+                writer.store(block, key * pitch + column, value)
+        return lambda key, column: writer.load(block, key * pitch + column)
+
+    def scores(
+        self, products: Register, table: Callable[[Expr], Register], row: Index, key: Index
+    ) -> Register:
+        """`table` reads the bias or the mask. The lanes lie along `row` or along `key`."""
+        writer, kernel, op, apply = self.writer, self.kernel, self.op, self.writer.apply
+        number = partial(writer.constant, element=F32)
+        scores = products if op.scale == 1 else apply(ops.Multiply(), products, number(op.scale))
+        if op.soft_cap:
+            bounded = apply(ops.Tanh(), apply(ops.Divide(), scores, number(op.soft_cap)))
+            scores = apply(ops.Multiply(), bounded, number(op.soft_cap))
+        if kernel.bias:
+            scores = apply(ops.Add(), scores, table(kernel.bias))
+        if kernel.mask:
+            holds = apply(
+                ops.Compare("GT"), writer.spread(table(kernel.mask), self.lanes), self.zero
+            )
+            scores = apply(ops.Select(), holds, scores, number(op.fill_in(F32)))
+        if op.lookahead is not None:
+            scores = self.only_if(key, self.position(row) + op.lookahead, scores)
+        if op.left_window is not None:
+            scores = self.only_if(self.position(row) - op.left_window, key, scores)
+        return scores
+
+    def only_if(self, lower: Index, upper: Index, scores: Register) -> Register:
+        """The scores where `lower <= upper`, and minus infinity elsewhere."""
+        writer = self.writer
+        holds = writer.apply(ops.Compare("LE"), writer.index(lower, I32), writer.index(upper, I32))
+        return writer.apply(ops.Select(), holds, scores, writer.constant(-math.inf, F32))
+
+    def accumulate(self, total: Variable, lhs: Register, rhs: Register) -> None:
+        self.writer.set(total, multiply_add(self.writer, lhs, rhs, self.writer.get(total)))
+
+    def add_block(self, sums: Memory, place: Index, factor: Register, total: Variable) -> None:
+        writer = self.writer
+        joined = multiply_add(writer, writer.load(sums, place), factor, writer.get(total))
+        writer.store(sums, place, joined)
+
+    def clear(self, sums: Memory, vectors: Index) -> None:
+        with self.writer.loop(vectors) as vector:
+            self.writer.store(sums, vector * self.lanes + self.lane, self.zero)
+
+    def write(self, row: Index, column: Index, value: Register) -> None:
+        point = self.at({self.kernel.width: column}, row)
+        point.provide(self.kernel.result, value)
+        point.write(self.kernel.writes)
+
+    def pieces(self, count: int, size: int) -> Iterator[tuple[Index, int]]:
+        """Open a loop over whole pieces, and then give the rest. Each is a start and a size."""
+        if count >= size:
+            with self.writer.loop(count // size) as piece:
+                yield piece * size, size
+        if count % size:
+            yield Index.of(count - count % size), count % size
+
+
+class _Tiles(_Unit):
+    """Queries and sums are held transposed, in tiles of a few vectors of rows."""
+
+    def emit(self) -> None:
+        writer, kernel, sizes = self.writer, self.kernel, self.sizes
+        rows, vectors = sizes.tile_rows, sizes.tile_vectors
+        tiles = (self.most(self.bottom - self.top, 0) + rows - 1) // rows
+        self.columns = [self.lane + each * self.lanes for each in range(vectors)]
+        self.queries = writer.local(F32, sizes.unit_rows * self.depth)
+        self.sums = writer.local(F32, sizes.unit_rows * self.width)
+        slots = sizes.unit_rows // self.lanes
+        self.softmax = RunningSoftmax(writer, self.lanes, slots, sizes.block_keys * rows)
+        with writer.loop(tiles) as tile:
+            self._start(tile)
+        self.clear(self.sums, tiles * (vectors * self.width))
+        for first, count in self.blocks():
+            whole_tiles = (count + TILE_HEIGHT - 1) // TILE_HEIGHT * TILE_HEIGHT
+            keys = self.packed(kernel.key, kernel.depth, first, whole_tiles)
+            values = self.packed(kernel.value, kernel.width, first, count)
+            with writer.loop(tiles) as tile:
+                top = self.top + tile * rows
+                front, back = self.seen_keys(top, self.least(top + rows, self.bottom))
+                seen = self.most(self.least(back - first, count), 0)
+                needed = seen - self.most(front - first, 0)
+                with writer.when(within(needed - 1, sizes.block_keys)):
+                    self._score(tile, keys, seen)
+                    self._mix(tile, values, seen, self._weigh(tile, first, seen))
+        with writer.loop(tiles) as tile, writer.loop(vectors) as vector:
+            self._finish(tile, vector)
+
+    def _start(self, tile: Index) -> None:
+        rows, depth = self.sizes.tile_rows, self.kernel.depth
+        stage_transposed(
+            self.writer,
+            self.kernel.query,
+            lambda step, row: self.at({depth: step}, self.top + tile * rows + row),
+            self.queries,
+            lambda step, row: (tile * self.depth + step) * rows + row,
+            (self.depth, rows),
+            self.lanes,
+        )
+        for vector in range(self.sizes.tile_vectors):
+            self.softmax.start(tile * self.sizes.tile_vectors + vector)
+
+    def _multiply(
+        self,
+        steps: Index | int,
+        height: int,
+        scalar: Callable[[Index, int], Register],
+        panel: Memory,
+        start: Index,
+    ) -> list[list[Variable]]:
+        """The microkernel: `height` rows of scalars times a panel, summed in registers."""
+        writer, rows = self.writer, self.sizes.tile_rows
+        sums = [[writer.variable(self.zero) for _ in self.columns] for _ in range(height)]
+        with writer.loop(steps) as step:
+            factors = [writer.load(panel, start + step * rows + each) for each in self.columns]
+            for line, totals in enumerate(sums):
+                scale = scalar(step, line)
+                for total, factor in zip(totals, factors):
+                    self.accumulate(total, scale, factor)
+        return sums
+
+    def _score(self, tile: Index, keys: _Reader, count: Index) -> None:
+        writer, rows = self.writer, self.sizes.tile_rows
+        with writer.loop((count + TILE_HEIGHT - 1) // TILE_HEIGHT) as piece:
+            sums = self._multiply(
+                self.kernel.depth.extent,
+                TILE_HEIGHT,
+                lambda step, line: keys(piece * TILE_HEIGHT + line, step),
+                self.queries,
+                tile * (self.depth * rows),
+            )
+            for line, totals in enumerate(sums):
+                for column, total in zip(self.columns, totals):
+                    place = (piece * TILE_HEIGHT + line) * rows + column
+                    writer.store(self.softmax.weights, place, writer.get(total))
+
+    def _weigh(self, tile: Index, first: Index, count: Index) -> list[Register]:
+        writer, kernel, rows = self.writer, self.kernel, self.sizes.tile_rows
+        top, vectors = self.top + tile * rows, self.sizes.tile_vectors
+        staged: dict[Expr, Memory] = {}
+        for expr in filter(None, (kernel.bias, kernel.mask)):
+            if not expr.axes.isdisjoint((kernel.queries, kernel.group)):
+                staged[expr] = writer.local(F32, self.sizes.block_keys * rows)
+                stage_transposed(
+                    writer,
+                    expr,
+                    lambda key, row: self.at({kernel.keys: first + key}, top + row),
+                    staged[expr],
+                    lambda key, row: key * rows + row,
+                    (count + self.lanes - 1, rows),
+                    self.lanes,
+                )
+
+        def score(key: Index, vector: int, products: Register) -> Register:
+            def table(expr: Expr) -> Register:
+                if expr in staged:
+                    return writer.load(staged[expr], key * rows + self.columns[vector])
+                return self.at(self.key(first + key)).value(expr)
+
+            return self.scores(products, table, top + self.columns[vector], first + key)
+
+        slots = [tile * vectors + vector for vector in range(vectors)]
+        return self.softmax.weigh(slots, count, score, lanes_are_keys=False)
+
+    def _mix(self, tile: Index, values: _Reader, count: Index, factors: list[Register]) -> None:
+        def mix(left: Index, height: int) -> None:
+            sums = self._multiply(
+                count,
+                height,
+                lambda key, line: values(key, left + line),
+                self.softmax.weights,
+                Index.of(0),
+            )
+            for line, totals in enumerate(sums):
+                start = (tile * self.width + left + line) * self.sizes.tile_rows
+                for column, factor, total in zip(self.columns, factors, totals):
+                    self.add_block(self.sums, start + column, factor, total)
+
+        for piece in self.pieces(self.kernel.width.extent, TILE_HEIGHT):
+            mix(*piece)
+
+    def _finish(self, tile: Index, vector: Index) -> None:
+        writer, rows, lanes = self.writer, self.sizes.tile_rows, self.lanes
+        slot = tile * self.sizes.tile_vectors + vector
+        scale = self.softmax.normaliser(slot, self.op.zero_masked_rows, lanes_are_keys=False)
+        results = writer.local(F32, lanes * self.width)
+        with writer.loop(self.width // lanes) as piece:
+            start = (tile * self.width + piece * lanes) * rows + vector * lanes + self.lane
+            square = [writer.load(self.sums, start + line * rows) for line in range(lanes)]
+            square = [writer.apply(ops.Multiply(), each, scale) for each in square]
+            for row, result in enumerate(transpose_square(writer, square)):
+                writer.store(results, piece * lanes + self.lane + row * self.width, result)
+        top = self.top + slot * lanes
+        with writer.loop(self.least(self.bottom - top, lanes)) as row:
+            for left, _ in self.pieces(self.kernel.width.extent, lanes):
+                result = writer.load(results, row * self.width + left + self.lane)
+                self.write(top + row, left + self.lane, result)
+
+
+class _Rows(_Unit):
+    """Each row in turn works through a block, which stays in the cache for the next."""
+
+    def emit(self) -> None:
+        writer, kernel, lanes = self.writer, self.kernel, self.lanes
+        most_rows = min(self.sizes.unit_rows, self.sizes.few_rows)
+        rows = self.most(self.least(self.bottom - self.top, most_rows), 0)
+        self.sums = writer.local(F32, most_rows * self.width)
+        self.softmax = RunningSoftmax(writer, lanes, most_rows, self.sizes.block_keys)
+        with writer.loop(rows) as row:
+            self.softmax.start(row)
+        self.clear(self.sums, rows * (self.width // lanes))
+        for first, count in self.blocks():
+            keys = self._reader(kernel.key, kernel.depth, first, count)
+            values = self._reader(kernel.value, kernel.width, first, count)
+            with writer.loop(rows) as row:
+                self._score(row, keys, count)
+                self._mix(row, values, count, self._weigh(row, first, count))
+        with writer.loop(rows) as row:
+            scale = self.softmax.normaliser(row, self.op.zero_masked_rows, lanes_are_keys=True)
+            for left, _ in self.pieces(kernel.width.extent, lanes):
+                total = writer.load(self.sums, row * self.width + left + self.lane)
+                result = writer.apply(ops.Multiply(), total, scale)
+                self.write(self.top + row, left + self.lane, result)
+
+    def _reader(self, expr: Expr, columns: Axis, first: Index, count: Index) -> _Reader:
+        if not self.is_dense(expr, columns):
+            whole_vectors = (count + self.lanes - 1) // self.lanes * self.lanes
+            return self.packed(expr, columns, first, whole_vectors)
+        return lambda key, column: self.at(self.key(first + key) | {columns: column}).value(expr)
+
+    def _score(self, row: Index, keys: _Reader, count: Index) -> None:
+        writer, kernel, lanes = self.writer, self.kernel, self.lanes
+        with writer.loop((count + lanes - 1) // lanes) as piece:
+            sums = [writer.variable(self.zero) for _ in range(lanes)]
+            for left, _ in self.pieces(kernel.depth.extent, lanes):
+                column = left + self.lane
+                query = self.at({kernel.depth: column}, self.top + row).value(kernel.query)
+                inside = writer.holds(within(column, kernel.depth.extent))
+                for line, total in enumerate(sums):
+                    pair = [query, keys(piece * lanes + line, column)]
+                    if inside:
+                        pair = [writer.apply(ops.Select(), inside, x, self.zero) for x in pair]
+                    self.accumulate(total, *pair)
+            # Adding neighbouring lanes halves the vectors, until one has a lane for each key.
+            totals, halves = list(map(writer.get, sums)), [range(x, 2 * lanes, 2) for x in (0, 1)]
+            while len(totals) > 1:
+                totals = [
+                    writer.apply(ops.Add(), *[writer.shuffle(two, half) for half in halves])
+                    for two in zip(totals[::2], totals[1::2])
+                ]
+            writer.store(self.softmax.weights, piece * lanes + self.lane, totals[0])
+
+    def _weigh(self, row: Index, first: Index, count: Index) -> Register:
+        def score(piece: Index, _: int, products: Register) -> Register:
+            key = piece * self.lanes + self.lane
+            point = self.at({self.kernel.keys: first + key}, self.top + row)
+            scores = self.scores(products, point.value, self.top + row, first + key)
+            return self.only_if(key, count - 1, scores)
+
+        steps = (count + self.lanes - 1) // self.lanes
+        return self.softmax.weigh([row], steps, score, lanes_are_keys=True)[0]
+
+    def _mix(self, row: Index, values: _Reader, count: Index, factor: Register) -> None:
+        writer, lanes = self.writer, self.lanes
+        for left, vectors in self.pieces(self.width // lanes, self.sizes.row_vectors):
+            columns = [(left + each) * lanes + self.lane for each in range(vectors)]
+            sums = [writer.variable(self.zero) for _ in columns]
+            with writer.loop(count) as key:
+                weight = writer.load(self.softmax.weights, key)
+                for column, total in zip(columns, sums):
+                    self.accumulate(total, weight, values(key, column))
+            for column, total in zip(columns, sums):
+                self.add_block(self.sums, row * self.width + column, factor, total)

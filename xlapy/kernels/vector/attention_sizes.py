@@ -1,0 +1,74 @@
+"""Chooses how attention is cut into tasks, blocks of keys and register tiles."""
+
+from __future__ import annotations
+
+import math
+
+from attrs import frozen
+
+from xlapy.kernels.attention import AttentionKernel
+from xlapy.kernels.machine import Machine
+from xlapy.kernels.space import ceil_div
+
+#: A tile of sums is this many keys, or columns of the result, by a few vectors of rows.
+TILE_HEIGHT = 6
+#: Enough to repay rescaling the running sums, and few enough that the weights stay in L1.
+_BLOCK_KEYS = 96
+#: Enough to repay copying a block of keys and values.
+_UNIT_ROWS = 256
+
+
+@frozen
+class AttentionSizes:
+    """A row is one query of one head. A unit is some rows that share their keys."""
+
+    lanes: int
+    #: With at most so many rows, each is done alone, as they would leave a vector mostly empty.
+    few_rows: int
+    tile_vectors: int
+    unit_rows: int
+    #: Blocks start at multiples of this, so the results do not depend on the number of threads.
+    block_keys: int
+    #: How many vectors of one row's result are summed at once.
+    row_vectors: int
+    tasks: int
+    narrow_indices: bool
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tile_vectors * self.lanes
+
+
+def choose_attention(kernel: AttentionKernel, machine: Machine) -> AttentionSizes:
+    lanes, rows = machine.lanes(4), kernel.queries.extent * kernel.group.extent
+    keys, row_size = kernel.keys.extent, kernel.depth.extent + kernel.width.extent
+    key_heads = kernel.batch.extent * kernel.key_head.extent
+    few_rows = lanes // 2
+
+    # Beside the sums, a tile needs a register for each vector of one factor, and one for the other.
+    most_vectors = max((machine.vector_registers - 1) // (TILE_HEIGHT + 1), 1)
+    vectors = ceil_div(rows, lanes)
+    tile_vectors = ceil_div(vectors, ceil_div(vectors, most_vectors))
+
+    # Reading a key takes as long as using it for a few rows.
+    tasks = machine.task_count(key_heads * max(rows, few_rows) * keys * row_size)
+    grain = 1 if rows <= few_rows else tile_vectors * lanes
+    grains = ceil_div(rows, grain)
+    cached_rows = min(machine.l2_bytes // 2 // (4 * row_size), _UNIT_ROWS)
+    units = ceil_div(grains, max(cached_rows // grain, 1))
+    units = max(units, min(ceil_div(min(tasks, 2 * machine.threads), key_heads), grains))
+    unit_rows = ceil_div(grains, units) * grain
+
+    key_grain = math.lcm(TILE_HEIGHT, lanes)
+    cached_keys = max(machine.l2_bytes // 4 // (4 * row_size), 1)
+    block_keys = ceil_div(min(keys, cached_keys, _BLOCK_KEYS), key_grain) * key_grain
+    return AttentionSizes(
+        lanes,
+        few_rows,
+        tile_vectors,
+        unit_rows,
+        block_keys,
+        row_vectors=max(machine.vector_registers // 2, 1),
+        tasks=min(tasks, key_heads * ceil_div(rows, unit_rows)),
+        narrow_indices=machine.narrow_indices,
+    )
