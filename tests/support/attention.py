@@ -25,10 +25,10 @@ def by_definition(
         scores = key[b, h // group, seen].astype(float) @ query[b, h, i].astype(float) * op.scale
         if op.soft_cap:
             scores = op.soft_cap * np.tanh(scores / op.soft_cap)
-        if bias is not None:
-            scores = scores + np.broadcast_to(bias, shape)[b, h, i, seen]
         if mask is not None:
             scores = np.where(np.broadcast_to(mask, shape)[b, h, i, seen], scores, op.mask_fill)
+        if bias is not None:
+            scores = scores + np.broadcast_to(bias, shape)[b, h, i, seen]
         if (scores == -np.inf).all():
             result[b, h, i] = 0 if op.zero_masked_rows else np.nan
         else:

@@ -27,6 +27,7 @@ from xlapy.ir import Builder, Function, Node, TensorType, TokenType, Value, ops
 from xlapy.lazy import lazy
 from xlapy.passes.fitting.precision import Narrowing
 from xlapy.passes.hidden import Hidden, expose_hidden
+from xlapy.passes.layers import recognize_layers
 from xlapy.passes.pipeline import optimizations
 
 #: No machine addresses more, and sums of such sizes still fit a code generator's 64 bits.
@@ -53,8 +54,15 @@ class Stages:
             self.graph,
             collectives=partial(passes.lower_collectives, grid=settings.grid, keeps=keeps),
             **(optimizations(settings.passes) if settings.optimize else {}),
+            recognize_layers=None if settings.precision else self._recognize_layers,
             tensors_only=_tensors_only,
         )
+
+    def _recognize_layers(self, function: Function) -> Function:
+        """With `precision=` it waits for the types that the backend will be asked about."""
+        if not self.settings.optimize or "recognize" in self.settings.passes.disabled:
+            return function
+        return recognize_layers(function, self.target.gains_by)
 
     @lazy
     def narrowing(self) -> Narrowing | None:
@@ -74,6 +82,7 @@ class Stages:
             self.optimized,
             group_quantized=lambda function: offer_groups(function, limits, supports, options),
             precision=partial(narrowing.apply, holds=partial(holds, limits)) if narrowing else None,
+            recognize_layers=self._recognize_layers if narrowing else None,
         )
 
     @lazy

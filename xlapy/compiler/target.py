@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
@@ -12,16 +13,19 @@ from xlapy import passes
 from xlapy.backend import ArchiveError, Backend, BackendError, Collectives, Compiler
 from xlapy.backend.errors import blame, blaming
 from xlapy.backend.partition import Partition
-from xlapy.compiler.fitting import apply_layout, lower_within
+from xlapy.compiler.fitting import apply_layout, holds, lower_within
 from xlapy.compiler.graph_compiler import compile_graph
 from xlapy.compiler.quantized import integer_lowerings
-from xlapy.ir import Builder, Function, Node, Op, TensorType, ops
+from xlapy.ir import F32, Builder, Function, Node, Op, TensorType, ops
+from xlapy.ir.ops.attention import BLOCK_SCORES
 from xlapy.lazy import lazy
 from xlapy.passes import PassOptions, Replacement, Rule
 from xlapy.passes.long_sums import sum_in_pieces
+from xlapy.passes.lowering.attention import in_f32
 from xlapy.passes.pipeline import clean_ups
 
 _HOST_OPS = (ops.Infeed, ops.Outfeed, ops.AfterAll, ops.ProcessOp, ops.HostOp, ops.RaiseFailure)
+_LAYERS = (ops.Attention, ops.RmsNorm, ops.RotaryEmbedding)
 
 
 def is_control_flow(node: Node) -> bool:
@@ -158,10 +162,39 @@ class Target:
         what = f"a quantized {node.op.op.name}" if isinstance(node.op, ops.Quantized) else "it"
         return f"{objection or f'{self.name} declines {what}'}, and no lowering fits"
 
+    def takes_layer(self, node: Node) -> bool:
+        """Whether it supports the composite, at least in f32, or has a rewrite of its own for it."""
+        if self.supports(node) or self.supports(in_f32(node)):
+            return True
+        with blaming(self.name, "applying its patterns"):
+            claimed = any(rule(node, Builder()) is not None for rule in self.compiler.patterns())
+            return claimed or type(node.op) in self.compiler.lowerings()
+
+    def gains_by(self, node: Node) -> bool:
+        """Whether it takes the composite, or can run a lowering that needs less memory."""
+        if self.takes_layer(node):
+            return True
+        op, types = node.op, [operand.type for operand in node.operands]
+        if not isinstance(op, ops.Attention):
+            return False
+        is_large = math.prod(node.type.shape[:3]) * op.key_count(*types) > 4 * BLOCK_SCORES
+        return is_large and passes.expand(op, types, self.supports) is not None
+
     def apply_patterns(self, function: Function) -> Function:
+        def open_declined(node: Node, build: Builder) -> Replacement:
+            """So that the patterns can claim the products and sums inside."""
+            if not isinstance(node.op, _LAYERS) or self.takes_layer(node):
+                return None
+            holds_f32 = holds(self.backend.capabilities, F32)
+            if isinstance(node.op, ops.RmsNorm):
+                return node.op.decompose(build, *node.operands) if holds_f32 else None
+            return node.op.decompose(build, *node.operands, widens=False)
+
         with blaming(self.name, "applying its patterns"):
             patterns = self.compiler.patterns()
-            rewritten = passes.rewrite(function, patterns) if patterns else function
+            rewritten = (
+                passes.rewrite(function, [*patterns, open_declined]) if patterns else function
+            )
         return function if rewritten is function else passes.eliminate_dead_code(rewritten)
 
     def lower(

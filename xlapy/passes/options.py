@@ -20,6 +20,7 @@ _RARE = (
     "hidden",
     "collectives",
     "tensors_only",
+    "recognize_layers",
     "group_quantized",
     "declared_layout",
     "patterns",

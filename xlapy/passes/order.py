@@ -14,13 +14,14 @@ PIPELINE = {
         *_TIDY,
         "prove_checks",
         "recognize",
+        "recognize_layers",
         "fold_transposes",
         *_SWEEP,
         "fold_scales",
         *_SWEEP,
         "tensors_only",  # No tuple is left, and no token at a custom call.
     ),
-    "narrow": ("group_quantized", "precision"),
+    "narrow": ("group_quantized", "precision", "recognize_layers"),
     # Checks and random state become ordinary ops, with inputs and results that no caller sees.
     "expose": ("hidden",),
     # The backend's declared layout, its own patterns, and lowerings of whatever it declines.
@@ -40,6 +41,7 @@ PASS_NAMES = {
     "hoist": "move work that never changes out of loops",
     "prove_checks": "drop the run-time checks that cannot fail",
     "recognize": "find softmax, layer norm and gelu",
+    "recognize_layers": "find attention, RMS norm and rotary embedding, for a backend that gains",
     "fold_transposes": "fold transposes into dots and convolutions",
     "fold_scales": "fold batch norm and constant scales into the weights before them",
     "cse": "compute repeated expressions once",

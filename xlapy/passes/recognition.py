@@ -1,14 +1,14 @@
-"""Finds softmax, layer norm and gelu written out in f32 or f64, and makes each one op again."""
+"""Finds softmax, layer norm, RMS norm and gelu written out, and makes each one op again."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from attrs import frozen
 
-from xlapy.ir import F32, F64, Builder, Function, Node, Op, Value, ops
+from xlapy.ir import BF16, F16, F32, F64, Builder, ElementType, Function, Node, Op, Value, ops
 from xlapy.passes.matching import splat_of
 from xlapy.passes.patterns import (
     Bindings,
@@ -33,9 +33,23 @@ def _square(of: Pattern) -> Pattern:
     return either(_times(of, of), unary(ops.Square, of))
 
 
+def _maybe_in_f32(step: Callable[[Pattern], Pattern], of: Pattern) -> Pattern:
+    """Frameworks widen a narrow float to add it up."""
+    widened = unary(ops.Convert, step(unary(ops.Convert, of)))
+
+    def match(value: Value, bindings: Bindings) -> Iterator[Bindings]:
+        yield from step(of)(value, bindings)
+        if value.element in (F16, BF16):
+            source = value.operands[0] if isinstance(value.op, ops.Reshape) else value
+            if [each.element for each in source.operands] == [F32]:
+                yield from widened(value, bindings)
+
+    return match
+
+
 def _softmax() -> Pattern:
     weights = unary(ops.Exp, _subtract(_X, repeated(reduced(ops.Maximum, -math.inf, _X))))
-    return _over(weights, repeated(reduced(ops.Add, 0, weights)))
+    return _over(weights, repeated(_maybe_in_f32(partial(reduced, ops.Add, 0), weights)))
 
 
 def _mean(of: Pattern) -> Pattern:
@@ -49,6 +63,10 @@ def _layer_norm(one_pass: bool) -> Pattern:
     if one_pass:
         difference = _subtract(_mean(_square(_X)), _square(_mean(_X)))
         variance = binary(ops.Maximum, difference, number(0))
+    return _normalised(centred, variance)
+
+
+def _normalised(centred: Pattern, variance: Pattern) -> Pattern:
     padded = _add(variance, any_number("epsilon"))
     spread = unary(ops.Sqrt, padded)
     inverse = repeated(either(unary(ops.Rsqrt, padded), _over(number(1), spread)))
@@ -87,12 +105,12 @@ def _matched_axis(found: Bindings) -> int:
     return long_axes[position]
 
 
-def _layer_norm_op(one_pass: bool, found: Bindings) -> Op | None:
+def _norm_op(make: Callable[[float], Op], found: Bindings) -> Op | None:
     length = found["axis"][1]
     divides = found.get("count", length) == length and found.get("share", 1 / length) == 1 / length
     last = _matched_axis(found) == found["x"].type.rank - 1
     usual = divides and last and 0 <= found["epsilon"] < math.inf
-    return ops.LayerNorm(found["epsilon"], one_pass) if usual else None
+    return make(found["epsilon"]) if usual else None
 
 
 @frozen
@@ -101,45 +119,67 @@ class _Formula:
     telltales: tuple[type[Op], ...]
     pattern: Pattern
     make_op: Callable[[Bindings], Op | None]
+    elements: tuple[ElementType, ...] = (F32, F64)
 
 
+_SOFTMAX = _softmax()
 _ROOTS = (ops.Rsqrt, ops.Sqrt)
 _FORMULAS = (
-    _Formula((ops.Exp,), _softmax(), lambda found: ops.Softmax(_matched_axis(found))),
-    _Formula(_ROOTS, _layer_norm(False), partial(_layer_norm_op, False)),
-    _Formula(_ROOTS, _layer_norm(True), partial(_layer_norm_op, True)),
+    _Formula((ops.Exp,), _SOFTMAX, lambda found: ops.Softmax(_matched_axis(found))),
+    _Formula(_ROOTS, _layer_norm(False), partial(_norm_op, ops.LayerNorm)),
+    _Formula(_ROOTS, _layer_norm(True), partial(_norm_op, partial(ops.LayerNorm, one_pass=True))),
     _Formula((ops.Tanh,), _tanh_gelu(), lambda found: ops.Gelu(approximate=True)),
     _Formula((ops.Erf, ops.Erfc), _exact_gelu(), lambda found: ops.Gelu(approximate=False)),
+)
+_MEAN_SQUARE = _maybe_in_f32(_mean, _square(_X))
+_RMS_NORM = _Formula(
+    _ROOTS,
+    _normalised(_X, either(_MEAN_SQUARE, binary(ops.Maximum, _MEAN_SQUARE, number(0)))),
+    partial(_norm_op, ops.RmsNorm),
+    (F16, BF16, F32, F64),
 )
 
 
 def recognize_composites(function: Function) -> Function:
     """Expects a simplified function with no dead code and no common subexpressions."""
-    return bottom_up(function, _recognize_here)
+    return bottom_up(function, partial(_recognize_here, _FORMULAS, lambda node: True))
 
 
-def _recognize_here(function: Function) -> Function:
+def find_rms_norms(function: Function, wanted: Callable[[Node], bool]) -> Function:
+    return _recognize_here([_RMS_NORM], wanted, function)
+
+
+def spelt_out_softmax(value: Value) -> tuple[Value, int] | None:
+    """The operand and the axis, in any float type."""
+    return next(((found["x"], _matched_axis(found)) for found in _SOFTMAX(value, {})), None)
+
+
+def _recognize_here(
+    known: Sequence[_Formula], wanted: Callable[[Node], bool], function: Function
+) -> Function:
     kinds = {type(node.op) for node in function.nodes}
-    if not (formulas := [each for each in _FORMULAS if kinds.intersection(each.telltales)]):
+    if not (formulas := [each for each in known if kinds.intersection(each.telltales)]):
         return function
     build, users, returned = Rebuilder(function), function.users(), set(function.results)
 
     def recognize(node: Node) -> Value | None:
         for formula in formulas:
+            if node.type.element not in formula.elements:
+                continue
             for found in formula.pattern(node.result, {}):
                 op = formula.make_op(found)
                 inputs = [found[name] for name in ("x", "scale") if name in found]
-                if op is not None and _is_self_contained(node, inputs, users, returned):
+                if op is None or found["x"].element != node.type.element:
+                    continue
+                if _is_self_contained(node, inputs, users, returned) and wanted(
+                    Node(op, (inputs[0],))
+                ):
                     return _emit(build, op, node.type.shape, *build.current(inputs))
         return None
 
     for node in function.nodes:
         build.location = node.location
-        eligible = isinstance(node.op, ops.Multiply | ops.Divide) and node.type.element in (
-            F32,
-            F64,
-        )
-        if eligible and (whole := recognize(node)):
+        if isinstance(node.op, ops.Multiply | ops.Divide) and (whole := recognize(node)):
             build.bind(node.results, [whole])
         else:
             build.keep(node)

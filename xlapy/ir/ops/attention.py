@@ -46,9 +46,9 @@ class Attention(Composite):
     | offsets | i32 `[batch]` | Added to `offset` |
     | pages | i32 `[batch, n]` | Clamped indices of the first axis of key and value, end to end |
 
-    The last five are there only if `extras` names them. A score is scaled, capped, biased and
-    masked, in that order. Query `i` stands at the position of key `offset + i`. Whether a NaN or an
-    infinity in a value reaches a query that `causal` or a window hides it from is left open.
+    The last five are there only if `extras` names them. A score is scaled, capped, masked and
+    biased, in that order. Query `i` stands at the position of key `offset + i`. Whether a NaN or an
+    infinity in a value reaches a query that gives it no weight, short of `lengths`, is left open.
     """
 
     scale: float = field(converter=float)
@@ -64,6 +64,8 @@ class Attention(Composite):
     mask_fill: float = field(default=-math.inf, converter=float)
     #: Whether a query whose scores are all minus infinity gives zeros. If not, it gives NaN.
     zero_masked_rows: bool = field(default=False, converter=bool)
+    #: Whether any other query whose weights are NaN does too, as in PyTorch's ONNX exports.
+    zero_nan_rows: bool = field(default=False, converter=bool)
 
     def on(self, build: Builder, **operands: Value | None) -> Value:
         """Apply it to operands by name, with `extras` set to those that are not None."""
@@ -226,14 +228,16 @@ class Attention(Composite):
             scores = build.multiply(scores, self.scale)
         if self.soft_cap:
             scores = build.multiply(build.tanh(build.divide(scores, self.soft_cap)), self.soft_cap)
-        if "bias" in given:
-            scores = build.add(scores, table("bias", wide))
         if "mask" in given:
             scores = build.select(table("mask", BOOL), scores, self.fill_in(wide))
+        if "bias" in given:
+            scores = build.add(scores, table("bias", wide))
         for is_seen in self._limits(build, given, shape, first, front):
             scores = build.select(is_seen, scores, -math.inf)
         weights = build.apply(Softmax(3), scores)
-        if self.zero_masked_rows:
+        if self.zero_nan_rows:
+            weights = build.select(build.compare("NE", weights, weights), 0, weights)
+        elif self.zero_masked_rows:
             is_masked = build.compare("EQ", build.reduce_max(scores, 3), -math.inf)
             weights = build.select(build.broadcast_in_dim(is_masked, shape, (0, 1, 2)), 0, weights)
         weights = build.reshape(build.convert(weights, value.element), (*rows, shape[3]))

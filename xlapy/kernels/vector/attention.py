@@ -141,13 +141,13 @@ class _Unit:
         if op.soft_cap:
             bounded = apply(ops.Tanh(), apply(ops.Divide(), scores, number(op.soft_cap)))
             scores = apply(ops.Multiply(), bounded, number(op.soft_cap))
-        if kernel.bias:
-            scores = apply(ops.Add(), scores, table(kernel.bias))
         if kernel.mask:
             holds = apply(
                 ops.Compare("GT"), writer.spread(table(kernel.mask), self.lanes), self.zero
             )
             scores = apply(ops.Select(), holds, scores, number(op.fill_in(F32)))
+        if kernel.bias:
+            scores = apply(ops.Add(), scores, table(kernel.bias))
         if op.lookahead is not None:
             scores = self.only_if(key, self.position(row) + op.lookahead, scores)
         if op.left_window is not None:
@@ -312,13 +312,12 @@ class _Tiles(_Unit):
     def _finish(self, tile: Index, vector: Index) -> None:
         writer, rows, lanes = self.writer, self.sizes.tile_rows, self.lanes
         slot = tile * self.sizes.tile_vectors + vector
-        scale = self.softmax.normaliser(slot, self.op.zero_masked_rows, lanes_are_keys=False)
+        normalised = self.softmax.normaliser(slot, self.op, lanes_are_keys=False)
         results = writer.local(F32, lanes * self.width)
         with writer.loop(self.width // lanes) as piece:
             start = (tile * self.width + piece * lanes) * rows + vector * lanes + self.lane
             square = [writer.load(self.sums, start + line * rows) for line in range(lanes)]
-            square = [writer.apply(ops.Multiply(), each, scale) for each in square]
-            for row, result in enumerate(transpose_square(writer, square)):
+            for row, result in enumerate(transpose_square(writer, [*map(normalised, square)])):
                 writer.store(results, piece * lanes + self.lane + row * self.width, result)
         top = self.top + slot * lanes
         with writer.loop(self.least(self.bottom - top, lanes)) as row:
@@ -346,11 +345,10 @@ class _Rows(_Unit):
                 self._score(row, keys, count)
                 self._mix(row, values, count, self._weigh(row, first, count))
         with writer.loop(rows) as row:
-            scale = self.softmax.normaliser(row, self.op.zero_masked_rows, lanes_are_keys=True)
+            normalised = self.softmax.normaliser(row, self.op, lanes_are_keys=True)
             for left, _ in self.pieces(kernel.width.extent, lanes):
                 total = writer.load(self.sums, row * self.width + left + self.lane)
-                result = writer.apply(ops.Multiply(), total, scale)
-                self.write(self.top + row, left + self.lane, result)
+                self.write(self.top + row, left + self.lane, normalised(total))
 
     def _reader(self, expr: Expr, columns: Axis, first: Index, count: Index) -> _Reader:
         if not self.is_dense(expr, columns):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from xlapy.ir import F32, I32, ops
 from xlapy.kernels.index import Index
@@ -87,14 +88,19 @@ class RunningSoftmax:
             writer.store(self._totals, place, multiply_add(writer, old, factor, writer.get(total)))
         return factors
 
-    def normaliser(self, slot: Index, zero_masked_rows: bool, *, lanes_are_keys: bool) -> Register:
-        """One over the total. For a row that saw no key, its sums of 0 times this are NaN or 0."""
-        writer = self.writer
-        total = writer.load(self._totals, self._place(slot))
+    def normaliser(
+        self, slot: Index, op: ops.Attention, *, lanes_are_keys: bool
+    ) -> Callable[[Register], Register]:
+        """From a row's weighted sums to its results. Its total is 0 if it saw no key."""
+        apply, zero = self.writer.apply, self._number(0)
+        total = self.writer.load(self._totals, self._place(slot))
         if lanes_are_keys:
-            total = across_lanes(writer, lambda *pair: writer.apply(ops.Add(), *pair), total)
-        total = self._replace(total, 0, 1) if zero_masked_rows else total
-        return writer.apply(ops.Divide(), self._number(1), total)
+            total = across_lanes(self.writer, partial(apply, ops.Add()), total)
+        inverse = apply(ops.Divide(), self._number(1), total)
+        if not (op.zero_masked_rows or op.zero_nan_rows):
+            return partial(apply, ops.Multiply(), inverse)
+        is_kept = apply(ops.Compare("GT" if op.zero_nan_rows else "NE"), total, zero)
+        return lambda sums: apply(ops.Select(), is_kept, apply(ops.Multiply(), sums, inverse), zero)
 
     def _replace(self, value: Register, old: float, new: float) -> Register:
         matches = self.writer.apply(ops.Compare("EQ"), value, self._number(old))
