@@ -57,7 +57,7 @@ _STRUCTURAL_PLAN = (
 #: Ops with so many attributes, or so many code paths, that they get more cases.
 _WEIGHTS = dict.fromkeys(("dot_general", "convolution", "reduce"), 3)
 _WEIGHTS |= dict.fromkeys(
-    ("gather", "scatter", "pad", "dynamic_slice", "reduce_window", "while"), 2
+    ("gather", "scatter", "pad", "dynamic_slice", "reduce_window", "while", "attention"), 2
 )
 
 #: What patterns convert between: wider, narrower, unsigned and boolean.
@@ -77,6 +77,8 @@ class Check:
     element: ElementType | None = None
     #: Gives other inputs for the first case.
     variants: Callable[[Case], Iterator[Case]] | None = None
+    #: Each makes one more case, whatever the profile.
+    probes: tuple[Generator, ...] = ()
 
     @property
     def id(self) -> str:
@@ -89,6 +91,8 @@ class Check:
             yield (case := generator(choices)), choices.made
             if self.variants and not number:
                 yield from ((other, []) for other in self.variants(case))
+        for number, probe in enumerate(self.probes):
+            yield probe(SeededChoices(f"{seed} {self.id} probe {number}")), []
         if self.drawn:
             yield from _draw(generator, self.drawn, f"{seed} {self.id}")
 
@@ -142,6 +146,7 @@ def _ops(settings: Settings) -> Iterator[Check]:
         for element in filter(recipe.takes, _elements(settings, usual)):
             is_main = element in MAIN_ELEMENTS or element == usual[0] or bool(settings.elements)
             count = counts[not is_main]
+            probes = recipe.probes if element == F32 else ()
             yield Check(
                 "op",
                 f"{recipe.name}-{_plain_name(element)}",
@@ -151,6 +156,7 @@ def _ops(settings: Settings) -> Iterator[Check]:
                 recipe.name,
                 element,
                 with_other_endings if is_main and takes_any_values else None,
+                tuple(partial(generators.probe_case, probe, element) for probe in probes),
             )
 
 

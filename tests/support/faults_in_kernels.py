@@ -207,6 +207,61 @@ def reverse_hangs_on_long_axis(op, *given):
         time.sleep(1)
 
 
+def softmax_keeps_stale_total(op, *given):
+    """In blocks of 4,096. It rescales its total only for a maximum that is not much larger."""
+    if not is_op(op, ops.Softmax, given, F32.dtype) or given[0].shape[op.axis] <= 4096:
+        return None
+    rows, peak, total = np.moveaxis(given[0], op.axis, 0).astype(float), -np.inf, 0
+    with np.errstate(all="ignore"):
+        for start in range(0, len(rows), 4096):
+            block = rows[start : start + 4096]
+            old, peak = peak, np.maximum(np.maximum(peak, block.max(0)), -1e300)
+            total = total * np.where(peak - old < 3, np.exp(old - peak), 1)
+            total = total + np.exp(block - peak).sum(0)
+        return np.moveaxis(np.exp(rows - peak) / total, 0, op.axis).astype(np.float32)
+
+
+def long_softmax_is_3_percent_off(op, *given):
+    if not is_op(op, ops.Softmax, given, F32.dtype) or given[0].shape[op.axis] < 131_072:
+        return None
+    return op.evaluate(*given) * np.float32(0.97)
+
+
+def full_tiles_round_factors(op, *given):
+    """To TF32's 10 bits, where every side of the product fills a tile of 128."""
+    if not is_op(op, ops.DotGeneral, given, F32.dtype) or not op.lhs_contracting:
+        return None
+    if any(each.ndim != 2 or min(each.shape) < 128 for each in given):
+        return None
+    return op.evaluate(*map(ops.ReducePrecision(8, 10).evaluate, given))
+
+
+def attention_window_is_one_short(op, *given):
+    if not isinstance(op, ops.Attention) or not op.left_window:
+        return None
+    return evolve(op, left_window=op.left_window - 1).evaluate(*given)
+
+
+def attention_weighs_unseen_values(op, *given):
+    if not isinstance(op, ops.Attention) or "lengths" not in op.extras or "pages" in op.extras:
+        return None
+    group = given[0].shape[1] // given[1].shape[1]
+    stale = np.repeat(0 * given[2].sum(2, keepdims=True), group, 1)
+    return op.evaluate(*given) + stale
+
+
+def attention_forgets_to_rescale(op, *given):
+    """Each block of 512 keys counts for as much as any other."""
+    if not isinstance(op, ops.Attention) or op.extras != ("mask",) or op.uses_positions:
+        return None
+    query, key, value, mask = given
+    if key.shape[2] <= 512 or mask.shape[3] == 1:
+        return None
+    blocks = [slice(start, start + 512) for start in range(0, key.shape[2], 512)]
+    parts = [op.evaluate(query, key[:, :, x], value[:, :, x], mask[..., x]) for x in blocks]
+    return np.nanmean(parts, 0)
+
+
 def nan_test_is_removed(node, build):
     op = node.op
     if isinstance(op, ops.Compare) and op.direction == "NE" and len(set(node.operands)) == 1:

@@ -163,7 +163,7 @@ class Target:
         return f"{objection or f'{self.name} declines {what}'}, and no lowering fits"
 
     def takes_layer(self, node: Node) -> bool:
-        """Whether it supports the composite, at least in f32, or has a rewrite of its own for it."""
+        """Whether it supports the composite, at least in f32, or has its own rewrite of it."""
         if self.supports(node) or self.supports(in_f32(node)):
             return True
         with blaming(self.name, "applying its patterns"):

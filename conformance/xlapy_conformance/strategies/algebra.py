@@ -28,6 +28,7 @@ from xlapy.ir import (
     ops,
 )
 from xlapy.ir.numerics import convert
+from xlapy_conformance.strategies import probes
 from xlapy_conformance.strategies.draft import ROOM, Draft, Extent, Recipe
 from xlapy_conformance.strategies.values import Fill
 
@@ -176,13 +177,17 @@ def _layer_norm(draft: Draft, operand: Value) -> Value:
     return draft.build.apply(ops.LayerNorm(draft.choose.one_of((2**-7, 2**-14))), operand)
 
 
+def _rms_norm(draft: Draft, operand: Value) -> Value:
+    return draft.build.apply(ops.RmsNorm(draft.choose.one_of((2**-7, 2**-14))), operand)
+
+
 def _gelu(draft: Draft, operand: Value) -> Value:
     return draft.build.apply(ops.Gelu(draft.choose.chance()), operand)
 
 
 RECIPES = (
-    Recipe("dot_general", _dot_general),
-    Recipe("convolution", _convolution, Kind.NUMBER, (3, 5)),
+    Recipe("dot_general", _dot_general, probes=probes.DOT),
+    Recipe("convolution", _convolution, Kind.NUMBER, (3, 5), probes=probes.CONVOLUTION),
     Recipe("cholesky", _cholesky, only=_SOLVABLE, first=_matrices),
     Recipe("triangular_solve", _triangular_solve, only=_SOLVABLE, first=_matrices),
     Recipe("fft", _fft, only=_SOLVABLE, first=_signal),
@@ -191,7 +196,8 @@ RECIPES = (
         Recipe(kind.name, partial(_batch_norm, kind, count), only=_FLOATS, first=_activations)
         for kind, count in _BATCH_NORMS.items()
     ),
-    Recipe("softmax", _softmax, ranks=(1, 4), only=_FLOATS),
+    Recipe("softmax", _softmax, ranks=(1, 4), only=_FLOATS, probes=probes.SOFTMAX),
     Recipe("layer_norm", _layer_norm, ranks=(1, 4), only=_FLOATS),
+    Recipe("rms_norm", _rms_norm, ranks=(1, 4), only=_FLOATS),
     Recipe("gelu", _gelu, only=_FLOATS),
 )

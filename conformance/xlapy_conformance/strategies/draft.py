@@ -162,6 +162,8 @@ class Recipe:
     #: left out of generated programs.
     first: Callable[[Draft, ElementType], Value] | None = None
     elementwise: bool = False
+    #: Each makes a whole use of the op, which every run tries on f32.
+    probes: tuple[Callable[[Draft, ElementType], Value], ...] = ()
 
     def takes(self, element: ElementType) -> bool:
         return element.kind in self.kinds and (not self.only or element in self.only)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from xlapy.ir import BOOL, F32, F64, I8, I32, I64, U8, U32, ElementType
+from xlapy.ir import BOOL, F32, F64, I8, I32, I64, U8, U32, ElementType, Value
 from xlapy_conformance.case import Case
 from xlapy_conformance.strategies import (
     algebra,
+    attention,
     composition,
     elementwise,
     folds,
@@ -28,7 +29,7 @@ Generator: TypeAlias = Callable[[Choices], Case]
 #: Every op that the kit can generate, by its name in StableHLO text.
 RECIPES: dict[str, Recipe] = {
     recipe.name: recipe
-    for family in (elementwise, movement, folds, algebra, quantized, composition)
+    for family in (elementwise, movement, folds, algebra, attention, quantized, composition)
     for recipe in family.RECIPES
 }
 #: The element types of generated programs, unless others are asked for.
@@ -48,6 +49,13 @@ def op_case(
     else:
         first = draft.operand(draft.shape(recipe.ranks), element)
     return draft.finish(recipe.results(draft, first)).pruned()
+
+
+def probe_case(
+    probe: Callable[[Draft, ElementType], Value], element: ElementType, choose: Choices
+) -> Case:
+    draft = Draft(choose, Style(Extent.LONG, Fill.SMOOTH), ())
+    return draft.finish([probe(draft, element)])
 
 
 def program_case(

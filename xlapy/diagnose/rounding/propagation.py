@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
-from xlapy.diagnose.rounding import sums
+from xlapy.diagnose.rounding import softmax, sums
 from xlapy.diagnose.rounding.budgets import Rules
 from xlapy.diagnose.rounding.estimate import (
     TINY,
@@ -164,14 +164,20 @@ class Oracle:
         else:
             whole = _traced(node, lambda build, *given: build.apply_all(op, *given))
             formula = lower(whole, lambda each: not isinstance(each.op, _BATCH_NORMS))
+        bounds_own_sum = isinstance(op, ops.Softmax) and self.rules.worst_case
+        oracle = Oracle(evolve(self.rules, worst_case=False)) if bounds_own_sum else self
         results = []
-        for value, steps in zip(values, self.run(formula, operands)):
+        for value, steps in zip(values, oracle.run(formula, operands)):
             result = Estimate.of(value, 2 * steps.slack + distance(value, steps.value))
             if result.element.is_float:
                 size, element = finite(result.magnitude), result.element
                 slack = result.slack + max(self.rules.ulps(op, element), 1) * ulp(size, element)
                 if isinstance(op, ops.Gelu):  # 1 + erf(x) is as fair a formula as erfc(-x).
                     slack = slack + 4 * epsilon(element) * finite(operands[0].magnitude)
+                elif isinstance(op, ops.Softmax) and bounds_own_sum:
+                    slack = slack + softmax.lost_in_total(op, result)
+                elif isinstance(op, ops.Attention):
+                    slack = slack + softmax.lost_in_blocks(op, operands)
                 result = result.loosened(slack)
             results.append(result)
         return results

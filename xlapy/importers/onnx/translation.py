@@ -12,7 +12,6 @@ from xlapy.errors import LimitError, UnsupportedError, XlapyError
 from xlapy.importers.onnx import schemas
 from xlapy.importers.onnx.graph import Functions, Graph, Operation, Reference
 from xlapy.importers.onnx.operators import OPERATORS, Context, Operator
-from xlapy.importers.onnx.operators.preconditions import PRECONDITIONS
 from xlapy.importers.onnx.support import MAX_DEPTH, is_supported
 from xlapy.importers.tracing.tensor import Tensor, require
 from xlapy.importers.tracing.tracer import Tracer
@@ -101,8 +100,6 @@ class Translator:
         widens = schemas.rounds_once(schema)
         given = [x.widened() if widens and isinstance(x, Tensor) else x for x in inputs]
         body = schemas.body_of(operation, schema, attributes, given)
-        if check := PRECONDITIONS.get(operation.kind):
-            check(*inputs)
         results = self._call(operation, body, given, attributes, scope)
         return [y.to(inputs[0].element) if widens and y is not None else y for y in results]
 

@@ -55,7 +55,7 @@ class Attention(Composite):
     extras: tuple[str, ...] = field(default=(), converter=tuple[str, ...])
     #: A query sees no key after its own position.
     causal: bool = field(default=False, converter=bool)
-    offset: int = field(default=0, converter=int)
+    offset: int = 0
     #: A query sees at most so many keys before its own position, and so many after.
     left_window: int | None = field(default=None, converter=optional(int))
     right_window: int | None = field(default=None, converter=optional(int))
@@ -89,7 +89,7 @@ class Attention(Composite):
         return self.lookahead is not None or self.left_window is not None
 
     def fill_in(self, element: ElementType) -> float:
-        """`mask_fill` in a type. A finite one stays so, or a masked row would change its meaning."""
+        """`mask_fill` in a type. A finite one stays so, or a masked row would turn to NaN."""
         least = float(ml_dtypes.finfo(element.dtype).min)
         return max(self.mask_fill, least) if math.isfinite(self.mask_fill) else self.mask_fill
 
@@ -206,16 +206,35 @@ class Attention(Composite):
         """The result for queries `first` up to `last`."""
         keys = given["key"].shape[2]
         front, back = (0, keys) if "offsets" in given else self._seen_keys(first, last, keys)
-        query = _part(build, given["query"], 2, first, last)
-        key, value = (_part(build, given[name], 2, front, back) for name in ("key", "value"))
+        spans = {"query": (first, last), "key": (front, back), "value": (front, back)}
+        block = dict(given)
+        for name, span in spans.items():
+            block[name] = _part(build, given[name], 2, *span)
+        for name in (each for each in ("mask", "bias") if each in given):
+            block[name] = _part(build, _part(build, given[name], 2, first, last), 3, front, back)
+        weights = self.weights(build, self.scores(build, block, wide, first, front))
+        value, (batch, heads, queries, keys) = block["value"], weights.shape
+        rows = (batch, value.shape[1], heads // value.shape[1] * queries, keys)
+        mixed = build.matmul(build.reshape(build.convert(weights, value.element), rows), value)
+        return build.reshape(mixed, (batch, heads, queries, value.shape[3]))
+
+    def scores(
+        self,
+        build: Builder,
+        given: Mapping[str, Value],
+        wide: ElementType,
+        first: int = 0,
+        front: int = 0,
+    ) -> Value:
+        """What the softmax takes, for named operands that start at this query and this key."""
+        query, key = given["query"], given["key"]
         batch, heads, queries, depth = query.shape
-        shape = (batch, heads, queries, back - front)
+        shape = (batch, heads, queries, key.shape[2])
         # The heads that share a key head are more rows of one product.
         rows = (batch, key.shape[1], heads // key.shape[1] * queries)
 
         def table(name: str, element: ElementType) -> Value:
-            part = _part(build, _part(build, given[name], 2, first, last), 3, front, back)
-            return build.broadcast_to(build.convert(part, element), shape)
+            return build.broadcast_to(build.convert(given[name], element), shape)
 
         # Scores in a narrow float could overflow before they are scaled.
         scales_first = wide.bits < 32 and abs(self.scale) < 1
@@ -234,14 +253,16 @@ class Attention(Composite):
             scores = build.add(scores, table("bias", wide))
         for is_seen in self._limits(build, given, shape, first, front):
             scores = build.select(is_seen, scores, -math.inf)
-        weights = build.apply(Softmax(3), scores)
+        return scores
+
+    def weights(self, build: Builder, scores: Value) -> Value:
+        weights, shape = build.apply(Softmax(3), scores), scores.shape
         if self.zero_nan_rows:
             weights = build.select(build.compare("NE", weights, weights), 0, weights)
         elif self.zero_masked_rows:
             is_masked = build.compare("EQ", build.reduce_max(scores, 3), -math.inf)
             weights = build.select(build.broadcast_in_dim(is_masked, shape, (0, 1, 2)), 0, weights)
-        weights = build.reshape(build.convert(weights, value.element), (*rows, shape[3]))
-        return build.reshape(build.matmul(weights, value), (*shape[:3], value.shape[3]))
+        return weights
 
     def _seen_keys(self, first: int, last: int, keys: int) -> tuple[int, int]:
         """The span of keys that a span of queries may see: at least one, if there are any."""

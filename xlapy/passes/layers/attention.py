@@ -83,7 +83,7 @@ def _is_self_contained(
 
 @define
 class _Mask:
-    """Scores are kept where all the conditions are `holds`. An `additive` one adds a fill of that type."""
+    """Keeps scores where all the conditions are `holds`. An `additive` one adds its fill."""
 
     conditions: list[Indexed]
     fill: float

@@ -19,6 +19,7 @@ from xlapy.importers.onnx.operators import (
     sequences,
     shapes,
     signal,
+    transformer,
 )
 from xlapy.importers.onnx.operators.registry import OPERATORS, Context, Operator
 
@@ -44,4 +45,5 @@ __all__ = [
     "sequences",
     "shapes",
     "signal",
+    "transformer",
 ]
