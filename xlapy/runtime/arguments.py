@@ -13,9 +13,9 @@ from xlapy.errors import XlapyError
 from xlapy.importers.model import Signature
 from xlapy.ir import Array, ElementType, TensorType, TokenType, TupleType, Type, element_type
 from xlapy.ir.numerics import convert
-from xlapy.passes import leaf_types
 from xlapy.runtime.device import DeviceArray
 from xlapy.runtime.dlpack import from_dlpack
+from xlapy.runtime.padded_array import PaddedArray
 from xlapy.text.syntax import DeclaredType, OpenTensorType, OpenTupleType
 
 
@@ -24,7 +24,11 @@ class InputError(XlapyError):
 
 
 def bind_arguments(
-    signature: Signature, positional: Sequence[Any], named: Mapping[str, Any]
+    signature: Signature,
+    positional: Sequence[Any],
+    named: Mapping[str, Any],
+    *,
+    keeps_padding: bool = False,
 ) -> tuple[tuple[Type, ...], list[Any]]:
     """The type of each input, and the leaves of them all: arrays, and None for each token."""
     types, leaves = [], list[Any]()
@@ -38,18 +42,16 @@ def bind_arguments(
             subject = signature.describe_input(index)
             raise InputError(f"{subject} must be {expected.type}, {error}") from None
         types.append(type_)
-    return tuple(types), leaves
+    return tuple(types), leaves if keeps_padding else without_padding(leaves)
 
 
-def values_of_static_inputs(
-    signature: Signature, types: Sequence[Type], leaves: Sequence[Any]
-) -> dict[int, Array]:
-    """A copy of each input that decides a shape, by position."""
-    return {
-        index: np.array(leaves[len(leaf_types(types[:index]))])
-        for index, each in enumerate(signature.inputs)
-        if each.is_static
-    }
+def without_padding(leaves: Sequence[Any]) -> list[Any]:
+    return [each.numpy() if isinstance(each, PaddedArray) else each for each in leaves]
+
+
+def inputs_by_position(types: Sequence[Type], leaves: Sequence[Any]) -> dict[int, Any]:
+    """As `static_values`, of which a model reads only those that decide a shape."""
+    return dict(enumerate(nest(types, iter(leaves))))
 
 
 def nest(types: Sequence[Type], leaves: Iterator[Any]) -> tuple[Any, ...]:

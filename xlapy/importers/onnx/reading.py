@@ -13,19 +13,16 @@ from xlapy.errors import LimitError, UnsupportedError, XlapyError
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.importers.onnx.graph import Functions, Graph, GraphReader, domain_of, opsets_of
 from xlapy.importers.onnx.message import ModelFile, read_message
-from xlapy.importers.onnx.static_inputs import StaticValues
 from xlapy.importers.onnx.support import refuse_unsupported
 from xlapy.importers.onnx.translation import Translator
 from xlapy.importers.onnx.weights import element_of
+from xlapy.importers.trace import NeedsValueError
 from xlapy.importers.tracing.tensor import Tensor, require
 from xlapy.importers.tracing.tracer import Tracer
 from xlapy.ir import Array, Module, TensorType, Type
 from xlapy.passes import eliminate_dead_code
 from xlapy.passes.proving import drop_proven_checks
 from xlapy.text.syntax import DeclaredType, Foreign, OpenTensorType
-
-#: The most elements of an input that a model is specialised on. Anything larger is data.
-MAX_STATIC_SIZE = 64
 
 
 def load_onnx(path: Path) -> Model:
@@ -51,12 +48,13 @@ def from_onnx(message: onnx.ModelProto, file: ModelFile | None = None) -> Model:
         }
         refuse_unsupported(graph, functions)
         signature = Signature(
-            _inputs(message.graph, graph, functions),
+            _inputs(message.graph, graph),
             tuple(_declared_type(each, "output") for each in message.graph.output),
             tuple(each.name for each in message.graph.output),
         )
     build, external = _Source(graph, functions, filename).build, file.external if file else ()
-    return Model(path.stem if path else "", signature, build, external_files=frozenset(external))
+    model = Model(path.stem if path else "", signature, build, external_files=frozenset(external))
+    return model.with_static_inputs_found()
 
 
 @frozen
@@ -68,16 +66,15 @@ class _Source:
     def build(self, types: Sequence[Type], static_values: Mapping[int, Array]) -> Module:
         build = Tracer()
         values = list(map(build.parameter, types, self.graph.inputs))
-        for index, value in static_values.items():
-            if value.size <= MAX_STATIC_SIZE:
-                values[index] = build.constant(value)
+        build.frame.inputs = {value: index for index, value in enumerate(values)}
         with _placed(self.filename):
             translator = Translator(build, self.functions, self.filename)
             results = translator.run(self.graph, [Tensor(build, value) for value in values])
             for name, result in zip(self.graph.outputs, results):
                 require(isinstance(result, Tensor), f"the output {name!r} is not a tensor")
         function = build.finish(*[result.value for result in results])
-        return Module(eliminate_dead_code(drop_proven_checks(function)))
+        is_static = not build.frame.trace.symbols.atoms
+        return Module(eliminate_dead_code(drop_proven_checks(function) if is_static else function))
 
 
 @contextmanager
@@ -85,25 +82,23 @@ def _placed(filename: str) -> Iterator[None]:
     """Put the file, and the nodes that an error passed through, into its message."""
     try:
         yield
+    except NeedsValueError:
+        raise
     except XlapyError as error:
         places = list(dict.fromkeys(getattr(error, "__notes__", ())))
         kind = next(x for x in (UnsupportedError, LimitError, XlapyError) if isinstance(error, x))
         raise kind("\n  ".join([f"{filename}: {error}", *places])) from error.__cause__
 
 
-def _inputs(message: onnx.GraphProto, graph: Graph, functions: Functions) -> tuple[Input, ...]:
+def _inputs(message: onnx.GraphProto, graph: Graph) -> tuple[Input, ...]:
     require(len(set(graph.inputs)) == len(graph.inputs), "two inputs have the same name")
-    shaping, choosing = (StaticValues(functions, each).read_by(graph) for each in (False, True))
     declared, inputs = {each.name: each for each in message.input}, []
     for name in graph.inputs:
         type_ = _declared_type(declared[name], "input")
         if not isinstance(type_, TensorType | OpenTensorType):
             raise XlapyError(f"the input {name!r} has no element type")
-        shape = type_.shape or ()
-        small = len(shape) <= 1 and max(filter(None, shape), default=0) <= MAX_STATIC_SIZE
-        decides = name in (choosing if type_.element.is_bool else shaping)
         names = tuple(str(x.dim_param) for x in declared[name].type.tensor_type.shape.dim)
-        inputs.append(Input(name, type_, small and decides, names))
+        inputs.append(Input(name, type_, dimension_names=names))
     return tuple(inputs)
 
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import attrs
 import numpy as np
 
-from xlapy.errors import UnsupportedError, XlapyError
-from xlapy.importers.size_record import Shaping, note_read
+from xlapy.errors import XlapyError
 from xlapy.ir import Array, Builder, ElementType, Function, Op, TensorType, Type, Value
 from xlapy.ir.numerics import widen
+from xlapy.ir.sizes import are_sizes
 from xlapy.text.limits import check_size
 from xlapy.text.spelling import FROM_RESULT, attribute_name
 from xlapy.text.syntax import (
@@ -145,23 +145,23 @@ class Site:
         return types
 
     def known(self, value: Value) -> Array | None:
-        return self.scope.frame.known(value)
+        return self.scope.frame.folded(value)
 
-    def known_ints(self, value: Value, what: str, shaping: Shaping = False) -> tuple[int, ...]:
+    def known_ints(self, value: Value, what: str) -> tuple[int, ...]:
+        """Numbers such as strides. The program is compiled again for each value of them."""
         self.require(value.element.is_integer, f"{what} must be integers, not {value.type}")
-        array = self.known(value)
-        if array is None:
-            problem = f"{what} must follow from constants, input shapes and integer inputs"
-            raise UnsupportedError(f"{self.op.name}: {problem}, but it is known only at run time")
-        note_read(self.build, value, array, shaping)
-        return tuple(widen(np.asarray(array)).ravel().tolist())
+        return tuple(widen(np.asarray(self.scope.frame.known(value))).ravel().tolist())
+
+    def sizes(self, value: Value, what: str, *, are_positions: bool = False) -> list[int]:
+        self.require(value.element.is_integer, f"{what} must be integers, not {value.type}")
+        return self.scope.frame.sizes(value, are_positions=are_positions)
 
     def type_with_shape(self, shape: Value) -> TensorType:
         """The result type of an op that is given its shape as an operand."""
         if isinstance(self.declared, TensorType) and self.known(shape) is None:
             return self.declared
-        sizes = self.known_ints(shape, "the result's shape", shaping=True)
-        self.require(min(sizes, default=0) >= 0, f"the shape {list(sizes)} has a negative size")
+        sizes = self.sizes(shape, "the result's shape")
+        self.require(are_sizes(sizes), f"the shape {list(sizes)} has a negative size")
         type_ = TensorType(sizes, self.result_element)
         check_size(type_)
         return type_

@@ -8,11 +8,13 @@ from typing import Any
 
 from xlapy.errors import LimitError, XlapyError
 from xlapy.importers.onnx.graph import Graph
+from xlapy.importers.onnx.operators.batched_scan import batched_scan
 from xlapy.importers.onnx.operators.registry import Context, operator
+from xlapy.importers.trace import NotKnownError
 from xlapy.importers.tracing.loops import ChangingStateError, row, scan
-from xlapy.importers.tracing.tensor import Tensor, integer, require, stack
-from xlapy.importers.tracing.tracer import NotKnownError
+from xlapy.importers.tracing.tensor import Tensor, integer, read_sizes, require, stack
 from xlapy.ir import BOOL, I64, Value
+from xlapy.ir.sizes import maximum
 
 #: The most steps of a loop whose shapes change, and which must therefore be unrolled.
 MAX_UNROLLED_STEPS = 1024
@@ -60,7 +62,7 @@ def loop(
         if len(body.outputs) == 1 + len(state):
             return _while(count, condition, _tensors(state), body, node)
         if count is not None:
-            return _counted(integer(count), condition, _tensors(state), body, node)
+            return _counted(*read_sizes(count), condition, _tensors(state), body, node)
     except (NotKnownError, ChangingStateError):
         pass
     return _unrolled(count, condition, state, body, node)
@@ -107,7 +109,7 @@ def _counted(
         return results[: len(state)], results[len(state) :]
 
     runs = condition is None or condition.known().item()
-    return tuple(itertools.chain(*scan(node.build, max(count, 0) * runs, state, step)))
+    return tuple(itertools.chain(*scan(node.build, maximum(count, 0) * runs, state, step)))
 
 
 def _unrolled(
@@ -137,9 +139,12 @@ def scan_over(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
+    directions: Sequence[int] = (),
     node: Context,
 ) -> tuple[Tensor, ...]:
     require(0 < num_scan_inputs <= len(inputs), "num_scan_inputs is out of range")
+    if node.opset < 9:
+        return batched_scan(inputs[0], inputs[1:], body, num_scan_inputs, directions, node)
     held, zeros = len(inputs) - num_scan_inputs, itertools.repeat(0)
     tables = [
         x.move_axis(axis, 0).reverse(0) if backward else x.move_axis(axis, 0)

@@ -1,0 +1,98 @@
+"""From a model and the inputs of one call to a program that serves it, and others like it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from attrs import define, evolve
+
+from xlapy.compiler.cache import compile_through_cache
+from xlapy.compiler.program import CompiledProgram
+from xlapy.compiler.settings import Settings
+from xlapy.compiler.stages import Stages
+from xlapy.compiler.target import Target
+from xlapy.errors import UnsupportedError, XlapyError
+from xlapy.importers.model import Model
+from xlapy.importers.trace import Request, Trace
+from xlapy.passes.hidden import is_for_checks
+from xlapy.passes.padding.driver import pad_to_capacities
+from xlapy.passes.padding.extents import Extents
+
+
+@define
+class Recipe:
+    """Enough to make a program again, without its graph."""
+
+    model: Model
+    target: Target
+    settings: Settings
+    request: Request
+    #: The capacity of each symbol, or what chooses those the first time.
+    limits: Mapping[int, int] | Callable[[Trace], Mapping[int, int]]
+    #: Why it serves fewer inputs than it was asked to.
+    reasons: tuple[str, ...] = ()
+    #: What a guess at a size from data led to. The program then only measures those sizes.
+    error: XlapyError | None = None
+
+    def stages(self) -> tuple[Stages, Extents | None]:
+        trace, settings = self.model.trace(self.request), self.settings
+        graph, extents, self.error = trace.module.main, None, trace.error
+        if trace.places or trace.symbols.from_data:
+            self.limits = self.limits(trace) if callable(self.limits) else self.limits
+            graph, extents = pad_to_capacities(
+                graph,
+                trace.symbols,
+                trace.places,
+                self.limits,
+                is_live=self.target.compiler.live_extents,
+                measures_all=bool(trace.error),
+            )
+            donate = {} if trace.error else settings.donate
+            settings = evolve(settings, donate={**donate, **extents.appends})
+            if (
+                trace.symbols.pinned.keys() >= set(trace.places.values())
+                and not trace.symbols.from_data
+            ):
+                extents = None
+        if trace.compiled_in:
+            extents = evolve(extents or Extents(types=self.request.types), values=trace.compiled_in)
+        self.reasons = tuple(dict.fromkeys((*self.reasons, *self._reasons(trace))))
+        return Stages(graph, self.target, settings), extents
+
+    def _reasons(self, trace: Trace) -> list[str]:
+        atoms, describe = trace.symbols.atoms, self.model.signature.describe_input
+        pinned = trace.symbols.pinned.items()
+        return [
+            *[f"{place or 'the model'} needs {atoms[x].name} as a number" for x, place in pinned],
+            *[f"the value of {describe(index)} decides a shape" for index in trace.compiled_in],
+        ]
+
+    def program(self, *, use_cache: bool = True) -> CompiledProgram:
+        stages, extents = self.stages()
+        if extents and extents.places:
+            self._refuse_new_fallback(stages)
+        program = compile_through_cache(stages) if use_cache else stages.program
+        if not extents and not self.reasons:
+            return program
+        inputs = tuple(map(str, extents.types)) if extents else program.report.inputs
+        report = evolve(program.report, inputs=inputs, specialized=self.reasons)
+        is_live = self.target.compiler.live_extents
+        return evolve(program, extents=extents, is_live=is_live, report=report)
+
+    def exact(self, reason: str) -> Recipe:
+        request = evolve(self.request, open_axes=frozenset())
+        return evolve(self, request=request, reasons=(reason,))
+
+    def _refuse_new_fallback(self, stages: Stages) -> None:
+        """A backend that runs the model but not its masks is better off with exact shapes."""
+        if self.target.compiler.live_extents:
+            return
+        declined = _declined(stages)
+        if declined and len(declined) > len(
+            _declined(evolve(self.exact(""), limits=self.limits).stages()[0])
+        ):
+            raise UnsupportedError(f"{self.target.name} declines what masks need: {declined[0]}")
+
+
+def _declined(stages: Stages) -> list[object]:
+    return [x for x in stages.target.declined_nodes(stages.lowered) if not is_for_checks(x)]
