@@ -20,6 +20,7 @@ class CpuCompiler(JitCompiler):
     executable_type = CpuExecutable
     bundles_hidden_values = True
     fuses_attention = True
+    live_extents = True
 
     def compile_ahead_of_time(
         self, function: Function, options: AotCompilationOptions
