@@ -30,7 +30,9 @@ def by_definition(
         if bias is not None:
             scores = scores + np.broadcast_to(bias, shape)[b, h, i, seen]
         if (scores == -np.inf).all():
-            result[b, h, i] = 0 if op.zero_masked_rows else np.nan
+            result[b, h, i] = (
+                0 if op.zero_masked_rows or (lengths is not None and lengths[b] <= 0) else np.nan
+            )
         else:
             weights = np.exp(scores - scores.max())
             result[b, h, i] = weights / weights.sum() @ value[b, h // group, seen].astype(float)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from attrs import frozen
 
@@ -54,14 +56,16 @@ def has_attention_kernel(node: Node) -> bool:
 
 
 def describe_attention(
-    root: Node, op: ops.Attention, elements: Elements, output: int
+    root: Node, axes: Sequence[Axis], elements: Elements, output: int
 ) -> AttentionKernel:
+    """`axes` are the result's. Those of the batch and the queries may have lengths."""
+    op, (batch, heads, queries, _) = root.op, axes
+    assert isinstance(op, ops.Attention)
     given = op.named(root.operands)
-    batch_size, heads, query_count, depth_size = given["query"].shape
     page_count, key_heads, page_size, width_size = given["value"].shape
     key_count = op.key_count(*[operand.type for operand in root.operands])
-    batch, key_head, group, queries, keys, depth, width = new_axes(
-        (batch_size, key_heads, heads // key_heads, query_count, key_count, depth_size, width_size)
+    key_head, group, keys, depth, width = new_axes(
+        (key_heads, heads.extent // key_heads, key_count, given["key"].shape[3], width_size)
     )
 
     def read(value: Value, *at: Index) -> Expr:

@@ -91,7 +91,9 @@ def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
     root, elements = _without_lengths(function.results[0])[0].node, Elements(function)
     output = len(function.parameters)
     if isinstance(root.op, ops.Attention):
-        return (describe_attention(root, root.op, elements, output),)
+        return (
+            describe_attention(root, _axes_over(function.results[0], elements), elements, output),
+        )
     kernels: Iterable[tuple[Sequence[Axis], Sequence[Write]]]
     match root.op:
         case ops.Concatenate(axis=axis):

@@ -31,7 +31,7 @@ _VIEWS = (ops.BroadcastInDim, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse
 _LOOKUPS = (ops.DynamicSlice, ops.Gather, ops.Take)
 _CONTRACTIONS = (ops.DotGeneral, ops.Convolution)
 _FOLDS = (ops.Reduce, ops.ReduceWindow)
-_ROOTS_ONLY = (ops.Concatenate, ops.DynamicUpdateSlice, ops.Scatter, ops.Put, ops.Attention)
+_ROOTS_ONLY = (ops.Concatenate, ops.DynamicUpdateSlice, ops.Scatter, ops.Put)
 
 
 class _Kind(enum.Enum):
@@ -162,7 +162,7 @@ def _takes_long_rows(node: Node) -> bool:
 def _may_be_root(node: Node) -> bool:
     fusible = (ops.Elementwise, *_VIEWS, *_LOOKUPS, *_CONTRACTIONS, *_FOLDS, *_ROOTS_ONLY)
     # A reshape of stored data is a view, and needs no kernel.
-    return isinstance(node.op, fusible) and not isinstance(node.op, ops.Reshape)
+    return isinstance(node.op, (*fusible, ops.Attention)) and not isinstance(node.op, ops.Reshape)
 
 
 def _may_join(group: _Group, node: Node, accesses: set[_Access]) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 from attrs import frozen
 
 from xlapy.ir import BF16, F16, F32, F64, Builder, ElementType, Function, Node, Op, Value, ops
-from xlapy.passes.matching import splat_of
+from xlapy.passes.matching import number_of, splat_of
 from xlapy.passes.patterns import (
     Bindings,
     Pattern,
@@ -47,9 +47,29 @@ def _maybe_in_f32(step: Callable[[Pattern], Pattern], of: Pattern) -> Pattern:
     return match
 
 
-def _softmax() -> Pattern:
-    weights = unary(ops.Exp, _subtract(_X, repeated(reduced(ops.Maximum, -math.inf, _X))))
-    return _over(weights, repeated(_maybe_in_f32(partial(reduced, ops.Add, 0), weights)))
+def _as_it_is(name: str, fill: float, of: Pattern) -> Pattern:
+    return of
+
+
+def _maybe_masked(name: str, fill: float, of: Pattern) -> Pattern:
+    """The padding pass masks what a reduction folds. The mask is bound to `name`."""
+
+    def masked(value: Value, bindings: Bindings) -> Iterator[Bindings]:
+        if isinstance(value.op, ops.Mask | ops.Select) and number_of(value.operands[2]) == fill:
+            yield from of(
+                value.operands[isinstance(value.op, ops.Select)], {**bindings, name: value}
+            )
+
+    return either(of, masked)
+
+
+def _softmax(folded: Callable[[str, float, Pattern], Pattern] = _as_it_is) -> Pattern:
+    def total(of: Pattern) -> Pattern:
+        return reduced(ops.Add, 0, folded("total_mask", 0, of))
+
+    peak = reduced(ops.Maximum, -math.inf, folded("peak_mask", -math.inf, _X))
+    weights = unary(ops.Exp, _subtract(_X, repeated(peak)))
+    return _over(weights, repeated(_maybe_in_f32(total, weights)))
 
 
 def _mean(of: Pattern) -> Pattern:
@@ -122,10 +142,10 @@ class _Formula:
     elements: tuple[ElementType, ...] = (F32, F64)
 
 
-_SOFTMAX = _softmax()
+_PADDED_SOFTMAX = _softmax(_maybe_masked)
 _ROOTS = (ops.Rsqrt, ops.Sqrt)
 _FORMULAS = (
-    _Formula((ops.Exp,), _SOFTMAX, lambda found: ops.Softmax(_matched_axis(found))),
+    _Formula((ops.Exp,), _softmax(), lambda found: ops.Softmax(_matched_axis(found))),
     _Formula(_ROOTS, _layer_norm(False), partial(_norm_op, ops.LayerNorm)),
     _Formula(_ROOTS, _layer_norm(True), partial(_norm_op, partial(ops.LayerNorm, one_pass=True))),
     _Formula((ops.Tanh,), _tanh_gelu(), lambda found: ops.Gelu(approximate=True)),
@@ -149,9 +169,13 @@ def find_rms_norms(function: Function, wanted: Callable[[Node], bool]) -> Functi
     return _recognize_here([_RMS_NORM], wanted, function)
 
 
-def spelt_out_softmax(value: Value) -> tuple[Value, int] | None:
-    """The operand and the axis, in any float type."""
-    return next(((found["x"], _matched_axis(found)) for found in _SOFTMAX(value, {})), None)
+def spelt_out_softmax(value: Value) -> tuple[Value, int, tuple[Value, ...]] | None:
+    """In any float type: its operand, its axis, and the masks of both its reductions or of none."""
+    for found in _PADDED_SOFTMAX(value, {}):
+        masks = tuple(found[name] for name in ("peak_mask", "total_mask") if name in found)
+        if len(masks) != 1:
+            return found["x"], _matched_axis(found), masks
+    return None
 
 
 def _recognize_here(

@@ -30,8 +30,6 @@ def _tame(draft: Draft) -> Fill:
 
 
 def _key_count(draft: Draft, rows: int) -> int:
-    if draft.style.extent is Extent.EMPTY:
-        return 0
     if draft.style.extent is Extent.LONG:
         return draft.choose.integer(1, 4111, (1031, 4099))
     return draft.size(2 * ROOM // rows)
@@ -43,15 +41,16 @@ def _attention(draft: Draft, query: Value) -> Value:
     key_heads = choose.one_of([n for n in range(heads, 0, -1) if heads % n == 0])
     keys, width = _key_count(draft, batch * heads * queries), choose.one_of((depth, depth, 5))
     given, pool = {}, (batch, key_heads, keys)
-    if keys and choose.chance(4):
+    if choose.chance(4):
         page = choose.one_of((16, 1, 5))
         count = math.ceil(keys / page)
         keys, pool = count * page, (count + 1, key_heads, page)
         given["pages"] = random.integers(-1, count + 2, (batch, count), np.int32)
     given["key"] = draft.tensor((*pool, depth), element, _tame(draft))
     given["value"] = draft.tensor((*pool, width), element, min(draft.style.fill, Fill.SMOOTH))
-    if choose.chance():
-        given["lengths"] = random.integers(0, keys + 2, batch, np.int32)
+    is_empty = draft.style.extent is Extent.EMPTY
+    if is_empty or choose.chance():
+        given["lengths"] = random.integers(0, 1 if is_empty else keys + 2, batch, np.int32)
         for row, length in enumerate(() if "pages" in given else given["lengths"]):
             given["key"][row, :, length:] = given["value"][row, :, length:] = np.nan
 

@@ -47,8 +47,9 @@ class Attention(Composite):
     | pages | i32 `[batch, n]` | Clamped indices of the first axis of key and value, end to end |
 
     The last five are there only if `extras` names them. A score is scaled, capped, masked and
-    biased, in that order. Query `i` stands at the position of key `offset + i`. Whether a NaN or an
-    infinity in a value reaches a query that gives it no weight, short of `lengths`, is left open.
+    biased, in that order. Query `i` stands at the position of key `offset + i`. With no keys, or a
+    length of 0, the result is zeros. Whether a NaN or an infinity in a value short of the length
+    reaches a query that gives it no weight is left open.
     """
 
     scale: float = field(converter=float)
@@ -198,7 +199,11 @@ class Attention(Composite):
                 for first, last in _spans(queries, queries_per_block)
             ]
             rows.append(build.concatenate(blocks, 2))
-        return build.convert(build.concatenate(rows, 0), element)
+        result = build.convert(build.concatenate(rows, 0), element)
+        if lengths and not (self.zero_masked_rows or self.zero_nan_rows):
+            has_keys = build.broadcast_in_dim(build.compare("GT", lengths, 0), result.shape, [0])
+            result = build.select(has_keys, result, 0)
+        return result
 
     def _block(
         self, build: Builder, given: Mapping[str, Value], first: int, last: int, wide: ElementType

@@ -11,10 +11,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from xlapy.ir import F32, I32, I64, Op, ops
+from xlapy.ir import F32, I32, ops
 from xlapy.kernels.attention import AttentionKernel
-from xlapy.kernels.index import Axis, Index, unflatten, within
+from xlapy.kernels.index import Axis, Index, within
 from xlapy.kernels.kernel import Expr
+from xlapy.kernels.lengths import live_points, live_tasks, split_position, steps_over
 from xlapy.kernels.reductions import fold_in_order
 from xlapy.kernels.routine import Memory, Register, Routine, Variable
 from xlapy.kernels.scope import Scope
@@ -23,7 +24,7 @@ from xlapy.kernels.vector.accesses import VectorWriter
 from xlapy.kernels.vector.attention_sizes import TILE_HEIGHT, AttentionSizes
 from xlapy.kernels.vector.running_softmax import RunningSoftmax, multiply_add
 from xlapy.kernels.vector.staging import stage_transposed, transpose_square
-from xlapy.kernels.writer import Known, Lane, Writer
+from xlapy.kernels.writer import Lane
 
 #: An element, or a vector, of a block's keys or values: by the key's number in it, and a column.
 _Reader = Callable[[Index, Index], Register]
@@ -33,43 +34,64 @@ def emit_attention(
     kernel: AttentionKernel, operands: Sequence[Memory], sizes: AttentionSizes
 ) -> Routine:
     writer = VectorWriter(operands, sizes.tasks, narrow_indices=sizes.narrow_indices)
-    rows = kernel.queries.extent * kernel.group.extent
-    counts = (kernel.batch.extent, kernel.key_head.extent, ceil_div(rows, sizes.unit_rows))
-    units = math.prod(counts)
-    # Dealt out in turn, since later rows of a causal head are more work.
-    with writer.loop((Index.of(units + sizes.tasks - 1) - writer.task) // sizes.tasks) as turn:
-        unit = writer.at_most(turn * sizes.tasks + writer.task, units - 1)
-        batch, key_head, part = unflatten(unit, counts)
-        bindings = {kernel.batch: (batch, ()), kernel.key_head: (key_head, ())}
-        scope = Scope(writer, fold_in_order).bind(bindings)
-        kind = _Rows if rows <= sizes.few_rows else _Tiles
-        kind(kernel, sizes, scope, part * sizes.unit_rows, Index.of(rows)).emit()
+    root, heads = Scope(writer, fold_in_order), kernel.key_head.extent
+    batch = live_points(root, [kernel.batch])
+    rows = live_points(root, [kernel.queries, kernel.group])
+    # The first row of the batch stands for all in the estimate.
+    keys = root.bind({kernel.batch: (Index.of(0), ())}).resolve(kernel.length)
+    scores = writer.times(writer.times(batch, keys), writer.greatest(rows, sizes.few_rows))
+    work = scores * (heads * (kernel.depth.extent + kernel.width.extent))
+    tasks = live_tasks(writer, work, sizes.task_work) if work.terms else Index.of(sizes.tasks)
+
+    def emit(kind: type[_Tiles | _Rows], grain: int, most_rows: int) -> None:
+        grains = steps_over(writer, rows, grain)
+        wanted = steps_over(writer, Index.of(sizes.least_units), batch * heads)
+        parts = writer.greatest(
+            steps_over(writer, grains, most_rows // grain), writer.least(wanted, grains)
+        )
+        unit_rows = writer.at_most(steps_over(writer, grains, parts), most_rows // grain) * grain
+        units = writer.times(batch * heads, parts)
+        # Dealt out in turn, since later rows of a causal head are more work.
+        turns = steps_over(writer, writer.greatest(units - writer.task, 0), tasks)
+        is_busy = within(tasks - writer.task - 1, sizes.tasks)
+        with writer.when(is_busy), writer.loop(turns) as turn:
+            unit = writer.least(
+                writer.times(turn, tasks) + writer.task, writer.greatest(units - 1, 0)
+            )
+            row, head, part = split_position(writer, unit, [batch, Index.of(heads), parts])
+            scope = root.bind({kernel.batch: (row, ()), kernel.key_head: (head, ())})
+            top = writer.least(writer.times(part, unit_rows), rows)
+            kind(kernel, sizes, scope, top, writer.least(top + unit_rows, rows)).emit()
+
+    if rows.low <= sizes.few_rows and sizes.few_rows:
+        with writer.when(within(rows, sizes.few_rows + 1)):
+            emit(_Rows, 1, sizes.few_rows)
+    if rows.high > sizes.few_rows:
+        with writer.when(within(rows - sizes.few_rows - 1, rows.high)):
+            emit(_Tiles, sizes.tile_rows, sizes.unit_rows)
     return writer.finish()
 
 
-def _extreme(writer: Writer, op: Op, lhs: Index | int, rhs: Index | int) -> Index:
-    lhs, rhs, pick = Index.of(lhs), Index.of(rhs), min if isinstance(op, ops.Minimum) else max
-    low, high = pick(lhs.low, rhs.low), pick(lhs.high, rhs.high)
-    if lhs.high <= rhs.low or rhs.high <= lhs.low:
-        return lhs if (lhs.low, lhs.high) == (low, high) else rhs
-    register = writer.apply(op, writer.index(lhs, I64), writer.index(rhs, I64))
-    return Known(register, low, high).index
-
-
 class _Unit:
-    """The rows from `top` on, of `rows` in all, that share one head of keys and values."""
+    """The rows from `top` up to `bottom`, which share one head of keys and values."""
 
     def __init__(
-        self, kernel: AttentionKernel, sizes: AttentionSizes, scope: Scope, top: Index, rows: Index
+        self,
+        kernel: AttentionKernel,
+        sizes: AttentionSizes,
+        scope: Scope,
+        top: Index,
+        bottom: Index,
     ) -> None:
         self.kernel, self.sizes, self.scope, self.op = kernel, sizes, scope, kernel.op
         self.writer, self.lanes, self.lane = scope.writer, sizes.lanes, Lane(sizes.lanes).index
-        self.least = partial(_extreme, self.writer, ops.Minimum())
-        self.most = partial(_extreme, self.writer, ops.Maximum())
-        self.top, self.bottom = top, self.least(top + sizes.unit_rows, rows)
+        self.top, self.bottom = top, bottom
         self.length, self.offset = scope.resolve(kernel.length), scope.resolve(kernel.offset)
         self.depth, self.width = (self.in_vectors(x.extent) for x in (kernel.depth, kernel.width))
         self.zero = self.writer.constant(0, F32, self.lanes)
+
+    def count(self, amount: Index, most: int) -> Index:
+        return self.writer.at_most(self.writer.greatest(amount, 0), most)
 
     def in_vectors(self, count: int) -> int:
         return ceil_div(count, self.lanes) * self.lanes
@@ -92,18 +114,18 @@ class _Unit:
         """The span of keys that these rows may see."""
         front, back = Index.of(0), self.length
         if self.op.left_window is not None:
-            front = self.most(self.position(top) - self.op.left_window, 0)
+            front = self.writer.greatest(self.position(top) - self.op.left_window, 0)
         if self.op.lookahead is not None:
-            last = self.position(self.most(bottom - 1, 0)) + self.op.lookahead
-            back = self.most(self.least(back, last + 1), 0)
+            last = self.position(self.writer.greatest(bottom - 1, 0)) + self.op.lookahead
+            back = self.writer.greatest(self.writer.least(back, last + 1), 0)
         return front, back
 
     def blocks(self) -> Iterator[tuple[Index, Index]]:
         """Open the loop over the blocks that the unit sees. Gives a first key and a count."""
         size, (front, back) = self.sizes.block_keys, self.seen_keys(self.top, self.bottom)
-        first = self.least(front, self.kernel.keys.extent - 1) // size
+        first = self.writer.at_most(front, self.kernel.keys.extent - 1) // size
         with self.writer.loop((back + size - 1) // size, first) as block:
-            yield block * size, self.most(self.least(back - block * size, size), 0)
+            yield block * size, self.count(back - block * size, size)
 
     def is_dense(self, expr: Expr, axis: Axis) -> bool:
         return Span(((axis,),)).is_dense_for([expr])
@@ -174,6 +196,8 @@ class _Unit:
 
     def write(self, row: Index, column: Index, value: Register) -> None:
         point = self.at({self.kernel.width: column}, row)
+        if has_keys := self.writer.holds(within(self.length - 1, self.kernel.keys.extent)):
+            value = self.writer.apply(ops.Select(), has_keys, value, self.zero)
         point.provide(self.kernel.result, value)
         point.write(self.kernel.writes)
 
@@ -192,7 +216,7 @@ class _Tiles(_Unit):
     def emit(self) -> None:
         writer, kernel, sizes = self.writer, self.kernel, self.sizes
         rows, vectors = sizes.tile_rows, sizes.tile_vectors
-        tiles = (self.most(self.bottom - self.top, 0) + rows - 1) // rows
+        tiles = (self.count(self.bottom - self.top, sizes.unit_rows) + rows - 1) // rows
         self.columns = [self.lane + each * self.lanes for each in range(vectors)]
         self.queries = writer.local(F32, sizes.unit_rows * self.depth)
         self.sums = writer.local(F32, sizes.unit_rows * self.width)
@@ -207,9 +231,9 @@ class _Tiles(_Unit):
             values = self.packed(kernel.value, kernel.width, first, count)
             with writer.loop(tiles) as tile:
                 top = self.top + tile * rows
-                front, back = self.seen_keys(top, self.least(top + rows, self.bottom))
-                seen = self.most(self.least(back - first, count), 0)
-                needed = seen - self.most(front - first, 0)
+                front, back = self.seen_keys(top, writer.least(top + rows, self.bottom))
+                seen = self.writer.greatest(writer.least(back - first, count), 0)
+                needed = seen - self.writer.greatest(front - first, 0)
                 with writer.when(within(needed - 1, sizes.block_keys)):
                     self._score(tile, keys, seen)
                     self._mix(tile, values, seen, self._weigh(tile, first, seen))
@@ -320,7 +344,7 @@ class _Tiles(_Unit):
             for row, result in enumerate(transpose_square(writer, [*map(normalised, square)])):
                 writer.store(results, piece * lanes + self.lane + row * self.width, result)
         top = self.top + slot * lanes
-        with writer.loop(self.least(self.bottom - top, lanes)) as row:
+        with writer.loop(self.count(self.bottom - top, lanes)) as row:
             for left, _ in self.pieces(self.kernel.width.extent, lanes):
                 result = writer.load(results, row * self.width + left + self.lane)
                 self.write(top + row, left + self.lane, result)
@@ -331,8 +355,8 @@ class _Rows(_Unit):
 
     def emit(self) -> None:
         writer, kernel, lanes = self.writer, self.kernel, self.lanes
-        most_rows = min(self.sizes.unit_rows, self.sizes.few_rows)
-        rows = self.most(self.least(self.bottom - self.top, most_rows), 0)
+        most_rows = self.sizes.few_rows
+        rows = self.count(self.bottom - self.top, most_rows)
         self.sums = writer.local(F32, most_rows * self.width)
         self.softmax = RunningSoftmax(writer, lanes, most_rows, self.sizes.block_keys)
         with writer.loop(rows) as row:

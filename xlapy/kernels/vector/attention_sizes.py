@@ -26,12 +26,16 @@ class AttentionSizes:
     #: With at most so many rows, each is done alone, as they would leave a vector mostly empty.
     few_rows: int
     tile_vectors: int
+    #: The most rows in a unit.
     unit_rows: int
     #: Blocks start at multiples of this, so the results do not depend on the number of threads.
     block_keys: int
     #: How many vectors of one row's result are summed at once.
     row_vectors: int
     tasks: int
+    task_work: int
+    #: Units are made smaller until there are this many, to keep every thread busy.
+    least_units: int
     narrow_indices: bool
 
     @property
@@ -50,14 +54,11 @@ def choose_attention(kernel: AttentionKernel, machine: Machine) -> AttentionSize
     vectors = ceil_div(rows, lanes)
     tile_vectors = ceil_div(vectors, ceil_div(vectors, most_vectors))
 
+    cached_rows = min(machine.l2_bytes // 2 // (4 * row_size), _UNIT_ROWS)
+    tile_rows = tile_vectors * lanes
+    unit_tiles = min(max(cached_rows // tile_rows, 1), ceil_div(rows, tile_rows))
     # Reading a key takes as long as using it for a few rows.
     tasks = machine.task_count(key_heads * max(rows, few_rows) * keys * row_size)
-    grain = 1 if rows <= few_rows else tile_vectors * lanes
-    grains = ceil_div(rows, grain)
-    cached_rows = min(machine.l2_bytes // 2 // (4 * row_size), _UNIT_ROWS)
-    units = ceil_div(grains, max(cached_rows // grain, 1))
-    units = max(units, min(ceil_div(min(tasks, 2 * machine.threads), key_heads), grains))
-    unit_rows = ceil_div(grains, units) * grain
 
     key_grain = math.lcm(TILE_HEIGHT, lanes)
     cached_keys = max(machine.l2_bytes // 4 // (4 * row_size), 1)
@@ -66,9 +67,11 @@ def choose_attention(kernel: AttentionKernel, machine: Machine) -> AttentionSize
         lanes,
         few_rows,
         tile_vectors,
-        unit_rows,
+        unit_tiles * tile_rows,
         block_keys,
         row_vectors=max(machine.vector_registers // 2, 1),
-        tasks=min(tasks, key_heads * ceil_div(rows, unit_rows)),
+        tasks=tasks,
+        task_work=machine.task_work,
+        least_units=min(tasks, 2 * machine.threads),
         narrow_indices=machine.narrow_indices,
     )

@@ -99,7 +99,7 @@ class _Match:
     ) -> None:
         self.build, self.root, self.steps = build, root, steps
         self.element = self._element()
-        self.op, self.limits = ops.Attention(1), Limits()
+        self.op = ops.Attention(1)
         first, second = steps[0].source.node, root.op
         assert isinstance(first.op, ops.DotGeneral) and isinstance(second, ops.DotGeneral)
         _expect(all(each.type.size for each in first.operands))
@@ -119,6 +119,7 @@ class _Match:
         at = next(at for at, step in enumerate(steps) if step.kind is Kind.SOFTMAX)
         self.keys, scores = self.axes[at][steps[at].place], self.axes[at]
         self.softmax = at
+        self.limits = Limits(may_have_length=any(x.kind is not Kind.MOVE for x in steps[at + 1 :]))
         summed = second.rhs_contracting if side else second.lhs_contracting
         _expect(set(finest(*[axes[axis] for axis in summed])) == set(finest(self.keys)))
         query, key = (rhs, lhs) if set(finest(self.keys)) & set(lhs.factors) else (lhs, rhs)
@@ -173,9 +174,14 @@ class _Match:
                 terms.append(self._bias(Indexed(step.result, axes).operand(1 - step.place)))
             elif step.kind is Kind.MASK:
                 terms.append(self._mask(Indexed(step.result, axes), step.place, step.number))
+        terms += [self._mask(each, 1, -math.inf) for each in self._softmax_masks()[:1]]
         _expect(1e-30 < abs(scale) < 1e30 and (cap is None or 1e-30 < cap < 1e30))
         self.op = evolve(self.op, scale=scale, soft_cap=cap or 0)
         return terms
+
+    def _softmax_masks(self) -> list[Indexed]:
+        axes, masks = self.axes[self.softmax], self.steps[self.softmax].masks
+        return [Indexed(each, reshaped(axes, each.shape) or []) for each in masks]
 
     def _mask(self, masked: Indexed, place: int, fill: float) -> _Mask:
         """`masked` is a select that keeps its operand at `place`, or else an `ops.Mask`."""
@@ -201,54 +207,57 @@ class _Match:
     def _take_limits(self, terms: list[_Mask | Indexed]) -> list[_Mask | Indexed]:
         """Moves what it can of the masks into `limits`, and gives the rest."""
         rest: list[_Mask | Indexed] = []
-        lone = len(terms) == 1
+        # The length goes first: a lone query's causal mask could take its place.
+        ends = [x for x in terms[-1:] if isinstance(x, _Mask) and x.fill == -math.inf]
+        rules = self._all_rules(ends[0]) if ends and self.limits.may_have_length else None
+        is_length = rules and [(x.query, x.key) for x in rules] == [(0, -1)]
+        if rules and is_length and self._limit(rules, -math.inf, False):
+            terms = terms[:-1]
+        is_lone = len(terms) == 1
         for number, term in enumerate(terms):
-            # A later mask with a finite fill would bring hidden keys back.
-            revived = any(
-                isinstance(x, _Mask) and not x.additive and x.fill != -math.inf
-                for x in terms[number + 1 :]
-            )
-            if isinstance(term, Indexed):
-                found = None if revived else self.positions.additive_rules(term)
-                if not (found and self._limit(*found, lone)):
+            later = (x for x in terms[number + 1 :] if isinstance(x, _Mask) and not x.additive)
+            if any(each.fill != -math.inf for each in later):
+                rest.append(term)  # That mask would bring hidden keys back.
+            elif isinstance(term, Indexed):
+                found = self.positions.additive_rules(term)
+                if not (found and self._limit(*found, is_lone)):
                     rest.append(term)
-                continue
-            _expect(not term.rules or (not revived and self._limit(term.rules, term.fill, False)))
-            rules = [
-                None if revived else self.positions.rules(x, term.holds) for x in term.conditions
-            ]
-            every = [rule for each in rules for rule in each or ()]
-            if None not in rules and self._limit(every, term.fill, lone):
-                continue
-            left = [
-                condition
-                for condition, each in zip(term.conditions, rules)
-                if each is None or not self._limit(each, term.fill, False)
-            ]
-            rest += [evolve(term, conditions=left)] * bool(left)
+            elif not self._limit(self._all_rules(term), term.fill, is_lone):
+                left = [
+                    each
+                    for each in term.conditions
+                    if not self._limit(self.positions.rules(each, term.holds), term.fill, False)
+                ]
+                rest += [evolve(term, conditions=left)] if left or term.rules else []
+        _expect(not any(isinstance(term, _Mask) and term.rules for term in rest))
         return rest
 
-    def _limit(self, rules: Sequence[Sum], fill: float, is_lone: bool) -> bool:
+    def _all_rules(self, mask: _Mask) -> list[Sum] | None:
+        rules = list(mask.rules)
+        for condition in mask.conditions:
+            if (found := self.positions.rules(condition, mask.holds)) is None:
+                return None
+            rules += found
+        return rules
+
+    def _limit(self, rules: Sequence[Sum] | None, fill: float, is_lone: bool) -> bool:
         """A finite fill hides a key only beside a key that nothing hides."""
         queries, limits = extent(self.queries), evolve(self.limits)
-        if not all(limits.add(rule, queries) for rule in rules):
+        if rules is None or not all(limits.add(rule, queries) for rule in rules):
             return False
         is_low = fill <= _NEGLIGIBLE or (self.element == F16 and fill <= _LEAST_F16)
         hides = fill == -math.inf or not rules
-        if hides or (is_lone and is_low and leave_a_key(rules, queries, extent(self.keys))):
+        # A length that is not 0 leaves the first key.
+        keys = 1 if self.limits.length else extent(self.keys)
+        if hides or (is_lone and is_low and leave_a_key(rules, queries, keys)):
             self.limits = limits
             return True
         return False
 
     def _only_hides_unseen_keys(self, masked: Indexed, place: int) -> bool:
-        mask, probe = self._mask(masked, place, 0), Limits()
-        rules = [*mask.rules]
-        for condition in mask.conditions:
-            if (found := self.positions.rules(condition, mask.holds)) is None:
-                return False
-            rules += found
+        rules, probe = self._all_rules(self._mask(masked, place, 0)), Limits(may_have_length=True)
+        fits = rules and len(rules) == 1 and probe.add(rules[0], extent(self.queries))
         length = self.limits.length
-        fits = len(rules) == 1 and probe.add(rules[0], extent(self.queries))
         return bool(fits and length and probe.length and length.same_as(probe.length))
 
     def _read_weights(self) -> None:
@@ -260,6 +269,10 @@ class _Match:
                 self.op = evolve(self.op, zero_masked_rows=True)
             elif step.kind is Kind.MASK:
                 _expect(self._only_hides_unseen_keys(Indexed(step.result, axes), step.place))
+        # A softmax that masks only its reductions leaves weights in the padding.
+        for mask in self._softmax_masks():
+            _expect(self._only_hides_unseen_keys(mask, 1))
+            _expect(any(step.kind is Kind.MASK for step, _ in later))
 
     def _unmasked(self, factor: Indexed) -> Indexed:
         """Keys and values past the length need no fill, so they can be read in place."""
@@ -287,13 +300,19 @@ class _Match:
         def operand(given: Indexed, *axes: Axis) -> Value:
             return self.build.convert(self._arranged(given, (self.batch, *axes)), self.element)
 
-        operands = {
+        operands: dict[str, Value | None] = {
             "query": operand(self.query, heads, self.queries, self.depth),
             "key": operand(key, self.key_heads, self.keys, self.depth),
             "value": operand(value, self.key_heads, self.keys, self.width),
             **self._tables(terms),
             **self._positions(),
         }
+        # A backend with live extents need not compute what lies past the length.
+        live = [x.result for x in self.steps[self.softmax :] if isinstance(x.result.op, ops.Mask)]
+        for name, axis in (("key", 2), ("value", 2), ("mask", 3), ("bias", 3)):
+            if live and (each := operands[name]) and each.shape[axis] > 1:
+                (length,) = self.build.current(live[0].operands[1:2])
+                operands[name] = self.build.apply(ops.Live(axis), each, length)
         whole = self.op.on(self.build, **operands)
         _expect(wanted(whole.node))
         result = Indexed(whole, (self.batch, heads, self.queries, self.width))

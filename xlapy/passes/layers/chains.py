@@ -49,6 +49,8 @@ class Step:
     number: float = 0
     #: A softmax's axis of `source`, or the operand of a bias or a mask that `source` is.
     place: int = 0
+    #: What masks a softmax's maximum and its total, in a padded graph.
+    masks: tuple[Value, ...] = ()
 
 
 def chains_to(value: Value, later: tuple[Step, ...] = ()) -> Iterator[tuple[Step, ...]]:
@@ -73,7 +75,7 @@ def scaling(value: Value) -> Step | None:
 
 
 def _moves(value: Value) -> Iterator[Step]:
-    if isinstance(value.op, ops.Transpose | ops.Reshape | ops.Convert):
+    if isinstance(value.op, ops.Transpose | ops.Reshape | ops.Convert | ops.Live):
         yield Step(Kind.MOVE, value.operands[0], value)
 
 
@@ -119,11 +121,11 @@ def _softmax(value: Value) -> Step | None:
     if isinstance(op, ops.NamedComposite) and len(value.operands) == 1:
         # Whatever its name, the body says what it is.
         inner = _softmax(op.body.results[value.index])
-        if inner is None or inner.source is not op.body.parameters[0]:
+        if inner is None or inner.masks or inner.source is not op.body.parameters[0]:
             return None
         return Step(Kind.SOFTMAX, value.operands[0], value, place=inner.place)
     found = spelt_out_softmax(value) if isinstance(op, ops.Divide) else None
-    return found and Step(Kind.SOFTMAX, found[0], value, place=found[1])
+    return found and Step(Kind.SOFTMAX, found[0], value, place=found[1], masks=found[2])
 
 
 def _equals_minus_infinity(of: Pattern) -> Pattern:

@@ -81,6 +81,8 @@ class Indexed:
         match self.value.op:
             case ops.Transpose(permutation):
                 return [self.axes[permutation.index(axis)] for axis in range(len(permutation))]
+            case ops.Live():
+                return self.axes
             case ops.Reshape():
                 return reshaped(self.axes, self.value.operands[0].shape)
             case ops.BroadcastInDim(axes=axes):

@@ -48,13 +48,15 @@ class Limits:
     front: Sum | None = None
     back: Sum | None = None
     length: Sum | None = None
+    #: Whether a row with no keys gives zeros, as it does under a `length`.
+    may_have_length: bool = False
 
     def add(self, rule: Sum, queries: int) -> bool:
         """Take in the rule that a sum is at least 0, if there is a place for it."""
         rest = Sum(constant=rule.constant, terms=rule.terms)
         if abs(rest.constant) > MAX_POSITION // 2:
             return False
-        if (rule.query, rule.key) == (0, -1) and self.length is None:
+        if (rule.query, rule.key) == (0, -1) and self.length is None and self.may_have_length:
             self.length = rest.plus(Sum(constant=1))
         elif rule.key == -1 and (rule.query == 1 or queries == 1) and self.back is None:
             self.back = rest

@@ -149,6 +149,27 @@ def _softmax(scope: Scope, node: Node, op: ops.Softmax, operands: list[Value]) -
     return scope.build.apply(op, masked)
 
 
+def _attention(scope: Scope, node: Node, op: ops.Attention, operands: list[Value]) -> Outcome:
+    """Open keys become its `lengths`, so that a cache needs no mask and is read in place."""
+    build, given, types = scope.build, op.named(operands), [each.type for each in node.operands]
+    (_, heads, _, depth), key, keys = types[0].shape, types[1].shape, op.key_count(*types)
+    _require_fixed(heads, depth, key[1], *(key if "pages" in given else ()))
+    rows = given["query"].shape[:1]
+    for name, original in op.named(node.operands).items():
+        axis = 3 if name in ("mask", "bias") else 2
+        if name in ("key", "value", "mask", "bias") and is_open(original.shape[axis]):
+            ends = [keys * (each == axis) for each in range(4)]
+            given[name] = scope.mark(scope.fit_axis(given[name], axis, capacity(keys)), ends)
+    if is_open(keys):
+        length = build.broadcast_to(scope.length(keys), rows)
+        given["lengths"] = build.minimum(given.get("lengths", length), length)
+    if is_open(op.offset):
+        offset = build.broadcast_to(scope.length(op.offset), rows)
+        given["offsets"] = build.add(given["offsets"], offset) if "offsets" in given else offset
+        op = evolve(op, offset=0)
+    return op.on(build, **given)
+
+
 def _slice(scope: Scope, node: Node, op: ops.Slice, operands: list[Value]) -> Value:
     _require_fixed(*op.strides)
     (value,), starts, limits = operands, [], []
@@ -397,6 +418,7 @@ def _top_k(scope: Scope, node: Node, op: ops.TopK, operands: list[Value]) -> Out
 RULES: dict[type[Op], Rule] = {
     **dict.fromkeys((ops.GetTupleElement, ops.OptimizationBarrier, ops.Tuple), _unchanged),
     SizeValue: _size_value,
+    ops.Attention: _attention,
     ops.Check: _check,
     ops.Concatenate: _concatenate,
     ops.Convolution: _convolution,

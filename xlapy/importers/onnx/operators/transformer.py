@@ -106,7 +106,7 @@ def attention(
         check_range(lengths, "a length", 0, key.shape[2])
         extras["lengths"] = lengths.to(I32).broadcast_to((batch,))
         if op.uses_positions:
-            extras["offsets"] = extras["lengths"] - query.sizes(queries).to(I32)
+            extras["offsets"] = extras["lengths"] - node.constant(queries, I32)
     if mask is not None:
         require(1 <= mask.rank <= 4, "the mask must have from 1 to 4 axes")
         require(mask.shape[-1] <= key.shape[2], "the mask is longer than the keys")
