@@ -11,7 +11,7 @@ from xlapy.ir import F32, Node, Value, ops
 from xlapy.ir.ops.attention import MAX_POSITION
 from xlapy.kernels.elemental import Elements, Position, apply, converted, literal, new_axes, zero
 from xlapy.kernels.index import Axis, Index, flatten
-from xlapy.kernels.kernel import Expr, Kernel, Lookup, Write
+from xlapy.kernels.kernel import Expr, Kernel, Lookup, Provided, Write
 
 #: A task keeps a few rows of this depth in its cache.
 _MAX_DEPTH = 1024
@@ -85,7 +85,7 @@ def describe_attention(
     mask, bias = (
         read(given[name], *row, keys.index) if name in given else None for name in ("mask", "bias")
     )
-    result, element = zero(F32), root.type.element
+    result, element = Provided(F32), root.type.element
     place = flatten((*row, width.index), root.type.shape)
     return AttentionKernel(
         tuple(axis for axis in (batch, key_head, group, queries, width) if axis.extent > 1),

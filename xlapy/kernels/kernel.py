@@ -59,6 +59,11 @@ class Literal(Expr):
 
 
 @frozen(eq=False, repr=False)
+class Provided(Expr):
+    """What only the schedule that knows this kind of kernel can compute."""
+
+
+@frozen(eq=False, repr=False)
 class Read(Expr):
     """An element of operand number `operand`, or zero where `guard` fails.
 

@@ -17,6 +17,7 @@ from xlapy.kernels.kernel import (
     Kernel,
     Literal,
     Lookup,
+    Provided,
     Read,
     Reduced,
     Reduction,
@@ -171,6 +172,8 @@ class _KernelText:
                 return self._guard(expr.guard) or "True"
             case Apply():
                 return f"{_op(expr.op)} {self._list(expr.operands)}"
+            case Provided():
+                return "attention()"
         assert isinstance(expr, Reduced)
         return self._fold(expr.reduction)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+from xlapy.errors import UnsupportedError
 from xlapy.ir import I32, I64, U64, ops
 from xlapy.kernels.index import Atom, Axis, Guard, Index, within
 from xlapy.kernels.kernel import (
@@ -13,6 +14,7 @@ from xlapy.kernels.kernel import (
     IndexValue,
     Literal,
     Lookup,
+    Provided,
     Read,
     Reduced,
     Reduction,
@@ -112,6 +114,8 @@ class Scope:
                 return writer.convert(writer.index(self.resolve(expr.index)), expr.element)
             case Holds():
                 return writer.holds(self._guard(expr.guard)) or writer.constant(True)
+            case Provided():
+                raise UnsupportedError("only schedule_vectors can compute this kernel")
         assert isinstance(expr, Reduced)
         self._values.update(zip(expr.reduction.results, self._reducer(self, expr.reduction)))
         return self._values[expr]

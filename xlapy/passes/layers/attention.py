@@ -10,7 +10,15 @@ from attrs import define, evolve, field
 
 from xlapy.ir import BF16, F16, F32, F64, ElementType, Function, Node, Value, ops
 from xlapy.passes.layers.chains import Kind, Step, chains_to, scaling
-from xlapy.passes.layers.factors import Axis, Indexed, extent, finest, new_axis, reshaped
+from xlapy.passes.layers.factors import (
+    Axis,
+    Indexed,
+    extent,
+    finest,
+    moved_axes,
+    new_axis,
+    reshaped,
+)
 from xlapy.passes.layers.positions import Limits, Positions, Sum, Tables, leave_a_key, per_batch
 from xlapy.passes.matching import number_of
 from xlapy.passes.rebuild import Rebuilder
@@ -36,7 +44,10 @@ def find_attention(function: Function, wanted: Callable[[Node], bool]) -> Functi
     build, users, tables = Rebuilder(function), function.users(), Tables()
     returned = set(function.results)
 
-    def recognize(root: Node) -> Value | None:
+    #: For each value that is a view of a new node's result: that result, and the view's axes.
+    views: dict[Value, tuple[Indexed, Sequence[Axis]]] = {}
+
+    def recognize(root: Node) -> tuple[Indexed, Sequence[Axis]] | None:
         for side, weights in enumerate(root.operands if root.type.size else ()):
             for steps in chains_to(weights) if weights.type.size else ():
                 mark = len(build.nodes)
@@ -49,8 +60,14 @@ def find_attention(function: Function, wanted: Callable[[Node], bool]) -> Functi
 
     for node in function.nodes:
         build.location = node.location
-        if isinstance(node.op, ops.DotGeneral) and (whole := recognize(node)):
-            build.bind(node.results, [whole])
+        found = recognize(node) if isinstance(node.op, ops.DotGeneral) else None
+        if isinstance(node.op, ops.Transpose | ops.Reshape) and node.operands[0] in views:
+            whole, axes = views[node.operands[0]]
+            after = moved_axes(axes, node.operands[0], node.result)
+            found = None if after is None else (whole, after)
+        if found:
+            whole, axes = views[node.result] = found
+            build.bind(node.results, [whole.arranged(build, whole.value, axes)])
         else:
             build.keep(node)
     return build.done()
@@ -106,12 +123,14 @@ class _Match:
 
         lhs = Indexed(first.operands[0], [new_axis(size) for size in first.operands[0].shape])
         rhs = _partner(first.op, lhs, 0, first.operands[1])
-        axes = _product_axes(first.op, lhs, rhs)
+        axes: Sequence[Axis] = _product_axes(first.op, lhs, rhs)
         #: The axes of each step's source.
         self.axes: list[Sequence[Axis]] = []
         for step in steps:
             self.axes.append(axes)
-            axes = _axes_after(step, axes)
+            if (after := moved_axes(axes, step.source, step.result)) is None:
+                raise _MismatchError
+            axes = after
         weights = Indexed(steps[-1].result, axes)
         value = _partner(second, weights, side, root.operands[1 - side])
         self.result = _product_axes(second, *((value, weights) if side else (weights, value)))
@@ -286,7 +305,8 @@ class _Match:
             return self._unmasked(factor.operand(1))
         return factor
 
-    def emit(self, wanted: Callable[[Node], bool]) -> Value:
+    def emit(self, wanted: Callable[[Node], bool]) -> tuple[Indexed, Sequence[Axis]]:
+        """Gives the new result, and the axes that the second product had."""
         terms = self._take_limits(self._read_scores())
         self._read_weights()
         key, value = self._unmasked(self.key), self._unmasked(self.value)
@@ -315,9 +335,8 @@ class _Match:
                 operands[name] = self.build.apply(ops.Live(axis), each, length)
         whole = self.op.on(self.build, **operands)
         _expect(wanted(whole.node))
-        result = Indexed(whole, (self.batch, heads, self.queries, self.width))
-        moved = result.arranged(self.build, whole, self.result)
-        return self.build.convert(moved, self.root.type.element)
+        result = self.build.convert(whole, self.root.type.element)
+        return Indexed(result, (self.batch, heads, self.queries, self.width)), self.result
 
     def _arranged(self, given: Indexed, axes: Sequence[Axis]) -> Value:
         return given.arranged(self.build, *self.build.current([given.value]), axes)
@@ -382,13 +401,3 @@ def _partner(op: ops.DotGeneral, known: Indexed, side: int, other: Value) -> Ind
 def _product_axes(op: ops.DotGeneral, lhs: Indexed, rhs: Indexed) -> list[Axis]:
     left = (*op.lhs_batch, *op.lhs_free(len(lhs.axes)))
     return [*[lhs.axes[at] for at in left], *[rhs.axes[at] for at in op.rhs_free(len(rhs.axes))]]
-
-
-def _axes_after(step: Step, axes: list[Axis]) -> list[Axis]:
-    if step.kind is Kind.MOVE and isinstance(op := step.result.op, ops.Transpose):
-        return [axes[axis] for axis in op.permutation]
-    if step.source.shape == step.result.shape:
-        return axes
-    if (after := reshaped(axes, step.result.shape)) is None:
-        raise _MismatchError
-    return after

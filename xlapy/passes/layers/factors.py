@@ -10,6 +10,9 @@ from attrs import define, frozen
 
 from xlapy.ir import Builder, Value, ops
 
+#: A transpose keeps the axes that it was given, unless that takes more than many devices have.
+_USUAL_RANK = 4
+
 
 @define(eq=False)
 class Factor:
@@ -54,6 +57,13 @@ def reshaped(axes: Sequence[Axis], shape: Sequence[int]) -> list[Axis] | None:
     return result
 
 
+def moved_axes(axes: Sequence[Axis], source: Value, result: Value) -> Sequence[Axis] | None:
+    """The axes of a transpose or a reshape of `source`, or of anything else of its shape."""
+    if isinstance(op := result.op, ops.Transpose):
+        return [axes[axis] for axis in op.permutation]
+    return axes if source.shape == result.shape else reshaped(axes, result.shape)
+
+
 @frozen(eq=False)
 class Indexed:
     """A value, with the factors of each axis. It is the same along any other factor."""
@@ -94,7 +104,9 @@ class Indexed:
         """`value`, which stands for this one, with the given axes. They hold all its factors."""
         own, wanted = self.factors, finest(*axes)
         kept = [each for each in wanted if each in own]
-        runs = _runs(own, kept)
+        starts = {axis[0] for axis in map(finest, (*self.axes, *axes)) if axis}
+        runs = _runs(own, kept, starts)
+        runs = runs if len(runs) <= _USUAL_RANK else _runs(own, kept, set())
         moved = sorted(runs, key=lambda run: kept.index(run[0]))
         if moved != runs:
             value = build.reshape(value, map(extent, runs))
@@ -106,11 +118,13 @@ class Indexed:
         return build.reshape(value, map(extent, axes))
 
 
-def _runs(order: Sequence[Factor], other: Sequence[Factor]) -> list[list[Factor]]:
-    """`order`, cut wherever two neighbours are not neighbours in `other`."""
+def _runs(
+    order: Sequence[Factor], other: Sequence[Factor], starts: set[Factor]
+) -> list[list[Factor]]:
+    """`order`, cut before `starts`, and where two neighbours are not neighbours in `other`."""
     runs: list[list[Factor]] = []
     for factor in order:
-        if runs and other.index(factor) == other.index(runs[-1][-1]) + 1:
+        if runs and factor not in starts and other.index(factor) == other.index(runs[-1][-1]) + 1:
             runs[-1].append(factor)
         else:
             runs.append([factor])

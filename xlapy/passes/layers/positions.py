@@ -58,8 +58,10 @@ class Limits:
             return False
         if (rule.query, rule.key) == (0, -1) and self.length is None and self.may_have_length:
             self.length = rest.plus(Sum(constant=1))
-        elif rule.key == -1 and (rule.query == 1 or queries == 1) and self.back is None:
-            self.back = rest
+        elif rule.key == -1 and (rule.query == 1 or queries == 1):
+            if self.back and (self.back.terms or rest.terms):
+                return False
+            self.back = min(rest, self.back or rest, key=lambda each: each.constant)
         elif rule.key == 1 and (rule.query == -1 or queries == 1) and self.front is None:
             self.front = Sum().plus(rest, -1)
         else:
@@ -157,11 +159,16 @@ class Positions:
     def table(self, table: Indexed) -> Array | None:
         """By query and key, if it depends on nothing else and is known."""
         own, wanted = table.factors, finest(self.queries, self.keys)
-        if not set(own) <= set(wanted) or (array := self.tables.known(table.value)) is None:
+        if (array := self.tables.known(table.value)) is None:
             return None
-        order = [own.index(each) for each in wanted if each in own]
+        others = [at for at, each in enumerate(own) if each not in wanted]
+        order = [*others, *[own.index(each) for each in wanted if each in own]]
         array = array.reshape([each.size for each in own]).transpose(order)
-        array = array.reshape([each.size if each in own else 1 for each in wanted])
+        copies = array.reshape([-1, *[each.size if each in own else 1 for each in wanted]])
+        if (copies[1:] != (array := copies[0])).any():
+            return None
+        if extent(wanted) > _MAX_KNOWN_ELEMENTS:
+            return None
         array = np.broadcast_to(array, [each.size for each in wanted])
         return array.reshape(extent(self.queries), extent(self.keys))
 

@@ -109,10 +109,11 @@ def attention(
             extras["offsets"] = extras["lengths"] - node.constant(queries, I32)
     if mask is not None:
         require(1 <= mask.rank <= 4, "the mask must have from 1 to 4 axes")
-        require(mask.shape[-1] <= key.shape[2], "the mask is longer than the keys")
         name, hidden = ("mask", False) if mask.element.is_bool else ("bias", -math.inf)
         mask = mask if mask.element.is_bool or mask.element.is_float else mask.to(element)
-        mask = mask.pad(-1, 0, key.shape[2] - mask.shape[-1], hidden)
+        if mask.shape[-1] != key.shape[2]:
+            require(mask.shape[-1] < key.shape[2], "the mask is longer than the keys")
+            mask = mask.pad(-1, 0, key.shape[2] - mask.shape[-1], hidden)
         extras[name] = mask.reshape((*[1] * (4 - mask.rank), *mask.shape))
 
     is_double = softmax_precision and element_of(softmax_precision) == F64
