@@ -28,6 +28,7 @@ class CpuExecutable(JitExecutable):
 class CpuCompiler(JitCompiler):
     executable_type = CpuExecutable
     bundles_hidden_values = True
+    fuses_attention = True
     live_extents = True
 
     def compile_ahead_of_time(

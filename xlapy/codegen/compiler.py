@@ -35,6 +35,7 @@ from xlapy.instructions.program import Program
 from xlapy.ir import F32, Array, Builder, ElementType, Function, Node, ops
 from xlapy.ir.types import HALF_FLOATS
 from xlapy.kernels import MatrixUnit, has_kernel
+from xlapy.kernels.attention import has_attention_kernel
 from xlapy.lazy import lazy
 from xlapy.passes import (
     PassOptions,
@@ -207,6 +208,8 @@ class JitCompiler(KernelCompiler):
 
     executable_type: type[JitExecutable] = JitExecutable
     reads_stop_flag = True
+    #: Whether it takes f32 attention whole. Only `schedule_vectors` can schedule that kernel.
+    fuses_attention: bool = False
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -220,7 +223,7 @@ class JitCompiler(KernelCompiler):
         return self.target.machine.matrix_units
 
     def supports(self, node: Node) -> bool:
-        if is_recurrence(node):
+        if is_recurrence(node) or (self.fuses_attention and has_attention_kernel(node)):
             return node.elements <= NATIVE_ELEMENTS
         return (is_byte_product(node) and not is_mostly_zeros(node)) or super().supports(node)
 

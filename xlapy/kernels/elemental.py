@@ -288,12 +288,12 @@ def _reduction(
     if not sums_narrow_floats(body):
         return Reduction(moving, tuple(initial), tuple(inputs), body, combiner).results
     assert combiner
-    start, term = (_converted(each, F32) for each in (*initial, *inputs))
+    start, term = (converted(each, F32) for each in (*initial, *inputs))
     (total,) = _reduction(axes, [start], [term], _body_of(combiner, F32))
-    return [_converted(total, inputs[0].element)]
+    return [converted(total, inputs[0].element)]
 
 
-def _converted(value: Expr, element: ElementType) -> Expr:
+def converted(value: Expr, element: ElementType) -> Expr:
     return value if value.element == element else apply(ops.Convert(element), value)
 
 
@@ -312,7 +312,7 @@ def _sum_of_products(element: ElementType, axes: Sequence[Axis], *factors: Expr)
     widened = [x if x.element == wide else Widened(wide, ops.Convert(wide), (x,)) for x in factors]
     product = apply(FusibleProduct(), *widened)
     (total,) = _reduction(axes, [zero(wide)], [product], _body_of(ops.Add(), wide))
-    return _converted(total, element)
+    return converted(total, element)
 
 
 def _dot(

@@ -166,7 +166,7 @@ def _takes_long_rows(node: Node) -> bool:
 def _may_be_root(node: Node) -> bool:
     fusible = (ops.Elementwise, *_VIEWS, *_LOOKUPS, *_CONTRACTIONS, *_FOLDS, *_ROOTS_ONLY)
     # A reshape of stored data is a view, and needs no kernel.
-    return isinstance(node.op, fusible) and not isinstance(node.op, ops.Reshape)
+    return isinstance(node.op, (*fusible, ops.Attention)) and not isinstance(node.op, ops.Reshape)
 
 
 def _may_join(group: _Group, node: Node, accesses: set[_Access]) -> bool:
@@ -277,7 +277,7 @@ def _rereads(node: Node, slot: int) -> bool:
         return slot > 1
     if isinstance(op, ops.Pad | ops.DynamicSlice):
         return slot > 0
-    return isinstance(op, (ops.Gather, ops.Take, ops.ReduceWindow, *_CONTRACTIONS))
+    return isinstance(op, (ops.Gather, ops.Take, ops.ReduceWindow, ops.Attention, *_CONTRACTIONS))
 
 
 def _is_bounded(node: Node, demand: Demand) -> bool:

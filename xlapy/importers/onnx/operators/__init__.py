@@ -27,6 +27,7 @@ from xlapy.importers.onnx.operators import (
     sequences,
     shapes,
     signal,
+    transformer,
 )
 from xlapy.importers.onnx.operators.registry import OPERATORS, Context, Operator
 
@@ -60,4 +61,5 @@ __all__ = [
     "sequences",
     "shapes",
     "signal",
+    "transformer",
 ]
