@@ -51,7 +51,9 @@ def products(lhs, rhs, limit=None):
 
 def assembly_for(function, cpu, **options):
     target = target_of(cpu)
-    backend = xlapy.Backend(name="other", api_version=1, make_compiler=lambda: JitCompiler(target))
+    compiler = JitCompiler(target)
+    compiler.fuses_attention = True
+    backend = xlapy.Backend(name="other", api_version=1, make_compiler=lambda: compiler)
     program = xlapy.compile(function, backend, lazy=True, **options).stages().partitions[0].program
     return compile_assembly(render_program(program, target).ir, target)
 
@@ -110,6 +112,18 @@ def test_the_microkernel_is_the_processors_best_and_does_not_spill(cpu, lhs, lim
     loop = block.partition("\t.LBB")[0]
     assert "(%rsp)" not in loop and "[sp" not in loop
     assert ("vpmaddubsw" in loop) == (limit == 64)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("cpu", "instruction"), [("znver4", "vdpbf16ps"), ("neoverse-v1", "bfmmla")]
+)
+def test_both_of_attentions_products_use_the_bf16_instruction(cpu, instruction):
+    heads = [TensorType((1, 2, 256, 64), BF16)] * 3
+    function = Builder.trace(heads, lambda build, *given: build.apply(ops.Attention(0.125), *given))
+    loops = [each.partition("\t.LBB")[0] for each in assembly_for(function, cpu).split("\n.LBB")]
+    tiles = [each for each in loops if each.count(f"\t{instruction}") == 24]
+    assert len(tiles) == 2 and not any("(%rsp)" in each or "[sp" in each for each in tiles)
 
 
 @pytest.mark.integration

@@ -8,7 +8,8 @@ import pytest
 from attrs import evolve
 
 import xlapy
-from tests.support.machines import backend_for
+from tests.support.attention import random_attention
+from tests.support.machines import VectorCompiler, backend_for
 from tests.support.matrix_units import check, convolution, dot, interpreted, routine_of, values
 from xlapy.codegen import JitCompiler, host_target
 from xlapy.ir import BF16, F16, F32, F64, I8, I16, I32, U8, Builder, TensorType, evaluate, ops
@@ -85,7 +86,7 @@ def vector_machine(rng, unit):
 
 
 class LiveCompiler(JitCompiler):
-    live_extents = True
+    live_extents = fuses_attention = True
 
 
 def on_this_processor(machine):
@@ -146,6 +147,33 @@ def test_a_unit_stops_at_live_extents(seed):
         inputs = x, y, np.array(rows, np.int32), np.array(depth, np.int32)
         for actual, expected in zip(run(*inputs), evaluate(function, inputs), strict=True):
             np.testing.assert_array_equal(np.asarray(actual), expected)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_narrow_attention_uses_the_unit(seed):
+    rng = random.Random(seed)
+    rows, columns, depth = rng.choice([(1, 4, 2), (2, 2, 4), (2, 4, 1)])
+    unit = MatrixUnit(
+        name="any",
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        lhs=BF16,
+        rhs=BF16,
+        total=F32,
+        rhs_layout=any_layout(rng, columns, depth, 1),
+    )
+    machine = Machine(
+        16, rng.choice([16, 32]), l2_bytes=4096, narrow_storage=True, matrix_units=[unit]
+    )
+    function, arguments, expected = random_attention(seed, (5, 9, 18), (1, 7, 30), BF16.dtype)
+    compiler = VectorCompiler(machine)
+    compiler.cpu.fuses_attention = True
+    interpreting = xlapy.Backend(name="machine", api_version=1, make_compiler=lambda: compiler)
+    run = xlapy.compile(function, interpreting if seed % 8 else on_this_processor(machine), False)
+    # A weight and a result each round to 8 bits, and no value is above 5.
+    np.testing.assert_allclose(np.asarray(run(*arguments)[0], float), expected, atol=5 * 2**-7)
+    assert units_in(routine_of(function, schedule_vectors, machine)) == {unit}
 
 
 def units_in(routine):

@@ -39,7 +39,9 @@ def by_definition(
     return result
 
 
-def random_attention(seed, queries=(1, 1, 2, 5, 17, 40), keys=(1, 7, 30, 100, 210)):
+def random_attention(
+    seed, queries=(1, 1, 2, 5, 17, 40), keys=(1, 7, 30, 100, 210), dtype=np.float32
+):
     """Gives a function, its arguments and its result. Operands come through random transposes."""
     random = np.random.default_rng(seed)
 
@@ -47,7 +49,7 @@ def random_attention(seed, queries=(1, 1, 2, 5, 17, 40), keys=(1, 7, 30, 100, 21
         return options[random.integers(len(options))]
 
     def normal(*shape):
-        return random.standard_normal(shape, np.float32)
+        return random.standard_normal(shape, np.float32).astype(dtype)
 
     def stretched():
         return [pick(1, size, size) for size in (batch, heads, count, length)]
@@ -68,7 +70,7 @@ def random_attention(seed, queries=(1, 1, 2, 5, 17, 40), keys=(1, 7, 30, 100, 21
     if pick(0, 0, 1):
         given["mask"] = random.random(stretched()) < pick(0.1, 0.8)
     if pick(0, 0, 1):
-        given["bias"] = 4 * normal(*stretched())
+        given["bias"] = normal(*stretched()) * np.asarray(4, dtype)
         given["bias"][given["bias"] < -4] = -np.inf
     if pick(0, 0, 1):
         given["offsets"] = random.integers(-2, length, batch, np.int32)

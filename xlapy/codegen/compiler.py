@@ -208,7 +208,7 @@ class JitCompiler(KernelCompiler):
 
     executable_type: type[JitExecutable] = JitExecutable
     reads_stop_flag = True
-    #: Whether it takes f32 attention whole. Only `schedule_vectors` can schedule that kernel.
+    #: Whether it takes attention whole. Only `schedule_vectors` can schedule that kernel.
     fuses_attention: bool = False
 
     def __init__(self, target: Target) -> None:
@@ -223,7 +223,9 @@ class JitCompiler(KernelCompiler):
         return self.target.machine.matrix_units
 
     def supports(self, node: Node) -> bool:
-        if is_recurrence(node) or (self.fuses_attention and has_attention_kernel(node)):
+        if self.fuses_attention and has_attention_kernel(node):
+            return node.elements <= self._held
+        if is_recurrence(node):
             return node.elements <= NATIVE_ELEMENTS
         return (is_byte_product(node) and not is_mostly_zeros(node)) or super().supports(node)
 

@@ -9,6 +9,7 @@ from attrs import frozen
 
 from xlapy.ir import F32, Node, Value, ops
 from xlapy.ir.ops.attention import MAX_POSITION
+from xlapy.ir.types import HALF_FLOATS
 from xlapy.kernels.elemental import Elements, Position, apply, converted, literal, new_axes, zero
 from xlapy.kernels.index import Axis, Index, flatten
 from xlapy.kernels.kernel import Expr, Kernel, Lookup, Provided, Write
@@ -47,7 +48,7 @@ class AttentionKernel(Kernel):
 
 
 def has_attention_kernel(node: Node) -> bool:
-    if not isinstance(node.op, ops.Attention) or node.type.element != F32:
+    if not isinstance(node.op, ops.Attention) or node.type.element not in HALF_FLOATS | {F32}:
         return False
     is_empty = not all(operand.type.size for operand in node.operands)
     is_deep = max(node.operands[0].shape[3], node.type.shape[3]) > _MAX_DEPTH
@@ -85,7 +86,7 @@ def describe_attention(
     mask, bias = (
         read(given[name], *row, keys.index) if name in given else None for name in ("mask", "bias")
     )
-    result, element = Provided(F32), root.type.element
+    result, element = Provided(F32, (width,)), root.type.element
     place = flatten((*row, width.index), root.type.shape)
     return AttentionKernel(
         tuple(axis for axis in (batch, key_head, group, queries, width) if axis.extent > 1),

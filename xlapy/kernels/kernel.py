@@ -62,6 +62,12 @@ class Literal(Expr):
 class Provided(Expr):
     """What only the schedule that knows this kind of kernel can compute."""
 
+    #: What is computed from it then stays inside the scope that provides it.
+    varies_with: tuple[Axis, ...] = ()
+
+    def _more_axes(self) -> Iterable[Axis]:
+        return self.varies_with
+
 
 @frozen(eq=False, repr=False)
 class Read(Expr):

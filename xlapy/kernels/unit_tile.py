@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 from attrs import evolve, frozen
 
@@ -66,14 +67,15 @@ class UnitTile:
 
     def accumulate(self, lhs: Callable[[int], Register], rhs: Callable[[int], Register]) -> None:
         """Add one unit's depth. `lhs(top)` and `rhs(left)` give the fragments of the factors."""
-        writer = self.writer
-        rights = {left: rhs(left) for left in self._lefts}
-        for top in self._tops:
-            fragment = lhs(top)
-            for left, right in rights.items():
-                total = self._sums[top, left]
-                added = writer.multiply_accumulate(self.unit, fragment, right, writer.get(total))
-                writer.set(total, added)
+        writer, lefts, rights = self.writer, cache(lhs), cache(rhs)
+        places = list(self._sums)
+        # The side with fewer fragments stays in registers, while the other passes through.
+        if len(self._tops) < len(self._lefts):
+            places.sort(key=lambda place: place[1])
+        for top, left in places:
+            total, right = self._sums[top, left], rights(left)
+            added = writer.multiply_accumulate(self.unit, lefts(top), right, writer.get(total))
+            writer.set(total, added)
 
     def runs(self) -> Iterator[tuple[Index, Index, Register]]:
         """This thread's sums, as (row, column of each lane, value), in runs along the rows."""
@@ -118,6 +120,13 @@ def joined(writer: Writer, parts: Sequence[Register]) -> Register:
         vectors = [writer.spread(part, max(width, 2)) for part in parts]
         parts = [writer.shuffle(pair, picks) for pair in zip(vectors[::2], vectors[1::2])]
     return parts[0]
+
+
+def interleaved(writer: Writer, lines: Sequence[Register], lanes: int, piece: int) -> Register:
+    """Take `piece` lanes from each of the lines in turn. Each has `lanes`, or is a scalar."""
+    whole = joined(writer, [writer.spread(line, lanes) for line in lines])
+    starts = [n * lanes + at for at in range(0, lanes, piece) for n in range(len(lines))]
+    return _lanes(writer, whole, [start + k for start in starts for k in range(piece)])
 
 
 def _lanes(writer: Writer, vector: Register, picks: Sequence[int]) -> Register:

@@ -27,11 +27,11 @@ from xlapy.kernels.vector.staging import stage_transposed, transpose_square
 from xlapy.kernels.writer import Lane
 
 #: An element, or a vector, of a block's keys or values: by the key's number in it, and a column.
-_Reader = Callable[[Index, Index], Register]
+Reader = Callable[[Index, Index], Register]
 
 
 def emit_attention(
-    kernel: AttentionKernel, operands: Sequence[Memory], sizes: AttentionSizes
+    kernel: AttentionKernel, operands: Sequence[Memory], sizes: AttentionSizes, tiles: type[Tiles]
 ) -> Routine:
     writer = VectorWriter(operands, sizes.tasks, narrow_indices=sizes.narrow_indices)
     root, heads = Scope(writer, fold_in_order), kernel.key_head.extent
@@ -43,7 +43,7 @@ def emit_attention(
     work = scores * (heads * (kernel.depth.extent + kernel.width.extent))
     tasks = live_tasks(writer, work, sizes.task_work) if work.terms else Index.of(sizes.tasks)
 
-    def emit(kind: type[_Tiles | _Rows], grain: int, most_rows: int) -> None:
+    def emit(kind: type[Tiles | _Rows], grain: int, most_rows: int) -> None:
         grains = steps_over(writer, rows, grain)
         wanted = steps_over(writer, Index.of(sizes.least_units), batch * heads)
         parts = writer.greatest(
@@ -68,7 +68,7 @@ def emit_attention(
             emit(_Rows, 1, sizes.few_rows)
     if rows.high > sizes.few_rows:
         with writer.when(within(rows - sizes.few_rows - 1, rows.high)):
-            emit(_Tiles, sizes.tile_rows, sizes.unit_rows)
+            emit(tiles, sizes.tile_rows, sizes.unit_rows)
     return writer.finish()
 
 
@@ -130,7 +130,7 @@ class _Unit:
     def is_dense(self, expr: Expr, axis: Axis) -> bool:
         return Span(((axis,),)).is_dense_for([expr])
 
-    def packed(self, expr: Expr, columns: Axis, first: Index, count: Index) -> _Reader:
+    def packed(self, expr: Expr, columns: Axis, first: Index, count: Index) -> Reader:
         """Copy a block of keys or values, so that a tile finds them close together in f32."""
         writer, keys, width = self.writer, self.kernel.keys, self.in_vectors(columns.extent)
         # Rows that lie a large power of two apart would share a few sets of the cache.
@@ -210,20 +210,24 @@ class _Unit:
             yield Index.of(count - count % size), count % size
 
 
-class _Tiles(_Unit):
+class Tiles(_Unit):
     """Queries and sums are held transposed, in tiles of a few vectors of rows."""
+
+    factor_element = F32
 
     def emit(self) -> None:
         writer, kernel, sizes = self.writer, self.kernel, self.sizes
         rows, vectors = sizes.tile_rows, sizes.tile_vectors
         tiles = (self.count(self.bottom - self.top, sizes.unit_rows) + rows - 1) // rows
         self.columns = [self.lane + each * self.lanes for each in range(vectors)]
-        self.queries = writer.local(F32, sizes.unit_rows * self.depth)
+        self.queries = writer.local(self.factor_element, sizes.unit_rows * self.depth)
         self.sums = writer.local(F32, sizes.unit_rows * self.width)
         slots = sizes.unit_rows // self.lanes
         self.softmax = RunningSoftmax(writer, self.lanes, slots, sizes.block_keys * rows)
         with writer.loop(tiles) as tile:
-            self._start(tile)
+            self._stage_queries(tile)
+            for slot in range(vectors):
+                self.softmax.start(tile * vectors + slot)
         self.clear(self.sums, tiles * (vectors * self.width))
         for first, count in self.blocks():
             whole_tiles = (count + TILE_HEIGHT - 1) // TILE_HEIGHT * TILE_HEIGHT
@@ -240,7 +244,7 @@ class _Tiles(_Unit):
         with writer.loop(tiles) as tile, writer.loop(vectors) as vector:
             self._finish(tile, vector)
 
-    def _start(self, tile: Index) -> None:
+    def _stage_queries(self, tile: Index) -> None:
         rows, depth = self.sizes.tile_rows, self.kernel.depth
         stage_transposed(
             self.writer,
@@ -251,8 +255,6 @@ class _Tiles(_Unit):
             (self.depth, rows),
             self.lanes,
         )
-        for vector in range(self.sizes.tile_vectors):
-            self.softmax.start(tile * self.sizes.tile_vectors + vector)
 
     def _multiply(
         self,
@@ -273,7 +275,7 @@ class _Tiles(_Unit):
                     self.accumulate(total, scale, factor)
         return sums
 
-    def _score(self, tile: Index, keys: _Reader, count: Index) -> None:
+    def _score(self, tile: Index, keys: Reader, count: Index) -> None:
         writer, rows = self.writer, self.sizes.tile_rows
         with writer.loop((count + TILE_HEIGHT - 1) // TILE_HEIGHT) as piece:
             sums = self._multiply(
@@ -316,7 +318,7 @@ class _Tiles(_Unit):
         slots = [tile * vectors + vector for vector in range(vectors)]
         return self.softmax.weigh(slots, count, score, lanes_are_keys=False)
 
-    def _mix(self, tile: Index, values: _Reader, count: Index, factors: list[Register]) -> None:
+    def _mix(self, tile: Index, values: Reader, count: Index, factors: list[Register]) -> None:
         def mix(left: Index, height: int) -> None:
             sums = self._multiply(
                 count,
@@ -374,13 +376,13 @@ class _Rows(_Unit):
                 total = writer.load(self.sums, row * self.width + left + self.lane)
                 self.write(self.top + row, left + self.lane, normalised(total))
 
-    def _reader(self, expr: Expr, columns: Axis, first: Index, count: Index) -> _Reader:
+    def _reader(self, expr: Expr, columns: Axis, first: Index, count: Index) -> Reader:
         if not self.is_dense(expr, columns):
             whole_vectors = (count + self.lanes - 1) // self.lanes * self.lanes
             return self.packed(expr, columns, first, whole_vectors)
         return lambda key, column: self.at(self.key(first + key) | {columns: column}).value(expr)
 
-    def _score(self, row: Index, keys: _Reader, count: Index) -> None:
+    def _score(self, row: Index, keys: Reader, count: Index) -> None:
         writer, kernel, lanes = self.writer, self.kernel, self.lanes
         with writer.loop((count + lanes - 1) // lanes) as piece:
             sums = [writer.variable(self.zero) for _ in range(lanes)]
@@ -412,7 +414,7 @@ class _Rows(_Unit):
         steps = (count + self.lanes - 1) // self.lanes
         return self.softmax.weigh([row], steps, score, lanes_are_keys=True)[0]
 
-    def _mix(self, row: Index, values: _Reader, count: Index, factor: Register) -> None:
+    def _mix(self, row: Index, values: Reader, count: Index, factor: Register) -> None:
         writer, lanes = self.writer, self.lanes
         for left, vectors in self.pieces(self.width // lanes, self.sizes.row_vectors):
             columns = [(left + each) * lanes + self.lane for each in range(vectors)]

@@ -6,8 +6,10 @@ import math
 
 from attrs import frozen
 
+from xlapy.ir import F32
 from xlapy.kernels.attention import AttentionKernel
 from xlapy.kernels.machine import Machine
+from xlapy.kernels.matrix_unit import MatrixUnit
 from xlapy.kernels.space import ceil_div
 
 #: A tile of sums is this many keys, or columns of the result, by a few vectors of rows.
@@ -37,6 +39,8 @@ class AttentionSizes:
     #: Units are made smaller until there are this many, to keep every thread busy.
     least_units: int
     narrow_indices: bool
+    #: What multiplies a tile's factors, if they are narrow and one fits the tile.
+    matrix_unit: MatrixUnit | None
 
     @property
     def tile_rows(self) -> int:
@@ -74,4 +78,15 @@ def choose_attention(kernel: AttentionKernel, machine: Machine) -> AttentionSize
         task_work=machine.task_work,
         least_units=min(tasks, 2 * machine.threads),
         narrow_indices=machine.narrow_indices,
+        matrix_unit=_choose_unit(kernel, machine),
     )
+
+
+def _choose_unit(kernel: AttentionKernel, machine: Machine) -> MatrixUnit | None:
+    element, lanes = kernel.writes[0].element, machine.lanes(4)
+
+    def fits(unit: MatrixUnit) -> bool:
+        divides = TILE_HEIGHT % unit.rows == lanes % unit.columns == lanes % unit.depth == 0
+        return divides and element != F32 and unit.takes(element, element, F32)
+
+    return next(filter(fits, machine.matrix_units), None)

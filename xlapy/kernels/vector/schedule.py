@@ -13,13 +13,14 @@ from xlapy.kernels.machine import Machine
 from xlapy.kernels.routine import Memory, Routine
 from xlapy.kernels.space import Span
 from xlapy.kernels.unit_tile import find_unit
-from xlapy.kernels.vector.attention import emit_attention
+from xlapy.kernels.vector.attention import Tiles, emit_attention
 from xlapy.kernels.vector.attention_sizes import choose_attention
 from xlapy.kernels.vector.decoding import schedule_decoding
 from xlapy.kernels.vector.gemm import GemmEmitter
 from xlapy.kernels.vector.gemm_sizes import MIN_COLUMNS, choose_blocking, stored_panel_vectors
 from xlapy.kernels.vector.loop_sizes import choose_loops
 from xlapy.kernels.vector.loops import LoopEmitter
+from xlapy.kernels.vector.unit_attention import UnitTiles
 from xlapy.kernels.vector.unit_gemm import UnitGemmEmitter
 from xlapy.kernels.vector.unit_sizes import choose_unit_blocking
 
@@ -34,7 +35,8 @@ _MIN_ROW = 8
 def schedule_vectors(kernel: Kernel, operands: Sequence[Memory], machine: Machine) -> Routine:
     """For a SIMD processor: one thread to a task, with explicit vectors."""
     if isinstance(kernel, AttentionKernel):
-        return emit_attention(kernel, operands, choose_attention(kernel, machine))
+        sizes = choose_attention(kernel, machine)
+        return emit_attention(kernel, operands, sizes, UnitTiles if sizes.matrix_unit else Tiles)
     product = _find_wide_product(kernel)
     found = product and find_unit(product, machine.units)
     if chosen := found and choose_unit_blocking(kernel, found, operands, machine):

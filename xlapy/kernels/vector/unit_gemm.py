@@ -16,7 +16,7 @@ from xlapy.kernels.kernel import Expr, Kernel, Read
 from xlapy.kernels.lengths import steps_over
 from xlapy.kernels.routine import Memory, Register
 from xlapy.kernels.space import Bindings, ceil_div, power_of_two_below
-from xlapy.kernels.unit_tile import UnitProduct, UnitTile, as_fragment, joined
+from xlapy.kernels.unit_tile import UnitProduct, UnitTile, as_fragment, interleaved
 from xlapy.kernels.vector.gemm import GemmEmitter
 from xlapy.kernels.vector.gemm_sizes import Blocking
 from xlapy.kernels.vector.staging import transpose_square
@@ -82,15 +82,7 @@ class UnitGemmEmitter(GemmEmitter):
             step, left = group * unit.depth, vector * lanes
             lines = [read(step + each, panel, left + self.lane) for each in range(unit.depth)]
             place = self._group_place(panel, step - front, left) + along
-            writer.store(packed, place, self._interleaved(lines, lanes, 1))
-
-    def _interleaved(self, lines: Sequence[Register], lanes: int, piece: int) -> Register:
-        """Take `piece` lanes from each line in turn."""
-        whole = joined(self.writer, [self.writer.spread(line, lanes) for line in lines])
-        if len(lines) == 1 or lanes == piece:
-            return whole
-        starts = [n * lanes + at for at in range(0, lanes, piece) for n in range(len(lines))]
-        return self.writer.shuffle([whole], [at + k for at in starts for k in range(piece)])
+            writer.store(packed, place, interleaved(writer, lines, lanes, 1))
 
     def _pack_lhs(self, packed: Memory, top: Index, front: Index, back: Index) -> None:
         writer, height, unit = self.writer, self.blocking.tile_rows, self.unit
@@ -103,7 +95,7 @@ class UnitGemmEmitter(GemmEmitter):
                 along = front + step + Lane(lanes).index
                 lines = [self._factor(self.product.lhs, unit.lhs, row, along) for row in rows]
                 place = first * self.lhs_pitch + step * unit.rows + Lane(lanes * unit.rows).index
-                writer.store(packed, place, self._interleaved(lines, lanes, unit.depth))
+                writer.store(packed, place, interleaved(writer, lines, lanes, unit.depth))
 
     def _lhs_vectors(self, front: Index, back: Index) -> Iterator[tuple[Index, int]]:
         """Open the loops over a slab. Gives a vector's first step in it, and its lanes."""
