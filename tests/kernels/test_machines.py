@@ -10,7 +10,7 @@ from attrs import evolve
 
 import xlapy
 from tests.support.kernel_cases import inputs_for
-from tests.support.machines import check_grid_limits, run_on
+from tests.support.machines import check_grid_limits, run_on, vector_machine
 from xlapy.ir import BF16, F16, F32, F64, I8, I16, I32, I64, U8, Builder, TensorType, evaluate, ops
 from xlapy.kernels import GridMachine, LocalMemoryError, Machine, TileMachine
 from xlapy_cuda import compiler as cuda
@@ -23,18 +23,6 @@ SEEDS = [
 K = 1024
 UNITS = {I8: (I32, 1), BF16: (F32, 1), F32: (F32, 4)}
 TILES = TileMachine(64 * K, 32, 32, 100, 32, 32, 16, 4096, UNITS)
-
-
-def vector_machine(rng):
-    return Machine(
-        vector_bytes=rng.choice([0, 1, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256]),
-        vector_registers=rng.choice([0, 3, 4, 7, 8, 16, 31, 64]),
-        l1_bytes=rng.choice([0, 3, 100, K, 24 * K, 1024 * K]),
-        l2_bytes=rng.choice([0, 64, 1000, 4 * K, 20 * K, 1.25 * K * K]),
-        threads=rng.choice([1, 2, 3, 7, 96]),
-        multiplies_bytes=rng.random() < 0.5,
-        narrow_indices=rng.random() < 0.5,
-    )
 
 
 def grid_machine(rng):

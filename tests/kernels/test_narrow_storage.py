@@ -1,11 +1,14 @@
 """Half floats and packed weights stay narrow in memory, on the backends that opt in."""
 
+import random
+
 import numpy as np
 import pytest
 from attrs import evolve
 
 import xlapy
-from tests.support.cross import backend_for, needs_qemu
+from tests.support.cross import FULL, backend_for, needs_qemu
+from tests.support.machines import run_on, vector_machine
 from tests.support.npu import measure
 from tests.support.packed import packed_product
 from tests.support.programs import assert_same_bits
@@ -15,6 +18,7 @@ from xlapy.ir import BF16, F16, F32, I32, U16, Builder, OpTypeError, TensorType,
 from xlapy.ir.ops.packed import pack_bits, unpack_bits
 from xlapy.kernels import has_kernel
 
+SEEDS = [pytest.param(x, marks=pytest.mark.integration) for x in range(150 if FULL else 12)]
 CUDA = "cuda:mode=emulate"
 ARM = "cpu:target=aarch64-unknown-linux-gnu,features=+dotprod"
 
@@ -96,8 +100,8 @@ def test_the_npu_loads_each_packed_byte_and_each_scale_once(rows):
 @pytest.mark.parametrize("backend", ["cpu:threads=1", CUDA])
 @pytest.mark.parametrize(("element", "rows"), [(BF16, 1), (F16, 3), (BF16, 20)])
 def test_half_weights_are_never_widened_in_memory(backend, element, rows):
-    random, build = np.random.default_rng(0), Builder()
-    x, weights = random.integers(-9, 9, (rows, 200)), random.integers(-9, 9, (530, 200))
+    rng, build = np.random.default_rng(0), Builder()
+    x, weights = rng.integers(-9, 9, (rows, 200)), rng.integers(-9, 9, (530, 200))
     wide = build.transpose(build.convert(build.constant(weights, element), F32), (1, 0))
     function = build.finish(build.matmul(build.input(x.shape, F32), wide))
     (y,), placement = run(function, backend, x.astype("f4"))
@@ -174,3 +178,20 @@ def test_rows_stop_at_a_live_length(capacity, rounds):
         actual = np.asarray(compiled(x, np.int32(length))[0])
         np.testing.assert_array_equal(actual[:length], -expected[:length])
         assert np.isnan(actual[length:]).all()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_vector_machine_decodes_within_its_limits(seed):
+    rng = random.Random(seed)
+    rows, depth, columns = rng.choice([1, 1, 2, 4, 5, 11]), rng.randint(1, 100), rng.randint(1, 25)
+    form = rng.randint(2, 8), rng.choice([8, 16, 24, 32, 64]), rng.choice([None, "u1", "f4"])
+    product, x, expected = packed_product(rows, depth, 2 * columns, *form, rng.random() < 0.5)
+    build, shape = Builder(), (rows, 2, columns)
+    (y,) = build.inline(product, build.input(x.shape, F32))
+    # An epilogue that cuts the columns into heads, and one half-float product after it.
+    y = build.add(build.reshape(y, shape), build.iota(shape, F32, 2))
+    weights = build.convert(build.constant(np.eye(columns, 70), rng.choice([F16, BF16])), F32)
+    machine = evolve(vector_machine(rng), narrow_storage=True)
+    (actual,) = run_on(machine, build.finish(build.matmul(y, weights)), [x])
+    expected = (expected.reshape(shape) + np.arange(columns)) @ np.eye(columns, 70)
+    np.testing.assert_array_equal(actual, expected)

@@ -160,3 +160,15 @@ def backend_for(machine, **options):
 def run_on(machine, function, inputs, **options):
     run = xlapy.compile(function, backend_for(machine, **options), fallback=False, poison=True)
     return [np.asarray(each) for each in run(*inputs)]
+
+
+def vector_machine(rng):
+    return Machine(
+        vector_bytes=rng.choice([0, 1, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256]),
+        vector_registers=rng.choice([0, 3, 4, 7, 8, 16, 31, 64]),
+        l1_bytes=rng.choice([0, 3, 100, 1 << 10, 24 << 10, 1 << 20]),
+        l2_bytes=rng.choice([0, 64, 1000, 4 << 10, 20 << 10, 1.25 * 2**20]),
+        threads=rng.choice([1, 2, 3, 7, 96]),
+        multiplies_bytes=rng.random() < 0.5,
+        narrow_indices=rng.random() < 0.5,
+    )

@@ -91,7 +91,8 @@ def _in_registers(
     is_integer = isinstance(product.multiply, ByteDots)
     rows, columns, lanes = product.rows.extent, product.columns.extent, blocking.lanes
     # A run of integers takes 8 registers by itself, on whichever side is used again.
-    sums = _SUMS // 2 if is_integer else _SUMS
+    sums = min(_SUMS, machine.vector_registers - 2)
+    sums = max(sums // 2 if is_integer else sums, 1)
     tile_rows = ceil_div(rows, ceil_div(rows, sums))
     vectors = min(sums // tile_rows, ceil_div(columns, lanes))
     if _period(product.rhs) > 1:
