@@ -27,6 +27,9 @@ MACHINE = GridMachine()
 
 
 class CudaCompiler(KernelCompiler):
+    # Smaller blocks would leave most multiprocessors idle in the product with the values.
+    attention_block_scores = 1 << 23
+
     def __init__(self, options: CudaOptions) -> None:
         self.options = options
 

@@ -85,9 +85,7 @@ def test_a_device_with_no_f32_runs_narrow_attention(element):
     op = ops.Attention(0.3, causal=True)
 
     def supports(node):
-        return F32 not in node.elements and (
-            is_primitive(node) or node.op.name in ("softmax", "dot_general")
-        )
+        return F32 not in node.elements and not isinstance(node.op, ops.Attention)
 
     function = one_node(op, *map(TensorType.of, heads))
     (result,) = xlapy.compile(function, host_backend(supports), fallback=False)(*heads)

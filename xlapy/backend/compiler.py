@@ -13,6 +13,7 @@ from xlapy.backend.executable import Executable
 from xlapy.errors import UnsupportedError
 from xlapy.instructions.program import Program
 from xlapy.ir import Function, Node, Op
+from xlapy.ir.ops.attention import BLOCK_SCORES
 from xlapy.passes import PassOptions
 from xlapy.passes.hidden import Hidden
 from xlapy.passes.rewrite import Rule
@@ -72,6 +73,8 @@ class Compiler(ABC):
     #: Whether its time follows an axis's length and not its capacity. It is then given `ops.Mask`
     #: and `ops.Live` in place of plain selects, and is compiled for fewer and larger capacities.
     live_extents: bool = False
+    #: About how many scores the lowering of a declined `ops.Attention` holds at once.
+    attention_block_scores: int = BLOCK_SCORES
 
     @abstractmethod
     def supports(self, node: Node) -> bool:

@@ -17,15 +17,16 @@ from xlapy.compiler.fitting import apply_layout, holds, lower_within
 from xlapy.compiler.graph_compiler import compile_graph
 from xlapy.compiler.quantized import integer_lowerings
 from xlapy.ir import F32, Builder, Function, Node, Op, TensorType, ops
-from xlapy.ir.ops.attention import BLOCK_SCORES
 from xlapy.lazy import lazy
 from xlapy.passes import PassOptions, Replacement, Rule
 from xlapy.passes.long_sums import sum_in_pieces
-from xlapy.passes.lowering.attention import in_f32
+from xlapy.passes.lowering.attention import in_blocks, in_f32
 from xlapy.passes.pipeline import clean_ups
 
 _HOST_OPS = (ops.Infeed, ops.Outfeed, ops.AfterAll, ops.ProcessOp, ops.HostOp, ops.RaiseFailure)
 _LAYERS = (ops.Attention, ops.RmsNorm, ops.RotaryEmbedding)
+#: Attention of fewer blocks saves too little memory to be worth rewriting.
+_MIN_BLOCKS = 4
 
 
 def is_control_flow(node: Node) -> bool:
@@ -177,7 +178,8 @@ class Target:
         op, types = node.op, [operand.type for operand in node.operands]
         if not isinstance(op, ops.Attention):
             return False
-        is_large = math.prod(node.type.shape[:3]) * op.key_count(*types) > 4 * BLOCK_SCORES
+        scores = math.prod(node.type.shape[:3]) * op.key_count(*types)
+        is_large = scores >= _MIN_BLOCKS * self.compiler.attention_block_scores
         return is_large and passes.expand(op, types, self.supports) is not None
 
     def apply_patterns(self, function: Function) -> Function:
@@ -185,10 +187,10 @@ class Target:
             """So that the patterns can claim the products and sums inside."""
             if not isinstance(node.op, _LAYERS) or self.takes_layer(node):
                 return None
+            if not isinstance(node.op, ops.RmsNorm):
+                return node.op.decompose(build, *node.operands, widens=False)
             holds_f32 = holds(self.backend.capabilities, F32)
-            if isinstance(node.op, ops.RmsNorm):
-                return node.op.decompose(build, *node.operands) if holds_f32 else None
-            return node.op.decompose(build, *node.operands, widens=False)
+            return node.op.decompose(build, *node.operands) if holds_f32 else None
 
         with blaming(self.name, "applying its patterns"):
             patterns = self.compiler.patterns()
@@ -232,6 +234,8 @@ class Target:
         given.setdefault(ops.CustomCall, []).append(expand_custom_call)
         table = {kind: list(map(self._blamed, rules)) for kind, rules in given.items()}
         table.setdefault(ops.Quantized, []).extend(integer_lowerings(self.backend.capabilities))
+        if (scores := self.compiler.attention_block_scores) != Compiler.attention_block_scores:
+            table.setdefault(ops.Attention, []).append(partial(in_blocks, scores))
         return table
 
     def _blamed(self, rule: Rule) -> Rule:

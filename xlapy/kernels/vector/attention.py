@@ -341,8 +341,8 @@ class _Tiles(_Unit):
         with writer.loop(self.width // lanes) as piece:
             start = (tile * self.width + piece * lanes) * rows + vector * lanes + self.lane
             square = [writer.load(self.sums, start + line * rows) for line in range(lanes)]
-            for row, result in enumerate(transpose_square(writer, [*map(normalised, square)])):
-                writer.store(results, piece * lanes + self.lane + row * self.width, result)
+            for line, result in enumerate(transpose_square(writer, [*map(normalised, square)])):
+                writer.store(results, piece * lanes + self.lane + line * self.width, result)
         top = self.top + slot * lanes
         with writer.loop(self.count(self.bottom - top, lanes)) as row:
             for left, _ in self.pieces(self.kernel.width.extent, lanes):

@@ -82,8 +82,8 @@ class RunningSoftmax:
                 writer.store(self.weights, place, weights)
                 writer.set(total, writer.apply(ops.Add(), writer.get(total), weights))
         factors = [self._weight(old, shift) for old, shift in zip(earlier, shifts)]
-        for place, peak, factor, total in zip(map(self._place, slots), peaks, factors, sums):
-            writer.store(self._peaks, place, peak)
+        for place, highest, factor, total in zip(map(self._place, slots), peaks, factors, sums):
+            writer.store(self._peaks, place, highest)
             old = writer.load(self._totals, place)
             writer.store(self._totals, place, multiply_add(writer, old, factor, writer.get(total)))
         return factors

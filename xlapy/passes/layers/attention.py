@@ -77,7 +77,7 @@ def _is_self_contained(
     root: Node, steps: Sequence[Step], users: Mapping[Value, list[Node]], returned: set[Value]
 ) -> bool:
     """Whether nothing else, such as a gradient, reads the scores. They would be computed twice."""
-    pending, seen = [steps[0].source], set()
+    pending, seen = [steps[0].source], set[Node]()
     while pending:
         value = pending.pop()
         if value in returned or len(seen) > 4 * len(steps) + 16:
@@ -117,6 +117,16 @@ class _Match:
         self.build, self.root, self.steps = build, root, steps
         self.element = self._element()
         self.op = ops.Attention(1)
+        self.softmax = next(at for at, step in enumerate(steps) if step.kind is Kind.SOFTMAX)
+        guards = (step.kind is not Kind.MOVE for step in steps[self.softmax + 1 :])
+        self.limits = Limits(may_have_length=any(guards))
+        query, key, self.value = self._follow_axes(side)
+        self.positions = Positions(self.batch, self.queries, self.keys, tables)
+        self.query, self.key = self._unscaled(query), self._unscaled(key)
+
+    def _follow_axes(self, side: int) -> tuple[Indexed, Indexed, Indexed]:
+        """Gives each factor its role, and the query, the key and the value."""
+        root, steps, at = self.root, self.steps, self.softmax
         first, second = steps[0].source.node, root.op
         assert isinstance(first.op, ops.DotGeneral) and isinstance(second, ops.DotGeneral)
         _expect(all(each.type.size for each in first.operands))
@@ -135,10 +145,7 @@ class _Match:
         value = _partner(second, weights, side, root.operands[1 - side])
         self.result = _product_axes(second, *((value, weights) if side else (weights, value)))
 
-        at = next(at for at, step in enumerate(steps) if step.kind is Kind.SOFTMAX)
         self.keys, scores = self.axes[at][steps[at].place], self.axes[at]
-        self.softmax = at
-        self.limits = Limits(may_have_length=any(x.kind is not Kind.MOVE for x in steps[at + 1 :]))
         summed = second.rhs_contracting if side else second.lhs_contracting
         _expect(set(finest(*[axes[axis] for axis in summed])) == set(finest(self.keys)))
         query, key = (rhs, lhs) if set(finest(self.keys)) & set(lhs.factors) else (lhs, rhs)
@@ -157,8 +164,7 @@ class _Match:
         last = [axis for number, axis in enumerate(scores) if number != steps[at].place][-1:]
         self.queries = [each for each in rows if each in finest(*last)]
         self.group = [each for each in rows if each not in self.queries]
-        self.positions = Positions(self.batch, self.queries, self.keys, tables)
-        self.query, self.key, self.value = self._unscaled(query), self._unscaled(key), value
+        return query, key, value
 
     def _element(self) -> ElementType:
         """The operands' type. No step may have had more precision, nor been rounded on purpose."""
@@ -339,7 +345,7 @@ class _Match:
         return Indexed(result, (self.batch, heads, self.queries, self.width)), self.result
 
     def _arranged(self, given: Indexed, axes: Sequence[Axis]) -> Value:
-        return given.arranged(self.build, *self.build.current([given.value]), axes)
+        return given.arranged(self.build, self.build.current([given.value])[0], axes)
 
     def _table(self, given: Indexed) -> Value:
         varies = set(given.factors)
@@ -364,7 +370,9 @@ class _Match:
                     self.op = evolve(self.op, mask_fill=term.fill)
                     mask = keeps if mask is None else build.and_(*self._alike([mask, keeps]))
                     # The op adds its bias after its mask.
-                    bias = bias and build.select(*self._alike([keeps, bias]), 0)
+                    if bias is not None:
+                        keeps, bias = self._alike([keeps, bias])
+                        bias = build.select(keeps, bias, 0)
                     continue
                 zeros = build.full(keeps.type.with_element(term.additive), 0)
                 added = build.select(keeps, zeros, term.fill)
@@ -382,10 +390,10 @@ class _Match:
             return per_batch(self.build, total, self.batch, current)
 
         if offset := back or front:
-            window = front and offset.constant - front.constant
+            window = offset.constant - front.constant if front else None
             self.op = evolve(self.op, causal=bool(back), offset=offset.constant, left_window=window)
         offsets = rows(Sum(terms=offset.terms)) if offset and offset.terms else None
-        return {"lengths": length and rows(length), "offsets": offsets}
+        return {"lengths": rows(length) if length else None, "offsets": offsets}
 
 
 def _partner(op: ops.DotGeneral, known: Indexed, side: int, other: Value) -> Indexed:

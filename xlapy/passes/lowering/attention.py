@@ -22,6 +22,11 @@ def whole_in_f32(node: Node, build: Builder) -> Value:
     return build.convert(build.apply(node.op, *_widened(node, build)), node.type.element)
 
 
+def in_blocks(scores: int, node: Node, build: Builder) -> Value:
+    assert isinstance(node.op, ops.Attention)
+    return node.op.decompose(build, *node.operands, block_scores=scores)
+
+
 def through_f32(node: Node, build: Builder) -> Value | None:
     assert isinstance(node.op, ops.Attention | ops.RotaryEmbedding)
     return node.op.decompose(build, *node.operands) if node.type.element.bits < 32 else None
