@@ -16,6 +16,7 @@ from xlapy.ir.op import MultiResultOp, Op
 from xlapy.ir.ops.indexing import scatter_in_order
 from xlapy.ir.ops.reduction import Accumulator, check_body, check_fold, combiner_of
 from xlapy.ir.ops.shape import Pad
+from xlapy.ir.sizes import maximum
 from xlapy.ir.types import BOOL, Array, TensorType, int_tuple
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ class WindowAxis:
     @property
     def span(self) -> int:
         """The distance that one window covers."""
-        return max((self.size - 1) * self.dilation + 1, 0)
+        return maximum((self.size - 1) * self.dilation + 1, 0)
 
     @property
     def is_pointwise(self) -> bool:
@@ -43,12 +44,14 @@ class WindowAxis:
         return self.size == self.stride == self.base_dilation == 1 and self.low == self.high == 0
 
     def padded(self, length: int) -> int:
-        return self.low + max((length - 1) * self.base_dilation + 1, 0) + self.high
+        holes = max(length - 1, 0) * (self.base_dilation - 1) if self.base_dilation > 1 else 0
+        return self.low + length + holes + self.high
 
     def count(self, length: int) -> int:
         """How many windows fit."""
         padded = self.padded(length)
-        return (padded - self.span) // self.stride + 1 if padded >= max(self.span, 1) else 0
+        count = maximum((padded - self.span) // self.stride + 1, 0)
+        return count if self.span > 0 or padded > 0 else 0
 
     def tap(self, offset: int, count: int) -> slice:
         """Element `offset` of each of `count` windows, as a slice of the padded axis."""
