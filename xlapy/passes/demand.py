@@ -89,8 +89,7 @@ def find_demand(function: Function) -> Demand:
     for node in function.nodes:
         if slots := _copied_slots(node):
             # The operand's own entry may count on a length that is calculated after this node.
-            sources = {slot: node.operands[slot] for slot in slots}
-            prefixes = {slot: in_time(needed.get(x, {}), node) for slot, x in sources.items()}
+            prefixes = {x: in_time(_live_part(node.operands[x], needed), node) for x in slots}
             found.copied[build.current(node.results)[0].node] = {
                 slot: {axis: renamed(extent) for axis, extent in prefix.items()}
                 for slot, prefix in prefixes.items()
@@ -135,6 +134,13 @@ def _copied_slots(node: Node) -> range:
     if isinstance(node.op, ops.Concatenate):
         return range(len(node.operands))
     return range(1, 2) if isinstance(node.op, ops.DynamicUpdateSlice) else range(0)
+
+
+def _live_part(value: Value, needed: dict[Value, Prefix]) -> Prefix:
+    prefix = needed.get(value, {})
+    while isinstance(op := value.op, ops.Live):
+        prefix, value = prefix | {op.axis: _length(value.node)}, value.operands[0]
+    return prefix
 
 
 def _loops(node: Node) -> Sequence[AxisLoop]:
