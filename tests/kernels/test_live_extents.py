@@ -24,6 +24,7 @@ from xlapy.kernels import (
     schedule_vectors,
 )
 from xlapy.passes import fuse
+from xlapy.passes.demand import find_demand
 from xlapy.text import print_module
 from xlapy_conformance.interface import PROPERTIES, Subject
 from xlapy_conformance.interface.lengths import SAMPLES, PaddedProgram, mismatches
@@ -215,6 +216,18 @@ def test_a_length_that_comes_from_the_data_bounds_only_what_follows_it():
     given = np.arange(100, dtype=np.float32) % 5
     (result,) = xlapy.compile(function, "cpu", poison=True)(given)
     assert np.array_equal(np.asarray(result)[:40], -given[:40])
+
+
+def test_a_prefix_is_followed_through_a_scatter_and_a_barrier():
+    program = PaddedProgram({"n": 64})
+    build, x = program.build, program.input("n", 8)
+    (table,) = build.apply_all(ops.OptimizationBarrier(), build.exp(x))
+    rows = build.constant([2, 40], I32)
+    program.output(build.apply(ops.Put("add"), table, rows, program.weights(2, 8)), "n", 8)
+    demand = find_demand(program.finish())
+    assert [list(demand.needed[x]) for x in demand.function.parameters] == [[], [0]]
+    run = xlapy.compile(program.finish(), "cpu", poison=True)
+    assert not list(mismatches(program, run, [(3,), (41,)]))
 
 
 def test_a_live_update_of_a_donated_input_is_in_place():

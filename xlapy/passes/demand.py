@@ -296,6 +296,9 @@ def _needs_along(node: Node, axis: int, extent: Extent) -> Iterator[tuple[int, i
                 extent = extent.scaled(1, -operand.shape[axis])
         case ops.DynamicSlice() if start := _start(node, axis, op.sizes[axis]):
             yield 0, axis, extent + start
+        case ops.Scatter() | ops.Put():
+            for slot in op.updated_operands(len(operands)):
+                yield slot, axis, extent
         case ops.DynamicUpdateSlice():
             start = _start(node, axis, operands[1].shape[axis])
             yield 0, axis, extent
