@@ -38,25 +38,12 @@ def render_routine(
     thread: Term | None = None,
     barrier: Callable[[], None] | None = None,
     habits: Habits | None = None,
-) -> None:
-    """Append one thread's work to `arithmetic.body`.
+) -> Mapping[Register, Term]:
+    """Append one thread's work to `arithmetic.body`, and give what stands for each register.
 
     How a routine is launched is the caller's affair: it has already written the function's
     prologue, which gives the address of each memory and the numbers of the task and the thread.
     """
-    render_terms(routine, arithmetic, pointers, task, thread, barrier, habits)
-
-
-def render_terms(
-    routine: Routine,
-    arithmetic: Arithmetic,
-    pointers: Mapping[Memory, Pointer],
-    task: Term,
-    thread: Term | None = None,
-    barrier: Callable[[], None] | None = None,
-    habits: Habits | None = None,
-) -> Mapping[Register, Term]:
-    """`render_routine`, which also gives what stands for each register."""
     renderer = _Renderer(arithmetic, pointers, barrier, habits or Habits(), task)
     renderer.terms[routine.task] = arithmetic.convert(task, routine.task.element)
     if thread is not None:

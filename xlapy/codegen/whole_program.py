@@ -17,7 +17,7 @@ from attrs import define, evolve, field, frozen
 
 from xlapy.codegen.arithmetic import Arithmetic
 from xlapy.codegen.dot_products import DotProductArithmetic
-from xlapy.codegen.render import Pointer, render_terms
+from xlapy.codegen.render import Pointer, render_routine
 from xlapy.codegen.target import Habits, Target
 from xlapy.codegen.text import Body, Term
 from xlapy.instructions.program import Block, Branch, Compute, Copy, Loop, Program, View
@@ -187,7 +187,7 @@ def _define(
         pointers[memory] = Pointer(body.assign(f"getelementptr i8, ptr %workspace, i64 {offset}"))
     if counts:
         routine = evolve(routine, body=_task_counter(routine))
-    terms = render_terms(routine, arithmetic, pointers, Term("%task", I64), habits=quirks)
+    terms = render_routine(routine, arithmetic, pointers, Term("%task", I64), habits=quirks)
     result = (
         arithmetic.convert(terms[routine.busy_tasks], I64)
         if counts and routine.busy_tasks
