@@ -38,8 +38,8 @@ def render_routine(
     thread: Term | None = None,
     barrier: Callable[[], None] | None = None,
     habits: Habits | None = None,
-) -> None:
-    """Append one thread's work to `arithmetic.body`.
+) -> Mapping[Register, Term]:
+    """Append one thread's work to `arithmetic.body`, and give what stands for each register.
 
     How a routine is launched is the caller's affair: it has already written the function's
     prologue, which gives the address of each memory and the numbers of the task and the thread.
@@ -49,6 +49,7 @@ def render_routine(
     if thread is not None:
         renderer.terms[routine.thread] = arithmetic.convert(thread, routine.thread.element)
     renderer.block(routine.body)
+    return renderer.terms
 
 
 def _stored(element: ElementType) -> ElementType:
