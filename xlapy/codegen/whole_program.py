@@ -16,7 +16,7 @@ from itertools import groupby
 from attrs import define, evolve, field, frozen
 
 from xlapy.codegen.arithmetic import Arithmetic
-from xlapy.codegen.render import render_terms
+from xlapy.codegen.render import render_routine
 from xlapy.codegen.target import Habits, Target
 from xlapy.codegen.text import Body, Pointer, Term
 from xlapy.codegen.unit_arithmetic import UnitArithmetic
@@ -187,7 +187,7 @@ def _define(
         pointers[memory] = Pointer(body.assign(f"getelementptr i8, ptr %workspace, i64 {offset}"))
     if counts:
         routine = evolve(routine, body=_task_counter(routine))
-    terms = render_terms(routine, arithmetic, pointers, Term("%task", I64), habits=quirks)
+    terms = render_routine(routine, arithmetic, pointers, Term("%task", I64), habits=quirks)
     result = (
         arithmetic.convert(terms[routine.busy_tasks], I64)
         if counts and routine.busy_tasks
