@@ -59,5 +59,5 @@ class UnitArithmetic(Arithmetic):
                 eight = constant(8, I16, halves.lanes)
                 halves = self.binary("shl", halves, eight) if is_even else halves
                 factors.append(self.binary("ashr" if element.is_signed else "lshr", halves, eight))
-            total = self.multiply_accumulate(pair_dot(total.lanes), *factors, total)
+            total = self.multiply_accumulate(pair_dot(total.lanes), factors[0], factors[1], total)
         return total

@@ -187,9 +187,9 @@ class Target:
             """So that the patterns can claim the products and sums inside."""
             if not isinstance(node.op, _LAYERS) or self.takes_layer(node):
                 return None
-            if not isinstance(node.op, ops.RmsNorm):
-                return node.op.decompose(build, *node.operands, widens=False)
             holds_f32 = holds(self.backend.capabilities, F32)
+            if not isinstance(node.op, ops.RmsNorm):
+                return node.op.decompose(build, *node.operands, widens=holds_f32)
             return node.op.decompose(build, *node.operands) if holds_f32 else None
 
         with blaming(self.name, "applying its patterns"):

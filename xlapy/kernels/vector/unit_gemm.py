@@ -70,8 +70,8 @@ class UnitGemmEmitter(GemmEmitter):
             ):
                 step, left = grain * self.grain, vector * lanes
                 square = [read(front + step + along, panel, left + each) for each in range(lanes)]
-                for group, value in enumerate(transpose_square(writer, square, unit.depth)):
-                    place = self._group_place(panel, step + group * unit.depth, left)
+                for number, value in enumerate(transpose_square(writer, square, unit.depth)):
+                    place = self._group_place(panel, step + number * unit.depth, left)
                     writer.store(packed, place + along, value)
             return
         with (
@@ -125,7 +125,7 @@ class UnitGemmEmitter(GemmEmitter):
             matrix = super()._lhs(top, row, front, step + lane)
         return as_fragment(self.writer, matrix, unit.lhs_layout)
 
-    def _rhs(self, panel: Index, column: Index, front: Index, step: Index) -> Register:
+    def _rhs(self, panel: Index, column: Index | int, front: Index, step: Index) -> Register:
         writer, unit, rhs = self.writer, self.unit, self.product.rhs
         lane = Lane(unit.rhs_layout.lane_count).index
         if self.packed_rhs:
@@ -135,7 +135,7 @@ class UnitGemmEmitter(GemmEmitter):
         else:
             assert isinstance(rhs, Read)
             line = (panel * self.product.depth.extent + step) * self.blocking.panel_width
-            stored = writer.load(writer.operands[rhs.operand], line + column * unit.depth + lane)
+            stored = writer.load(writer.operands[rhs.operand], line + lane + column * unit.depth)
             matrix = writer.convert(stored, unit.rhs)
         return as_fragment(writer, matrix, unit.rhs_layout)
 
@@ -163,7 +163,7 @@ class UnitGemmEmitter(GemmEmitter):
             self._prefetch(tile, panel, step)
             sums.accumulate(
                 partial(self._lhs, top, front=front, step=step),
-                lambda left, step=step: self._rhs(panel, Index.of(left), front, step),
+                partial(self._rhs, panel, front=front, step=step),
             )
         sums.store(self.sums, place)
 
