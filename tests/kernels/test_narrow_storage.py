@@ -69,7 +69,7 @@ def test_a_packed_product_is_exact(backend, rows, depth, columns, bits, group, o
 
 @needs_qemu
 @pytest.mark.parametrize(
-    ("backend", "bits"), [(ARM, 4), (ARM, 8), (backend_for("riscv64"), 4)], ids=str
+    ("backend", "bits"), [(ARM, 4), (ARM, 8), (backend_for("riscv64_v"), 4)], ids=str
 )
 def test_integer_multiplies_on_other_processors(backend, bits):
     function, x, expected = packed_product(2, 64, 9, bits, rounds=True)
@@ -195,3 +195,11 @@ def test_any_vector_machine_decodes_within_its_limits(seed):
     (actual,) = run_on(machine, build.finish(build.matmul(y, weights)), [x])
     expected = (expected.reshape(shape) + np.arange(columns)) @ np.eye(columns, 70)
     np.testing.assert_array_equal(actual, expected)
+
+
+def test_rounding_the_input_keeps_zeros_and_spreads_no_nan_to_other_rows():
+    function, x, expected = packed_product(4, 64, 9, offsets="f4", rounds=True)
+    x[1], x[2, 5], x[3, 40] = 0, np.nan, np.inf
+    (y,), _ = run(function, "cpu", x)
+    np.testing.assert_array_equal(y[:2], [expected[0], np.zeros(9)])
+    assert np.isnan(y[2:]).all()

@@ -12,10 +12,19 @@ from xlapy.ir import I8, I16, I32
 
 #: By lanes: the feature that they need, and the intrinsics that add pairs of bytes and of halves.
 _PAIR_SUMS = {
-    4: ("+ssse3", "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
-    8: ("+avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
-    16: ("+avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+    4: ("ssse3", "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+    8: ("avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+    16: ("avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
 }
+
+
+def _has_pair_sums(target: Target, lanes: int) -> bool:
+    if not target.triple.startswith("x86_64") or lanes not in _PAIR_SUMS:
+        return False
+    feature, listed = _PAIR_SUMS[lanes][0], target.features.split(",")
+    # A CPU's name only implies its features, but vectors of integers this wide came with these.
+    is_implied = 4 < lanes == target.machine.lanes(4) and f"-{feature}" not in listed
+    return is_implied or f"+{feature}" in listed
 
 
 def byte_dots(
@@ -34,7 +43,7 @@ def byte_dots(
         return total
     has_sdot = lanes == 4 and target.triple.startswith(("aarch64", "arm64"))
     has_sdot &= "+dotprod" in features
-    if not has_sdot and not (lanes in _PAIR_SUMS and _PAIR_SUMS[lanes][0] in features):
+    if not has_sdot and not _has_pair_sums(target, lanes):
         return None
     if bits == 8:
         # A whole byte is negative to `sdot`, and two products of whole bytes overflow 16 bits.

@@ -115,7 +115,9 @@ def _round(build: Builder, x: Value, length: int, step: int) -> Sequence[Value]:
     peaks = build.bitcast(build.reduce_max(build.bitcast(build.abs(runs), I32), -1), F32)
     scales = build.divide(peaks, 127)
     scaled = build.divide(runs, build.broadcast_in_dim(scales, runs.shape, range(last + 1)))
-    integers = build.convert(build.convert(build.apply(ops.RoundNearestEven(), scaled), I8), I32)
+    # The sum's last place is worth 1, so its low byte is the nearest integer. That of 0 / 0 is 0.
+    integers = build.convert(build.bitcast(build.add(scaled, 1.5 * 2**23), I32), I8)
+    integers = build.convert(integers, I32)
     flat = build.reshape(integers, x.shape)
     words = build.shift_left(build.slice_axis(flat, last, 3, length, 4), 24)
     for place in range(3):
