@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 from attrs import frozen
 
-from benchmarks.engines import Call
-from benchmarks.timing import Effort, Timing, time_interleaved, timed
+from benchmarks.timing import Call, Effort, Timing, time_interleaved, timed
 from xlapy.ir import Array
 
 OURS = "xlapy"

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import xlapy
+from benchmarks.timing import Call
 from xlapy.ir import Array
-
-Call = Callable[[], list[Array]]
 
 
 def on_xlapy(source: str | Path | xlapy.Model, inputs: Sequence[Array], backend: str) -> Call:

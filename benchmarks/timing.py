@@ -9,7 +9,11 @@ from typing import Any, TypeVar
 
 from attrs import frozen
 
+from xlapy.ir import Array
+
 T = TypeVar("T")
+#: One run of an engine that is ready.
+Call = Callable[[], list[Array]]
 
 _CPU_SECONDS_PER_TURN = 0.008
 _CPU_SECONDS_PER_ENGINE = 0.1

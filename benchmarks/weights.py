@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 
 import xlapy
+from benchmarks.jobs import peak_bytes
 from xlapy.ir import F32, TensorType
 
 FORMATS = ("onnx", "external.onnx", "mlir")
@@ -70,14 +71,9 @@ def measure(path: Path, shapes: int, cache: str, save_to: Path | None = None) ->
     return json.loads(said.stdout)
 
 
-def _peak_bytes() -> int:
-    """`getrusage` would count the parent's peak too."""
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-
-
 def _job(path: str, shapes: str, cache: str, save_to: str) -> None:
     os.environ["XLAPY_CACHE"] = cache
-    bare, seconds, hits = _peak_bytes(), [], 0
+    bare, seconds, hits = peak_bytes(), [], 0
     run = xlapy.compile(xlapy.load(path), lazy=True)
     width = run.signature.inputs[0].type.shape[1]
     for rows in range(1, int(shapes) + 1):
@@ -89,7 +85,7 @@ def _job(path: str, shapes: str, cache: str, save_to: str) -> None:
     if save_to:
         run.save(save_to)
     times = {"first": seconds[0], "median": statistics.median(seconds), "total": sum(seconds)}
-    print(json.dumps({"bytes": _peak_bytes() - bare, "hits": hits, **times}))
+    print(json.dumps({"bytes": peak_bytes() - bare, "hits": hits, **times}))
 
 
 def main() -> None:
