@@ -26,8 +26,10 @@ class Entry:
     compile_seconds: float
     #: How far this process's memory rose while the engine compiled and first ran. Linux only.
     peak_bytes: int | None
-    #: Against the first peer's results.
+    #: Against the row's reference, or else the first peer's results.
     error: float
+    #: From the file or text to the first result.
+    first_seconds: float
 
 
 @frozen
@@ -51,10 +53,13 @@ class Row:
 
 
 def hold_contest(
-    entrants: Mapping[str, Callable[[], Call]], effort: Effort, optional: Sequence[str] = ()
+    entrants: Mapping[str, Callable[[], Call]],
+    effort: Effort,
+    optional: Sequence[str] = (),
+    reference: Callable[[], Call] | None = None,
 ) -> dict[str, Entry]:
     """An `optional` peer that is missing or cannot compile the program is left out, aloud."""
-    calls, outputs, costs = {}, {}, {}
+    calls, outputs, costs, firsts = {}, {}, {}, {}
     for name, prepare in entrants.items():
         before = _reset_peak_memory()
         try:
@@ -64,12 +69,14 @@ def hold_contest(
                 raise
             print(f"{name} is left out: {type(error).__name__}: {str(error).strip()[:120]!r}")
             continue
-        outputs[name] = [np.array(array) for array in calls[name]()]
+        results, first_call_seconds = timed(calls[name])
+        outputs[name], firsts[name] = list(map(np.array, results)), seconds + first_call_seconds
         costs[name] = seconds, None if before is None else _memory("VmHWM") - before
-    expected = next(arrays for name, arrays in outputs.items() if name != OURS)
+    first_peer = next(name for name in outputs if name != OURS)
+    expected = reference()() if reference else outputs[first_peer]
     timings = time_interleaved(list(calls.values()), effort)
     return {
-        name: Entry(timing, *costs[name], relative_error(outputs[name], expected))
+        name: Entry(timing, *costs[name], relative_error(outputs[name], expected), firsts[name])
         for name, timing in zip(calls, timings)
     }
 

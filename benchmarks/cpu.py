@@ -18,7 +18,7 @@ import jax
 import xlapy
 from benchmarks import engines, measurements, reporting, roofline
 from benchmarks.contest import OURS, Row, geometric_mean, hold_contest
-from benchmarks.models import MODELS
+from benchmarks.models import MODEL_GROUPS, MODELS
 from benchmarks.timing import Effort
 from benchmarks.workloads import ODD_OFFSET, Workload, workloads
 from xlapy.codegen import Target, host_target, usable_cores
@@ -56,9 +56,10 @@ class Setup:
 
     def model_row(self, name: str, folder: Path) -> Row:
         model = MODELS[name](self.offset, self.backend, folder)
-        row = Row(
-            name, model.size, hold_contest(model.entrants, self.effort), tolerance=model.tolerance
-        )
+        # OpenVINO may be missing, unless it is the only peer.
+        optional = ["OpenVINO"] if len(model.entrants) > 2 else []
+        entries = hold_contest(model.entrants, self.effort, optional, model.reference)
+        row = Row(name, model.size, entries, tolerance=model.tolerance)
         if model.source is None:
             return row
         seconds, bound = self.roofline(xlapy.load(model.source[0]), model.source[1])
@@ -69,7 +70,7 @@ class Setup:
 @click.argument(
     "names",
     nargs=-1,
-    type=click.Choice([*workloads(), *MODELS, *EXTRAS, "workloads", "models"]),
+    type=click.Choice([*workloads(), *MODELS, *MODEL_GROUPS, *EXTRAS, "workloads", "models"]),
     metavar="[ROW]...",
 )
 @click.option("--odd", is_flag=True, help=f"Add {ODD_OFFSET} to batch, row and column sizes.")
@@ -91,10 +92,11 @@ def main(
 ) -> None:
     """Run the named rows, or all. The exit status is 1 if a result differs from the peer's.
 
-    `workloads` and `models` name their whole groups. There are also `threads` (the matmul on two
-    threads against one), `chain` (compile time for 2,000 and 20,000 ops), `arena` (the transformer
-    block's memory plan) and `call` (a tiny program). Every engine uses all the cores that the
-    process may: choose them with `taskset`.
+    `workloads` and `models` name their whole groups, and `f32`, `bf16`, `narrow` and `distilgpt2`
+    parts of the latter. There are also `threads` (the matmul on two threads against one), `chain`
+    (compile time for 2,000 and 20,000 ops), `arena` (the transformer block's memory plan) and
+    `call` (a tiny program). Every engine uses all the cores that the process may: choose them with
+    `taskset`.
     """
     jax.config.update("jax_platforms", "cpu")
     os.environ["XLAPY_CACHE"] = "off"
@@ -107,6 +109,7 @@ def main(
     table = workloads(setup.offset)
     groups = {"workloads": list(table), "models": list(MODELS)}
     names = [each for name in names or (*groups, *EXTRAS) for each in groups.get(name, [name])]
+    names = [each for name in names for each in MODEL_GROUPS.get(name, [name])]
     machine = reporting.describe_machine() | {
         "peak GFLOP/s": round(roofline.peak_flops(target) / 1e9)
     }
@@ -118,10 +121,14 @@ def main(
         reporting.print_rows(rows)
         _print_against_xla(rows)
     with tempfile.TemporaryDirectory() as folder:
-        models = [setup.model_row(name, Path(folder)) for name in names if name in MODELS]
-    if models:
-        reporting.print_rows(models)
-    rows += models
+        if MODELS.keys() & names:
+            measurements.warm_up_onnx(backend, Path(folder))
+        for group in MODEL_GROUPS.values():
+            if models := [setup.model_row(name, Path(folder)) for name in names if name in group]:
+                reporting.print_rows(models)
+                _print_first_results(models)
+                rows += models
+    _print_f16_against_f32(rows)
     results: dict[str, Any] = {"version": 1, "machine": machine, "backend": backend, "odd": odd}
     results |= {"rows": rows} | _extras(names, table, setup)
 
@@ -139,6 +146,21 @@ def _print_against_xla(rows: Sequence[Row]) -> None:
     click.echo(f"against XLA alone: geometric mean {mean}, worst {max(ratios):.2f}")
     compiles = [r.entries[OURS].compile_seconds / r.entries["XLA"].compile_seconds for r in rows]
     click.echo(f"compile time against XLA's: geometric mean {geometric_mean(compiles):.2f}")
+
+
+def _print_first_results(rows: Sequence[Row]) -> None:
+    peer = rows[0].peers[0]
+    ratios = [r.entries[OURS].first_seconds / r.entries[peer].first_seconds for r in rows]
+    mean = f"geometric mean {geometric_mean(ratios):.2f}, worst {max(ratios):.2f}"
+    click.echo(f"time to the first result against {peer}'s: {mean}")
+
+
+def _print_f16_against_f32(rows: Sequence[Row]) -> None:
+    ours = {row.name: row.entries[OURS] for row in rows}
+    if (f16 := ours.get("minilm_f16")) and (f32 := ours.get("minilm_1")):
+        compiles = f16.compile_seconds / f32.compile_seconds
+        runs = f16.timing.median / f32.timing.median
+        click.echo(f"MiniLM in f16 against f32: {compiles:.2f} to compile, {runs:.2f} to run")
 
 
 def _extras(names: Sequence[str], table: dict[str, Workload], setup: Setup) -> dict[str, Any]:

@@ -146,7 +146,7 @@ def _speak(setup: Setup, title: str, path: str, calls: list[Inputs]) -> bool:
     error, own = (spectral_error(each.results, theirs.results) for each in (ours, again))
     click.echo(f"  error in the spectrogram: {error:.1e}")
     click.echo(f"  that of ONNX Runtime against itself, with its rewrites off: {own:.1e}")
-    return error <= 2 * own < np.inf
+    return error <= 1.5 * own < np.inf
 
 
 def spectral_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:

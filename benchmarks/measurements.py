@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import jax
 import numpy as np
+import onnx
 from attrs import frozen
 
 import xlapy
-from benchmarks.engines import on_xla, on_xlapy
+from benchmarks.engines import on_onnx_runtime, on_openvino, on_xla, on_xlapy
 from benchmarks.timing import Effort, Timing, time_interleaved, timed
 from benchmarks.workloads import Workload, aligned, op_chain
 from xlapy.instructions import peak_live_bytes
@@ -51,6 +54,17 @@ def warm_up(backend: str) -> None:
     lowered = jax.jit(jax.numpy.floor_divide).lower(x, x)
     on_xlapy(lowered.as_text(), [x, x], backend)()
     on_xla(lowered, [x, x])()
+
+
+def warm_up_onnx(backend: str, folder: Path) -> None:
+    """The same for the engines that read ONNX files."""
+    path, inputs = folder / "warm_up.onnx", [np.zeros(4, np.float32)]
+    text = '<ir_version: 8, opset_import: ["": 18]> g (float[4] x) => (float[4] y) { y = Abs(x) }'
+    onnx.save(onnx.parser.parse_model(text), path)
+    on_xlapy(path, inputs, backend)()
+    on_onnx_runtime(path, inputs, 1)()
+    with suppress(ImportError):
+        on_openvino(path, inputs, 1)()
 
 
 def measure_thread_scaling(workload: Workload, effort: Effort) -> ThreadScaling:

@@ -22,7 +22,7 @@ def describe_machine() -> dict[str, str | int]:
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     found: dict[str, str | int] = {"cpu": next(names, platform.machine()), "cores": usable_cores()}
-    for package in ("jax", "iree-base-runtime", "onnxruntime"):
+    for package in ("jax", "iree-base-runtime", "onnxruntime", "openvino"):
         try:
             found[package] = version(package)
         except PackageNotFoundError:
@@ -46,6 +46,7 @@ def print_rows(rows: Sequence[Row]) -> None:
         "ratio",
         "of roofline",
         "compile ms",
+        "first result ms",
         "peak MB",
         "error",
     ):
@@ -62,10 +63,11 @@ def print_rows(rows: Sequence[Row]) -> None:
             f"{row.ratio():.2f}",
             share or "",
             " / ".join(f"{each.compile_seconds * 1e3:.0f}" for each in entries if each),
+            " / ".join(f"{each.first_seconds * 1e3:.0f}" for each in entries if each),
             " / ".join(_megabytes(each) for each in entries if each),
-            f"{ours.error:.0e}",
+            " / ".join(f"{each.error:.1e}" for each in entries if each),
         )
-    Console(width=190).print(table)
+    Console(width=230).print(table)
     worst = max(rows, key=Row.ratio)
     print("times are medians, with the interquartile range in brackets")
     mean = f"geometric mean {geometric_mean([row.ratio() for row in rows]):.2f}"
