@@ -109,6 +109,19 @@ class Node:
         return f"{self.op.name}({operands}) -> {', '.join(map(str, self.result_types))}"
 
 
+def copy_node(node: Node, operands: tuple[Value, ...], location: Location | None) -> Node:
+    """`node` on other operands. Passes mostly do this, so unchanged types skip the type rule."""
+    for new, old in zip(operands, node.operands, strict=True):
+        if new.any_type is not old.any_type and new.any_type != old.any_type:
+            return Node(node.op, operands, location)
+    copy, assign = object.__new__(Node), object.__setattr__
+    assign(copy, "op", node.op)
+    assign(copy, "operands", operands)
+    assign(copy, "location", location)
+    assign(copy, "results", tuple([Value(copy, x.index, x.any_type) for x in node.results]))
+    return copy
+
+
 @frozen(eq=False, repr=False)
 class Function:
     """A closed graph. `nodes` is in execution order and leaves out the parameters.

@@ -7,8 +7,10 @@ crash the process. Its bytes are copied to a temporary file that has no name.
 from __future__ import annotations
 
 import ctypes
+import io
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
@@ -16,7 +18,6 @@ from functools import cache
 from typing import IO, Any
 
 import numpy as np
-from blake3 import blake3
 
 from xlapy.ir.alignment import aligned_empty
 from xlapy.ir.types import Array
@@ -25,6 +26,10 @@ from xlapy.ir.types import Array
 MIN_MAPPED_BYTES = 1 << 16
 #: How much of a mapped array a loop reads before it gives the pages back.
 CHUNK_BYTES = 1 << 22
+#: What passes through a buffer on its way to a file does so in pieces that stay in the cache.
+PIECE_BYTES = 1 << 18
+#: Linux's MADV_POPULATE_WRITE. Kernels before 5.14 refuse it, which does no harm.
+_POPULATE_WRITE = 23
 #: A quarter of the mappings that Linux allows a process by default.
 _MAX_MAPPINGS = 1 << 14
 
@@ -44,7 +49,7 @@ class _Mapping:
         address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
         if address == -1:
             raise OSError("the file cannot be mapped")
-        self.span, self.digest = (address, size), blake3()
+        self.span = address, size
         interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
         self.__array_interface__ = interface
         weakref.finalize(self, _libc().munmap, address, size).atexit = False
@@ -91,7 +96,6 @@ def store(size: int, pieces: Iterable[Any]) -> Array:
             with file:
                 for piece in pieces:
                     file.write(piece)
-                    mapping.digest.update(piece)  # Now, while it is in the processor's cache.
             return np.asarray(mapping)
     data, start = aligned_empty([size]), 0
     for piece in pieces:
@@ -99,25 +103,25 @@ def store(size: int, pieces: Iterable[Any]) -> Array:
     return freeze(data)
 
 
-def store_from(stream: IO[bytes], size: int) -> Array:
+def store_from(stream: io.BufferedIOBase, size: int) -> Array:
     """The next `size` bytes of a file."""
 
-    def pieces() -> Iterator[bytes]:
-        for start in range(0, size, CHUNK_BYTES):
-            wanted = min(CHUNK_BYTES, size - start)
-            if len(piece := stream.read(wanted)) < wanted:
+    def pieces() -> Iterator[memoryview]:
+        buffer = np.empty(min(size, PIECE_BYTES), np.uint8).data
+        for start in range(0, size, PIECE_BYTES):
+            piece = buffer[: size - start]
+            if stream.readinto(piece) < len(piece):
                 raise OSError("the file was cut short while it was being read")
             yield piece
 
     return store(size, pieces())
 
 
-def stored_digest(array: Array) -> str | None:
-    """The BLAKE3 of a dense array that is the whole of a private file."""
-    mapping = owner_of(array).base
-    if isinstance(mapping, _Mapping) and mapping.span[1] == array.nbytes:
-        return mapping.digest.hexdigest()
-    return None
+def populate(array: Array) -> None:
+    """Get the pages of a new array in one system call, which costs half as much as their faults."""
+    if sys.platform == "linux" and array.nbytes >= MIN_MAPPED_BYTES:
+        before = array.ctypes.data % mmap.PAGESIZE
+        _libc().madvise(array.ctypes.data - before, before + array.nbytes, _POPULATE_WRITE)
 
 
 def evict(array: Array) -> None:

@@ -77,7 +77,8 @@ class Op:
     @property
     def has_effects(self) -> bool:
         """Whether it must run even if unused, and in its order among other such ops."""
-        return any(region.has_effects for region in self.regions)
+        regions = self.regions
+        return bool(regions) and any(region.has_effects for region in regions)
 
     def updated_operands(self, operand_count: int) -> tuple[int, ...]:
         """For an op that changes part of a tensor: the operand that each result starts as."""

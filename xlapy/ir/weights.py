@@ -21,7 +21,6 @@ from xlapy.ir.mapping import (
     is_frozen,
     owner_of,
     store,
-    stored_digest,
 )
 from xlapy.ir.types import Array
 
@@ -112,7 +111,7 @@ def digest(array: Array) -> str:
             total.update(chunk.data)
         return total.hexdigest()
 
-    return stored_digest(array) or once(array, "digest", compute)
+    return once(array, "digest", compute)
 
 
 def share(array: Array) -> Array:

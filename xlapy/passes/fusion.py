@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Builder, Function, Node, Value, ops
+from xlapy.ir.graph import copy_node
 from xlapy.passes.int8_dot import is_byte_product
 from xlapy.passes.scans import is_recurrence
 
@@ -268,6 +269,7 @@ def _outline(group: _Group) -> tuple[ops.Fusion, tuple[Value, ...]]:
 
     for node in reversed(group.members):
         build.location = node.location
-        inner.update(zip(node.results, build.apply_all(node.op, *arguments(node))))
+        build.nodes.append(copy_node(node, tuple(arguments(node)), node.location))
+        inner.update(zip(node.results, build.nodes[-1].results))
     body = build.finish(*[inner[result] for result in group.root.results])
     return ops.Fusion(group.kind, body), tuple(operands)

@@ -16,6 +16,7 @@ from xlapy.ir import I32, Builder, ElementType, Function, Location, Node, Value,
 from xlapy.ir.builder import extremes
 from xlapy.ir.ops.hidden import SEED_TYPE, CheckNote
 from xlapy.passes.dead_code import eliminate_dead_code
+from xlapy.ir.graph import copy_node
 from xlapy.passes.inlining import inline_calls
 from xlapy.passes.rebuild import Rebuilder, with_signature
 from xlapy.passes.rewrite import Replacement, rewrite
@@ -158,7 +159,8 @@ class _Threader:
             elif any(map(has_hidden_ops, op.regions)):
                 results = self._control(build, state, node, operands)
             else:
-                results = build.apply_all(op, *operands)
+                build.nodes.append(copy_node(node, operands, build.location))
+                results = build.nodes[-1].results
             build.bind(node.results, results)
 
     def _check(

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
+import numpy as np
 from attrs import evolve
 
 from xlapy.ir import (
@@ -21,7 +22,7 @@ from xlapy.ir import (
     derive_weights,
     ops,
 )
-from xlapy.ir.mapping import CHUNK_BYTES, evict
+from xlapy.ir.mapping import CHUNK_BYTES, evict, populate
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.rewrite import rewrite
 
@@ -109,7 +110,7 @@ def _panels(weights: Array, width: int, together: int) -> Array:
     grouped = weights.reshape(*depth[:-1], -1, together, columns).swapaxes(-1, -2)
     count, rows = math.ceil(columns / width), len(grouped)
     panels = aligned_empty((count, *grouped.shape[:-2], width, together), weights.dtype)
-    panels[-1] = 0
+    populate(panels)
     # In blocks that lie together in the source, so that little of it is in memory at once.
     block_rows, block_panels = rows, count
     blocks = math.ceil(weights.nbytes / CHUNK_BYTES)
@@ -118,12 +119,20 @@ def _panels(weights: Array, width: int, together: int) -> Array:
     else:
         block_rows = math.ceil(rows / blocks)
     for row, first in itertools.product(range(0, rows, block_rows), range(0, count, block_panels)):
-        block = grouped[row : row + block_rows]
-        for number in range(first, min(first + block_panels, count)):
-            part = block[..., number * width : (number + 1) * width, :]
-            panels[number, row : row + block_rows, ..., : part.shape[-2], :] = part
+        last, band = first + block_panels, slice(row, row + block_rows)
+        _fill_panels(panels[first:last, band], grouped[band, ..., first * width : last * width, :])
         evict(weights)
     return panels
+
+
+def _fill_panels(panels: Array, block: Array) -> None:
+    """From [*depth, column, step]. Zeros fill what is left of the last panel."""
+    *depth, width, together = panels.shape[1:]
+    whole, rest = divmod(block.shape[-2], width)
+    split = block[..., : whole * width, :].reshape(*depth, whole, width, together)
+    panels[:whole] = np.moveaxis(split, -3, 0)
+    if rest:
+        panels[whole, ..., :rest, :], panels[whole, ..., rest:, :] = block[..., -rest:, :], 0
 
 
 def _as_panels(build: Builder, weights: Value, width: int, together: int) -> Value:

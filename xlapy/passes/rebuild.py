@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from xlapy.ir import Builder, Function, Node, Op, Value
+from xlapy.ir.graph import copy_node
 
 
 class Rebuilder(Builder):
@@ -23,9 +24,10 @@ class Rebuilder(Builder):
     def refreshed(self, node: Node, op: Op | None = None) -> Node:
         """`node` on its current operands, perhaps with another op. It is not yet added."""
         self.location = node.location
-        op, operands = op or node.op, self.current(node.operands)
-        unchanged = op is node.op and operands == node.operands
-        return node if unchanged else Node(op, operands, node.location)
+        operands = self.current(node.operands) if self._current else node.operands
+        if op is not None and op is not node.op:
+            return Node(op, operands, node.location)
+        return node if operands == node.operands else copy_node(node, operands, node.location)
 
     def keep(self, node: Node, refreshed: Node | None = None) -> None:
         refreshed = refreshed or self.refreshed(node)
@@ -57,7 +59,8 @@ def bottom_up(function: Function, change: Callable[[Function], Function]) -> Fun
     finished: dict[int, Function] = {}
     for each in innermost_first(function):
         copy = each
-        if each.depth > 1:
+        inner = (region for node in each.nodes for region in node.op.regions)
+        if any(finished[id(region)] is not region for region in inner):
             build = Rebuilder(each)
             for node in each.nodes:
                 op = map_regions(node.op, lambda region: finished[id(region)])

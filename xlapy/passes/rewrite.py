@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from xlapy.errors import XlapyError
 from xlapy.ir import Builder, Function, Node, Value
+from xlapy.ir.graph import copy_node
 
 Replacement: TypeAlias = Value | Sequence[Value] | None
 #: A pure function from a node to the values that replace its results, or None to leave it.
@@ -70,9 +71,9 @@ class _Rewriter:
             if any(new is not old for new, old in zip(rewritten, regions)):
                 op = op.with_regions(rewritten)
         operands = tuple([current.get(operand, operand) for operand in node.operands])
-        if op is node.op and operands == node.operands:
-            return node
-        return Node(op, operands, node.location)
+        if op is not node.op:
+            return Node(op, operands, node.location)
+        return node if operands == node.operands else copy_node(node, operands, node.location)
 
     def _first_match(self, node: Node, depth: int) -> tuple[Sequence[Value], list[Node]] | None:
         build = Builder(location=node.location)

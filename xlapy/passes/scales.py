@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from attrs import frozen
 
 from xlapy.ir import F32, F64, Array, Function, Node, Value, ops
-from xlapy.ir.mapping import evict
+from xlapy.ir.mapping import PIECE_BYTES, evict, flat_bytes, store
 from xlapy.ir.ops.quantized import spread
 from xlapy.ir.weights import once
 from xlapy.passes.packing import derive_from, known_array
@@ -139,10 +139,22 @@ def _plan(product: Node, users: Mapping[Value, list[Node]]) -> _Plan | None:
         return None
     scale = along(effect.scale, axis, array.ndim)
     how = ("scaled", scale.shape, scale.tobytes())
-    folded = derive_from(
-        weights, how, lambda x: np.multiply(x, scale, out=np.empty(x.shape, x.dtype))
-    )
+    folded = derive_from(weights, how, lambda array: _scaled(array, scale))
     return _Plan(product, value.node, side, folded, effect)
+
+
+def _scaled(array: Array, scale: Array) -> Array:
+    """It goes to its file a few rows at a time, and is never whole in memory."""
+    rows, scales = np.atleast_1d(array, np.broadcast_to(scale, array.shape))
+    step = max(1, PIECE_BYTES // rows[:1].nbytes)
+    buffer = np.empty_like(rows[:step], order="C")
+
+    def pieces() -> Iterator[Array]:
+        for start in range(0, len(rows), step):
+            part = rows[start : start + step]
+            yield flat_bytes(np.multiply(part, scales[start : start + step], buffer[: len(part)]))
+
+    return store(array.nbytes, pieces()).view(array.dtype).reshape(array.shape)
 
 
 def _peaks(array: Array, axes: tuple[int, ...]) -> Array:

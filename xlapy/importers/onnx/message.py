@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import onnx
 from attrs import field, frozen
@@ -52,7 +52,7 @@ def read_message(path: Path) -> tuple[onnx.ModelProto, ModelFile]:
             raise XlapyError(f"{path} is truncated, damaged or not an ONNX model") from None
 
 
-def _without_weights(stream: IO[bytes], end: int, kind: Any, file: ModelFile, depth: int) -> bytes:
+def _without_weights(stream: io.BufferedIOBase, end: int, kind: Any, file: ModelFile, depth: int) -> bytes:
     """The fields up to position `end` of a message that the descriptor `kind` describes."""
     kept, external = bytearray(), b""
     while stream.tell() < end:
@@ -83,7 +83,7 @@ def _without_weights(stream: IO[bytes], end: int, kind: Any, file: ModelFile, de
     return bytes(kept + external)
 
 
-def _read_varint(stream: IO[bytes]) -> int:
+def _read_varint(stream: io.BufferedIOBase) -> int:
     value = 0
     for shift in range(0, 70, 7):
         if not (byte := stream.read(1)):

@@ -85,7 +85,10 @@ class _Lowerer:
         lowered = self._substitute(function, mode)
         if lowered is function and not any(map(is_pair_op, function.nodes)):
             return function
-        return _cancel(self._lower_pair_ops(_cancel(lowered)))
+        lowered = _cancel(lowered)
+        if not any(map(is_pair_op, lowered.nodes)):
+            return lowered
+        return _cancel(self._lower_pair_ops(lowered))
 
     def _substitute(self, function: Function, mode: _Mode) -> Function:
         """Lower everything but the pair ops, most of which will cancel."""
