@@ -267,9 +267,25 @@ def _outline(group: _Group) -> tuple[ops.Fusion, tuple[Value, ...]]:
             else:
                 yield inner[operand]
 
-    for node in reversed(group.members):
+    for node in _in_order_of_use(group):
         build.location = node.location
         build.nodes.append(copy_node(node, tuple(arguments(node)), node.location))
         inner.update(zip(node.results, build.nodes[-1].results))
     body = build.finish(*[inner[result] for result in group.root.results])
     return ops.Fusion(group.kind, body), tuple(operands)
+
+
+def _in_order_of_use(group: _Group) -> Iterator[Node]:
+    """Depth first from the root, so that repeated layers give equal fusions, and share a kernel.
+
+    In the graph's order, what the layers share comes earlier in the others than in the first.
+    """
+    unseen, pending = set(group.members), [(group.root, False)]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            yield node
+        elif node in unseen:
+            unseen.remove(node)
+            pending.append((node, True))
+            pending.extend((operand.node, False) for operand in reversed(node.operands))

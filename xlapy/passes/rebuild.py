@@ -19,7 +19,8 @@ class Rebuilder(Builder):
 
     def current(self, values: Iterable[Value]) -> tuple[Value, ...]:
         """What now stands for each of these old values."""
-        return tuple([self._current.get(value, value) for value in values])
+        values = tuple(values)
+        return tuple(map(self._current.get, values, values))
 
     def refreshed(self, node: Node, op: Op | None = None) -> Node:
         """`node` on its current operands, perhaps with another op. It is not yet added."""

@@ -40,6 +40,7 @@ class _Rewriter:
 
     def _rewrite_body(self, function: Function) -> Function:
         current: dict[Value, Value] = {}
+        build = Builder()
         kept: list[Node] = []
         # An entry with a replacement binds the node's results, once its new nodes are done.
         pending: list[tuple[Node, int, Sequence[Value] | None]]
@@ -51,7 +52,7 @@ class _Rewriter:
                     current[result] = current.get(value, value)
                 continue
             node = self._refresh(original, current)
-            found = self._first_match(node, depth)
+            found = self._first_match(node, depth, build)
             if found is None:
                 kept.append(node)
                 if node is not original:
@@ -70,13 +71,15 @@ class _Rewriter:
             rewritten = [self.run(region) for region in regions]
             if any(new is not old for new, old in zip(rewritten, regions)):
                 op = op.with_regions(rewritten)
-        operands = tuple([current.get(operand, operand) for operand in node.operands])
+        operands = tuple(map(current.get, node.operands, node.operands))
         if op is not node.op:
             return Node(op, operands, node.location)
         return node if operands == node.operands else copy_node(node, operands, node.location)
 
-    def _first_match(self, node: Node, depth: int) -> tuple[Sequence[Value], list[Node]] | None:
-        build = Builder(location=node.location)
+    def _first_match(
+        self, node: Node, depth: int, build: Builder
+    ) -> tuple[Sequence[Value], list[Node]] | None:
+        build.location, build.nodes = node.location, []
         for rule in self.rules:
             replacement = rule(node, build)
             if replacement is None:

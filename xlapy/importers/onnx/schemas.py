@@ -48,22 +48,36 @@ def default_attributes(schema: OpSchema) -> dict[str, Any]:
 
 
 def check_signature(operation: Operation, schema: OpSchema, attributes: Mapping[str, Any]) -> None:
+    given, types = tuple(map(bool, operation.inputs)), tuple(operation.attribute_types.items())
+    _check(schema, operation.opset, given, len(operation.outputs), tuple(attributes), types)
+
+
+@lru_cache(maxsize=4096)
+def _check(
+    schema: OpSchema,
+    opset: int,
+    given_inputs: tuple[bool, ...],
+    output_count: int,
+    attributes: tuple[str, ...],
+    attribute_types: tuple[tuple[str, int], ...],
+) -> None:
+    """A schema is slow to read, and a model repeats a few signatures thousands of times."""
     for what, count, low, high in (
-        ("inputs", len(operation.inputs), schema.min_input, schema.max_input),
-        ("outputs", len(operation.outputs), schema.min_output, schema.max_output),
+        ("inputs", len(given_inputs), schema.min_input, schema.max_input),
+        ("outputs", output_count, schema.min_output, schema.max_output),
     ):
         require(count >= low, f"it has {count} {what} and needs at least {low}")
         require(count <= high, f"it has {count} {what} and takes at most {high}")
-    for formal, name in zip(schema.inputs, operation.inputs):
+    for formal, is_given in zip(schema.inputs, given_inputs):
         optional = formal.option == onnx.defs.OpSchema.FormalParameterOption.Optional
-        require(name or optional, f"its input {formal.name} is missing")
+        require(is_given or optional, f"its input {formal.name} is missing")
     declared = schema.attributes
     for name, formal_attribute in declared.items():
         require(
             name in attributes or not formal_attribute.required, f"it needs the attribute {name}"
         )
-    for name, kind in operation.attribute_types.items():
-        require(name in declared, f"it has no attribute {name!r} in opset {operation.opset}")
+    for name, kind in attribute_types:
+        require(name in declared, f"it has no attribute {name!r} in opset {opset}")
         expected = declared[name].type
         require(kind == int(expected), f"the attribute {name} must be of type {expected.name}")
 
