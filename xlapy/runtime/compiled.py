@@ -1,76 +1,44 @@
-"""A compiled model: specialises on first sight of a shape, and runs."""
+"""A compiled model: what a user calls."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 from attrs import evolve
 
-from xlapy.backend import Backend, ProfileEvent
-from xlapy.compiler.cache import compile_through_cache
-from xlapy.compiler.program import CompiledProgram
+from xlapy.backend import Backend, OutOfMemoryError, ProfileEvent
 from xlapy.compiler.report import Report
 from xlapy.compiler.settings import Settings
 from xlapy.compiler.stages import Stages
 from xlapy.compiler.target import Target
-from xlapy.errors import CheckError, XlapyError
+from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Model, Signature
-from xlapy.ir import Array, TupleType, Type
+from xlapy.importers.trace import SizeMismatchError
+from xlapy.ir import Array, TensorType, TupleType, Type
 from xlapy.passes.fitting.precision import Overflow
 from xlapy.runtime.arguments import (
     InputError,
     as_array,
     bind_arguments,
+    inputs_by_position,
     nest,
-    values_of_static_inputs,
+    without_padding,
 )
-from xlapy.runtime.buckets import Buckets, Trim
+from xlapy.runtime.buckets import Buckets
 from xlapy.runtime.device import Device, shared_device
-from xlapy.runtime.model_file import (
-    Key,
-    ModelFile,
-    Precompiled,
-    refuse_shape,
-    specialization_key,
-)
+from xlapy.runtime.donation import consume
+from xlapy.runtime.model_file import ModelFile, Precompiled
+from xlapy.runtime.padded_call import OutgrownError, PaddedRunner
+from xlapy.runtime.programs import Call, Programs, Specialization
 from xlapy.runtime.runner import Environment, Runner
 from xlapy.threads import fork_safe
 
 _Entry = Callable[[Sequence[Any]], tuple[Any, ...]]
-
-
-class _Specialization:
-    """The model for one set of shapes: compiled once and loaded once, whoever asks first."""
-
-    def __init__(self, compile: Callable[[], CompiledProgram]) -> None:
-        self.compile = compile
-        self._lock = fork_safe(threading.RLock())
-        self._program: CompiledProgram | None = None
-        self._runner: Runner | None = None
-        self.last_used = 0
-
-    @property
-    def is_compiled(self) -> bool:
-        return self._program is not None
-
-    def program(self) -> CompiledProgram:
-        with self._lock:
-            if self._program is None:
-                self._program = self.compile()
-            return self._program
-
-    def runner(self, open_environment: Callable[[], Environment]) -> Runner:
-        with self._lock:
-            if self._runner is None:
-                self._runner = Runner(self.program(), open_environment())
-            return self._runner
 
 
 class CompiledModel:
@@ -94,13 +62,12 @@ class CompiledModel:
         self._device = device
         self._environment: Environment | None = None
         self._lock = fork_safe(threading.Lock())
-        self._cache: dict[Key, _Specialization] = {}
-        #: What the cache has let go, with no code. `save` compiles these again.
-        self._dropped: dict[Key, Callable[[], CompiledProgram]] = {}
-        #: For calls with plain arrays of shapes seen before, which need no more checking.
-        self._shortcuts: dict[object, tuple[_Specialization, _Entry]] = {}
-        self._clock = itertools.count(1)
-        self._latest: _Specialization | None = None
+        self._programs = Programs(model, self._target, settings, buckets.sizes if buckets else {})
+
+    @property
+    def compilations(self) -> int:
+        """How many programs it has made so far. Those from a `.xlapy` file do not count."""
+        return self._programs.compilations
 
     @property
     def signature(self) -> Signature:
@@ -109,35 +76,24 @@ class CompiledModel:
     def __call__(self, /, *arrays: Any, **named_arrays: Any) -> tuple[Any, ...]:
         """A `DeviceArray` for each tensor output, a tuple for a tuple, and None for a token."""
         key: object
+        programs = self._programs
         try:
             key = tuple([(type(array), array.shape, array.dtype) for array in arrays])
-            shortcut = None if named_arrays else self._shortcuts.get(key)
+            shortcut = None if named_arrays else programs.shortcuts.get(key)
         except (AttributeError, TypeError):
             key = shortcut = None
         if shortcut is not None:
-            self._latest = specialization = shortcut[0]
-            specialization.last_used = next(self._clock)
+            programs.latest = specialization = shortcut[0]
+            specialization.last_used = next(programs.clock)
             return shortcut[1](arrays)
-        if padded := self._pad(arrays, named_arrays):
-            try:
-                return padded[1](self(*padded[0]))
-            except CheckError:
-                if not self._can_retry_unpadded():
-                    raise
-        specialization, leaves = self._bind(arrays, named_arrays)
-        entry = specialization.runner(self._open).entry_point()
-        result_types = specialization.program().result_types
-        if any(isinstance(type_, TupleType) for type_ in result_types):
-            return nest(result_types, iter(entry(leaves)))
-        if key is not None and not named_arrays and self._needs_no_checks(arrays, leaves):
-            with self._lock:
-                if specialization in self._cache.values():
-                    self._shortcuts[key] = specialization, entry
-        return entry(leaves)
+        return self._call(arrays, named_arrays, None if named_arrays else key)
 
     def entry_point(self) -> _Entry:
         """For fixed shapes, the call with no checks: from a list of arrays to the flat outputs."""
-        return self._specialize(self._declared_types(), {}).runner(self._open).entry_point()
+        runner = self._runner(
+            self._programs.prepare(Call(self.model.request().types, {}), is_exact=True)
+        )
+        return runner.entry_point() if isinstance(runner, Runner) else lambda inputs: self(*inputs)
 
     def profile(self, /, *arrays: Any, **named_arrays: Any) -> list[ProfileEvent]:
         """Run once, and give the backends' account of where the time went."""
@@ -147,41 +103,61 @@ class CompiledModel:
         self, /, *arrays: Any, **named_arrays: Any
     ) -> tuple[tuple[Any, ...], list[ProfileEvent]]:
         """The outputs of one call, and its `profile`."""
-        if padded := self._pad(arrays, named_arrays):
-            outputs, events = self.trace(*padded[0])
-            return padded[1](outputs), events
-        specialization, leaves = self._bind(arrays, named_arrays, for_profile=True)
-        events = []
-        outputs = specialization.runner(self._open).run(leaves, events)
-        return nest(specialization.program().result_types, iter(outputs)), events
+        events: list[ProfileEvent] = []
+        return self._call(arrays, named_arrays, None, events), events
 
     def prepare(
         self, *types: Type, static_values: Mapping[int, npt.ArrayLike] | None = None
     ) -> None:
         """Compile for these input types, by default the signature's or every bucket's, now."""
-        values = {index: np.asarray(value) for index, value in (static_values or {}).items()}
-        buckets = None if types else self.buckets
-        if buckets and (left := buckets.left_open(self.signature)):
+        if types or not self.buckets:
+            given = types or (
+                self._declared_types() if isinstance(self.model, Precompiled) else None
+            )
+            request = self.model.request(given, static_values)
+            self._programs.prepare(Call(request.types, request.values), is_exact=not self.buckets)
+            return
+        for each in self.buckets.combinations(self.signature):
+            self._prepare_bucket(each, static_values)
+        left = self.buckets.left_open(self.signature)
+        if left and not self._is_derived(left):
             raise XlapyError(f"the open dimension(s) {', '.join(left)} need buckets too")
-        for each in buckets.combinations(self.signature) if buckets else [types]:
-            self._specialize(each or self._declared_types(), values)
+
+    def _is_derived(self, names: Sequence[str]) -> bool:
+        return False
+
+    def _prepare_bucket(
+        self, types: Sequence[Type], static_values: Mapping[int, npt.ArrayLike] | None
+    ) -> None:
+        """A size that follows from others takes what they give it, whatever its own buckets are."""
+        for _ in self.signature.open_axes(types):
+            request = self.model.request(types, static_values)
+            try:
+                self._programs.prepare(Call(request.types, request.values), is_exact=False)
+                return
+            except SizeMismatchError as error:
+                if not error.mended or min(error.mended.values()) < 0:
+                    raise
+                types = [
+                    x.with_shape(error.mended.get((at, axis), n) for axis, n in enumerate(x.shape))
+                    if isinstance(x, TensorType)
+                    else x
+                    for at, x in enumerate(types)
+                ]
+        raise XlapyError("no sizes of the buckets agree with one another")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.xlapy` file with every bucket, and each shape that is compiled so far."""
         if isinstance(self.model, Precompiled):
             return self.model.file.write(path)
-        if self.buckets or not self._cache:
+        if self.buckets or not self._programs:
             self.prepare()
-        with self._lock:
-            held = {key: _Specialization(make) for key, make in self._dropped.items()} | self._cache
-        programs = {key: each.program() for key, each in held.items()}
-        return ModelFile.of(self.model, self.buckets, programs).write(path)
+        return ModelFile.of(self.model, self.buckets, self._programs.all()).write(path)
 
     def overflows(self, /, *arrays: Any, **named_arrays: Any) -> list[Overflow]:
         """The nodes whose values on this sample are beyond `precision`, in the order they run."""
         types, leaves = bind_arguments(self.signature, arrays, named_arrays)
-        values = values_of_static_inputs(self.signature, types, leaves)
-        stages = self.stages(*types, static_values=values)
+        stages = self.stages(*types, static_values=inputs_by_position(types, leaves))
         if stages.narrowing is None:
             raise XlapyError("nothing can overflow: the model was compiled with no precision=")
         samples = [each if each is None else np.asarray(each) for each in leaves]
@@ -191,14 +167,18 @@ class CompiledModel:
         self, *types: Type, static_values: Mapping[int, npt.ArrayLike] | None = None
     ) -> Stages:
         """A fresh pipeline for these input types, by default the signature's, to look into."""
-        return _stages(self.model, self._target, self._settings, types, static_values)
+        recipe = self._programs.recipe(self.model.request(types or None, static_values))
+        stages = recipe.stages()[0]
+        if recipe.error:
+            raise recipe.error
+        return stages
 
     @property
     def report(self) -> Report:
         """About the specialisation that was used last."""
-        if self._latest is None:
+        if (latest := self._programs.latest) is None:
             return Report(self._target.name)
-        report = self._latest.program().report
+        report = latest.program.report
         if self._environment is None:
             return report
         executor = self._environment.device.executor
@@ -230,78 +210,76 @@ class CompiledModel:
         types = tuple(each.type for each in self.signature.inputs if isinstance(each.type, Type))
         return types if len(types) == len(self.signature.inputs) else ()
 
-    def _needs_no_checks(self, arrays: Sequence[Any], leaves: Sequence[Any]) -> bool:
-        unchanged = len(arrays) == len(leaves) and all(a is b for a, b in zip(arrays, leaves))
-        return unchanged and not any(each.is_static for each in self.signature.inputs)
-
-    def _pad(
-        self, arrays: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[list[Any], Trim] | None:
-        """None if the call needs no padding."""
-        if self.buckets is None:
-            return None
-        types, leaves = bind_arguments(self.signature, arrays, named)
-        given = nest(types, iter(leaves))
-        padded, trim = self.buckets.pad(given)
-        return (padded, trim) if any(a is not b for a, b in zip(padded, given)) else None
-
-    def _can_retry_unpadded(self) -> bool:
-        """Whether the padding may be what failed a check, and the call can be made again."""
-        assert self.buckets and self._latest
-        settings, buckets = self._settings, self.buckets
-        return (
-            any(buckets.can_pad(each) and not each.repeats_a_row for each in buckets.dimensions)
-            and settings.compile_on_call
-            and not isinstance(self.model, Precompiled)
-            and not (settings.donate or self._latest.program().plan.has_effects)
+    def _call(
+        self,
+        arrays: Sequence[Any],
+        named: Mapping[str, Any],
+        key: object,
+        events: list[ProfileEvent] | None = None,
+    ) -> tuple[Any, ...]:
+        """A program that assumed wrongly of a size from data gives way to one that is right."""
+        types, leaves = bind_arguments(self.signature, arrays, named, keeps_padding=True)
+        call, seed = Call(types, inputs_by_position(types, leaves)), list[Any]()
+        programs, failure = self._programs, XlapyError("the sizes from data never settle")
+        while len(call.failed) <= len(programs) + 2 * len(call.measured) + 2:
+            try:
+                specialization, sizes = programs.serving(call)
+            except (InputError, UnsupportedError):
+                if call.failed and (call.unrolls or not programs.may_compile):
+                    raise failure from None
+                raise
+            if events is not None:
+                programs.add_probes(specialization)
+            extents, recipe = specialization.program.extents, specialization.recipe
+            try:
+                runner = self._runner(specialization)
+                if isinstance(runner, Runner):
+                    break
+                outputs = runner.run(list(call.inputs.values()), sizes, seed, events)
+                if not (extents and recipe and recipe.error):
+                    return outputs
+                call.measured |= {name: sizes[symbol] for name, symbol in extents.measures.items()}
+                failure = recipe.error
+            except OutgrownError as error:
+                call.measured |= error.measured
+                call.unrolls, failure = (
+                    call.unrolls or not error.measured,
+                    error.with_traceback(None),
+                )
+            except OutOfMemoryError as error:
+                is_padded = extents and extents.places and not specialization.runner
+                if not (is_padded and programs.may_compile) or call.exact_reason:
+                    raise
+                call.exact_reason = f"its capacities do not fit the device: {error}"
+            call.failed.append(specialization)
+        else:
+            raise failure
+        program, exact, entry = (
+            specialization.program,
+            without_padding(leaves),
+            runner.entry_point(),
         )
+        is_plain = len(arrays) == len(exact) and all(a is b for a, b in zip(arrays, exact))
+        if (
+            is_plain
+            and key is not None
+            and not any(isinstance(x, TupleType) for x in program.result_types)
+        ):
+            programs.add_shortcut(key, specialization, entry)
+        outputs = entry(exact) if events is None else runner.run(exact, events)
+        consume(leaves, program.donated)
+        return nest(program.result_types, iter(outputs))
 
-    def _bind(
-        self, arrays: Sequence[Any], named: Mapping[str, Any], for_profile: bool = False
-    ) -> tuple[_Specialization, list[Any]]:
-        types, leaves = bind_arguments(self.signature, arrays, named)
-        values = values_of_static_inputs(self.signature, types, leaves)
-        key = specialization_key(types, values)
-        is_loaded = isinstance(self.model, Precompiled)
-        if not (self._settings.compile_on_call or is_loaded or key in self._cache):
-            refuse_shape("the call", types, list(self._cache), self.buckets)
-        specialization = self._specialize(types, values)
-        if for_profile and not is_loaded and specialization.program().report.loaded_from:
-            # Saved code has no probes and no names for its kernels.
-            with self._lock:
-                self._drop(key)
-            specialization = self._specialize(types, values, use_cache=False)
-        return specialization, leaves
-
-    def _specialize(
-        self, types: tuple[Type, ...], values: Mapping[int, Array], use_cache: bool = True
-    ) -> _Specialization:
-        key = specialization_key(types, values)
-        with self._lock:
-            if (specialization := self._cache.get(key)) is None:
-                parts = self.model, self._target, self._settings
-                make = partial(_compile, *parts, types, values, use_cache)
-                specialization = self._cache[key] = _Specialization(make)
-            specialization.last_used = next(self._clock)
-        try:
-            specialization.program()
-        except BaseException:
-            with self._lock:
-                self._cache.pop(key, None)
-            raise
-        self._latest = specialization
-        with self._lock:
-            # What may not be compiled again must not be forgotten.
-            while len(self._cache) > self._settings.cache_size and self._settings.compile_on_call:
-                oldest = min(self._cache, key=lambda key: self._cache[key].last_used)
-                if self._cache[oldest].is_compiled:
-                    self._dropped[oldest] = self._cache[oldest].compile
-                self._drop(oldest)
-        return specialization
-
-    def _drop(self, key: Key) -> None:
-        gone = self._cache.pop(key, None)
-        self._shortcuts = {k: kept for k, kept in self._shortcuts.items() if kept[0] is not gone}
+    def _runner(self, specialization: Specialization) -> Runner | PaddedRunner:
+        environment = self._open()
+        if (runner := specialization.runner) is None:
+            program, fills = specialization.program, self.buckets.padding if self.buckets else {}
+            runner = specialization.runner = (
+                PaddedRunner(program, environment, fills)
+                if program.extents
+                else Runner(program, environment)
+            )
+        return runner
 
     def _open(self) -> Environment:
         with self._lock:
@@ -309,27 +287,3 @@ class CompiledModel:
                 device = self._device or shared_device(self.backend)
                 self._environment = Environment.on(device, self._settings)
             return self._environment
-
-
-def _compile(
-    model: Model,
-    target: Target,
-    settings: Settings,
-    types: tuple[Type, ...],
-    values: Mapping[int, Array],
-    use_cache: bool,
-) -> CompiledProgram:
-    if isinstance(model, Precompiled):
-        return model.restore(types, specialization_key(types, values), target, settings)
-    stages = _stages(model, target, settings, types, values)
-    return compile_through_cache(stages) if use_cache else stages.program
-
-
-def _stages(
-    model: Model,
-    target: Target,
-    settings: Settings,
-    types: Sequence[Type],
-    static_values: Mapping[int, npt.ArrayLike] | None,
-) -> Stages:
-    return Stages(model.specialize(types or None, static_values).main, target, settings)

@@ -59,6 +59,7 @@ class Translator:
             # The nodes of a function's body take the place of their caller.
             own = Location(self.filename, name=operation.name or operation.kind)
             self.build.location = own if operation.name or place is None else place
+            self.build.frame.trace.symbols.move_to(self.build.location)
             try:
                 results = self._operation(operation, scope)
                 for name, result in zip(operation.outputs, results):
@@ -96,7 +97,7 @@ class Translator:
         schemas.check_signature(operation, schema, attributes)
         defaults = schemas.default_attributes(schema)
         attributes = {**defaults, **attributes}
-        if operator := OPERATORS.get(operation.kind):
+        if operator := OPERATORS.get(operation.full_kind):
             return self._apply(operator, operation, inputs, attributes, defaults, scope)
         widens = schemas.rounds_once(schema)
         given = [x.widened() if widens and isinstance(x, Tensor) else x for x in inputs]
@@ -144,6 +145,7 @@ class Translator:
                 operation.opset,
                 tuple(map(bool, operation.outputs)),
                 lambda graph, values: self._graph(graph, values, scope),
+                operation.label,
             )
         results = operator.function(*inputs, **keywords)
         return results if isinstance(results, tuple) else (results,)

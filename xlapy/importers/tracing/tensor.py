@@ -10,9 +10,9 @@ import numpy as np
 from attrs import frozen
 
 from xlapy.errors import XlapyError
-from xlapy.importers.size_record import Shaping, note_size_as_value, size_constant
-from xlapy.importers.tracing.tracer import NotKnownError, Tracer
+from xlapy.importers.tracing.tracer import Tracer
 from xlapy.ir import BOOL, F32, I32, I64, Array, Builder, ElementType, Op, Value, extremes, ops
+from xlapy.ir.sizes import example, is_same, maximum, minimum
 from xlapy.passes import eliminate_dead_code
 from xlapy.passes.operators import Operators
 
@@ -64,16 +64,7 @@ class Tensor(Operators):
 
     def known(self) -> Array:
         """The value, which the program is then specialised on."""
-        return self.build.known(self.value)
-
-    def sizes(self, numbers: int | Sequence[int]) -> Tensor:
-        """Sizes of tensors, as an i64 tensor that is known to hold sizes."""
-        return self.wrap(size_constant(self.build, numbers, I64))
-
-    def relies_on(self, size: int) -> int:
-        """Mark a size as deciding values, and not only shapes."""
-        note_size_as_value(self.build, size)
-        return size
+        return self.build.frame.known(self.value)
 
     def check(self, message: str, value: Tensor | None = None) -> None:
         """Fail the call unless these booleans all hold. `value` has the numbers to blame."""
@@ -82,10 +73,8 @@ class Tensor(Operators):
 
     def is_constant(self, number: float) -> bool:
         """Whether it is a single element that has this value whatever the inputs are."""
-        try:
-            return self.size == 1 and bool(self.known().item() == number)
-        except NotKnownError:
-            return False
+        array = self.build.frame.folded(self.value) if is_same(self.size, 1) else None
+        return array is not None and bool(array.item() == number)
 
     def axis(self, axis: int, extra: int = 0) -> int:
         """A non-negative axis of this tensor, or of one with `extra` more axes."""
@@ -149,7 +138,7 @@ class Tensor(Operators):
         return self.op(ops.Reverse((self.axis(axis),)))
 
     def pad(self, axis: int, low: int, high: int, fill: Operand = 0) -> Tensor:
-        if not (low or high):
+        if is_same(low, 0) and is_same(high, 0):
             return self
         here = np.arange(self.rank) == self.axis(axis)
         lows, highs = ([amount if each else 0 for each in here] for amount in (low, high))
@@ -159,7 +148,7 @@ class Tensor(Operators):
         """NumPy's take, with indices that are clamped to the axis."""
         axis, indices = self.axis(axis), self.like(indices, I32)
         offsets = [*range(axis), *range(axis + indices.rank, self.rank - 1 + indices.rank)]
-        sizes = [min(size, 1) if each == axis else size for each, size in enumerate(self.shape)]
+        sizes = [minimum(size, 1) if each == axis else size for each, size in enumerate(self.shape)]
         return self.op(ops.Gather(offsets, (axis,), (), (), (axis,), indices.rank, sizes), indices)
 
     def positions(self, axis: int, element: ElementType = I64) -> Tensor:
@@ -185,10 +174,10 @@ class Tensor(Operators):
 
     def mean(self, axes: Sequence[int], keep: bool = True) -> Tensor:
         """A mean of integers is exact, and then rounded toward zero."""
-        count = self.relies_on(math.prod(self.shape[axis] for axis in {*map(self.axis, axes)}))
+        count = math.prod(self.shape[axis] for axis in {*map(self.axis, axes)})
         if self.element.is_float:
             return (self.widened().sum(axes, keep) / count).to(self.element)
-        floor, rest = integer_mean(lambda x: x.sum(axes, keep), [self], max(count, 1))
+        floor, rest = integer_mean(lambda x: x.sum(axes, keep), [self], maximum(count, 1))
         return where((floor < 0) & (rest > 0), floor + 1, floor)
 
     def clip(self, low: Operand, high: Operand) -> Tensor:
@@ -218,12 +207,18 @@ def integer_mean(
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
     rank = max(map(len, shapes))
-    columns = [set(sizes) - {1} for sizes in zip(*[(1,) * (rank - len(s)) + (*s,) for s in shapes])]
-    if any(len(sizes) > 1 for sizes in columns):
-        raise XlapyError(
-            f"the shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast"
-        )
-    return tuple(max(sizes, default=1) for sizes in columns)
+    result = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            # In this order, two open sizes are taken to agree before either is taken to be 1.
+            if is_same(result[axis], 1):
+                result[axis] = size
+            elif not is_same(size, 1) and size != result[axis]:
+                if 1 not in (example(size), example(result[axis])):
+                    listed = " and ".join(str(list(each)) for each in shapes)
+                    raise XlapyError(f"the shapes {listed} do not broadcast")
+                result[axis] = result[axis] if example(size) == 1 and size == 1 else size
+    return tuple(result)
 
 
 def broadcast(*tensors: Tensor) -> list[Tensor]:
@@ -247,10 +242,17 @@ def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return concatenate([tensor.unsqueeze(axis) for tensor in tensors], axis)
 
 
-def ints(values: Ints, shaping: Shaping = False) -> list[int]:
+def ints(values: Ints) -> list[int]:
+    """Numbers such as axes. The program is compiled again for each value of them."""
+    return list(map(int, values.known().ravel() if isinstance(values, Tensor) else values))
+
+
+def read_sizes(values: Ints, *, are_positions: bool = False) -> list[int]:
+    """Numbers that may stay open, as sizes do. See `xlapy.ir.sizes`."""
     if not isinstance(values, Tensor):
-        return list(map(int, values))
-    return list(map(int, values.build.known(values.value, shaping).ravel()))
+        return list(values)
+    require(values.element.is_integer, f"sizes must be integers, not {values.element}")
+    return values.build.frame.sizes(values.value, are_positions=are_positions)
 
 
 def integer(value: Tensor | int) -> int:
