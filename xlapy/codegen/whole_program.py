@@ -28,7 +28,8 @@ from xlapy.kernels.routine import Calculate, Load, Statement
 ENTRY = "xlapy_main"
 _ALIGNMENT = 64
 #: Each module costs LLVM a few milliseconds to start, so small routines share one.
-_MIN_MODULE_LINES = 120
+#: The first ones are small, so that the other threads start soon.
+_MIN_MODULE_LINES, _AMPLE_MODULE_LINES = 120, 600
 
 # Straight-line code is a table of steps, since LLVM is slow on one very long basic block.
 _RUN_STEPS_DECLARATION = (
@@ -209,6 +210,7 @@ class _Routines:
     functions: dict[str, str] = field(factory=dict)
     kept: dict[str, str] = field(factory=dict)
     kept_lines: int = 0
+    lines: int = 0
 
     def add(self, name: str, routine: Routine) -> None:
         if name in self.functions:
@@ -221,7 +223,9 @@ class _Routines:
             arithmetic, counter = self.arithmetic(Body(self.declarations)), f"{name}.tasks"
             text = _define(counter, routine, arithmetic, self.quirks, counts=True)
             self.functions[counter] = self.kept[counter] = text
-        if self.hand_over and self.kept_lines >= _MIN_MODULE_LINES:
+        self.lines += len(body.lines)
+        enough = min(max(self.lines // 3, _MIN_MODULE_LINES), _AMPLE_MODULE_LINES)
+        if self.hand_over and self.kept_lines >= enough:
             self.hand_over(self.module("hidden", self.kept.values()))
             self.kept, self.kept_lines = {}, 0
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.files import decode_text
+from xlapy.garbage import collecting_less
 from xlapy.importers import bytecode
 from xlapy.importers.lfs import refuse_lfs_pointer
 from xlapy.importers.model import Model
@@ -31,6 +32,7 @@ def parse(text: str | bytes, filename: str = "<text>") -> Model:
     return model_from_source(parse_source(text, filename))
 
 
+@collecting_less()
 def load(path: str | os.PathLike[str] | Any, signature: str | None = None) -> Model:
     """A model from a file or folder. StableHLO is recognised by its contents, whatever its name.
 

@@ -9,6 +9,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import TypeAlias
 
 #: The atoms of one product, greatest first.
@@ -50,6 +51,7 @@ def atom(number: int) -> Formula:
     return (((number,), 1),)
 
 
+@lru_cache(maxsize=4096)
 def add(left: Formula, right: Formula, scale: int = 1) -> Formula:
     """`left + scale * right`."""
     return total([*left, *[(term, scale * coefficient) for term, coefficient in right]])

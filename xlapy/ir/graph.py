@@ -149,8 +149,7 @@ class Function:
     @cached_property
     def depth(self) -> int:
         """How deeply regions and calls nest inside it."""
-        inner = (region.depth for node in self.nodes for region in node.op.regions)
-        return 1 + max(inner, default=0)
+        return 1 + max((region.depth for region in self._regions), default=0)
 
     def users(self) -> dict[Value, list[Node]]:
         """The nodes that read each value, once per use. Being returned is not a use."""
@@ -166,12 +165,16 @@ class Function:
         """Every node, including those in regions and callees, each function visited once."""
         pending, seen = [self], {id(self)}
         while pending:
-            for node in pending.pop().nodes:
-                yield node
-                for region in node.op.regions:
-                    if id(region) not in seen:
-                        seen.add(id(region))
-                        pending.append(region)
+            function = pending.pop()
+            yield from function.nodes
+            for region in function._regions:
+                if id(region) not in seen:
+                    seen.add(id(region))
+                    pending.append(region)
+
+    @cached_property
+    def _regions(self) -> tuple[Function, ...]:
+        return tuple([region for node in self.nodes for region in node.op.regions])
 
     @cached_property
     def _structure(self) -> tuple[Any, ...]:

@@ -124,6 +124,8 @@ def range_of(size: int) -> tuple[float, float]:
 
 def is_same(left: int, right: int) -> bool:
     """Whether they are equal whatever the open sizes are. Unlike `==`, it assumes nothing."""
+    if left is right:
+        return True
     difference = left - right
     return type(difference) is not Size and difference == 0
 

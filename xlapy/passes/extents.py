@@ -67,6 +67,8 @@ class Extent:
         return covered if is_whole else covered.scaled(1, Fraction(size - 1, size))
 
     def __or__(self, other: Extent) -> Extent:
+        if other is self:
+            return self
         formulas = dict(self.formulas)
         for terms, rest in other.formulas.items():
             formulas[terms] = max(rest, formulas.get(terms, rest))
@@ -115,7 +117,7 @@ def _whole(terms: _Terms, rest: Fraction) -> list[int]:
     """A common denominator, then the numerators of the constant and of each weight."""
     parts = [rest, *[weight for _, weight in terms]]
     divisor = math.lcm(*[part.denominator for part in parts])
-    return [divisor, *[int(part * divisor) for part in parts]]
+    return [divisor, *[part.numerator * (divisor // part.denominator) for part in parts]]
 
 
 #: For some axes of a tensor, an extent. The others count whole.

@@ -14,9 +14,9 @@ from attrs import evolve, frozen
 from xlapy.errors import UnsupportedError
 from xlapy.ir import I32, Builder, ElementType, Function, Location, Node, Value, ops
 from xlapy.ir.builder import extremes
+from xlapy.ir.graph import copy_node
 from xlapy.ir.ops.hidden import SEED_TYPE, CheckNote
 from xlapy.passes.dead_code import eliminate_dead_code
-from xlapy.ir.graph import copy_node
 from xlapy.passes.inlining import inline_calls
 from xlapy.passes.rebuild import Rebuilder, with_signature
 from xlapy.passes.rewrite import Replacement, rewrite

@@ -12,6 +12,7 @@ from xlapy.compiler.settings import Settings
 from xlapy.compiler.stages import Stages
 from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
+from xlapy.garbage import collecting_less
 from xlapy.importers.model import Model
 from xlapy.importers.trace import Request, Trace
 from xlapy.ir import Node
@@ -73,6 +74,7 @@ class Recipe:
             *[f"the value of {describe(index)} decides a shape" for index in trace.compiled_in],
         ]
 
+    @collecting_less()
     def program(self, *, use_cache: bool = True) -> CompiledProgram:
         stages, extents = self.stages()
         if extents and extents.places:

@@ -71,6 +71,10 @@ def open_sizes_in(held: Any) -> list[Size]:
 
 def map_sizes(held: Any, change: Callable[[Size], int]) -> Any:
     """`held` with `change` applied to each of `open_sizes_in(held)`."""
+    if type(held) is Size:
+        return change(held)
+    if type(held) is tuple:
+        return tuple([x if type(x) is int else map_sizes(x, change) for x in held])
     if not open_sizes_in(held):
         return held
     if isinstance(held, Op):
@@ -80,4 +84,4 @@ def map_sizes(held: Any, change: Callable[[Size], int]) -> Any:
         return held.with_shape(map_sizes(held.shape, change))
     if isinstance(held, TupleType):
         return TupleType(map_sizes(held.members, change))
-    return change(held) if type(held) is Size else tuple(map_sizes(x, change) for x in held)
+    return map_sizes(tuple(held), change)
