@@ -16,9 +16,10 @@ from xlapy.codegen.cross.target import CrossTarget, describe_target
 from xlapy.codegen.grid_on_host import host_grid_module
 from xlapy.codegen.native import LoadedObject, compile_assembly, compile_object
 from xlapy.codegen.render import Pointer, render_routine
-from xlapy.codegen.target import Habits, Target, host_target, usable_cores
+from xlapy.codegen.target import Habits, Target, host_target
 from xlapy.codegen.text import Body, Term, constant
 from xlapy.codegen.whole_program import ENTRY, RenderedProgram, render_program
+from xlapy.threads import usable_cores
 
 __all__ = [
     "ENTRY",

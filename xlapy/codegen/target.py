@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from functools import cache
 from pathlib import Path
 
@@ -49,13 +48,6 @@ class Habits:
             hidden_masks=(x86 or target.triple.startswith(("i386", "i686")))
             and "+avx512f" not in target.features.split(","),
         )
-
-
-def usable_cores() -> int:
-    """The number of cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 @cache

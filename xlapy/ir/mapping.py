@@ -12,8 +12,9 @@ import mmap
 import os
 import sys
 import tempfile
+import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import IO, Any
 
@@ -21,6 +22,7 @@ import numpy as np
 
 from xlapy.ir.alignment import aligned_empty
 from xlapy.ir.types import Array
+from xlapy.threads import map_copies
 
 #: Anything smaller is not worth a file.
 MIN_MAPPED_BYTES = 1 << 16
@@ -103,18 +105,21 @@ def store(size: int, pieces: Iterable[Any]) -> Array:
     return freeze(data)
 
 
-def store_from(stream: io.BufferedIOBase, size: int) -> Array:
-    """The next `size` bytes of a file."""
+def store_from(stream: io.BufferedIOBase, spans: Sequence[range]) -> list[Array]:
+    """The bytes of a file at each range of positions."""
+    reading = threading.Lock()
 
-    def pieces() -> Iterator[memoryview]:
-        buffer = np.empty(min(size, PIECE_BYTES), np.uint8).data
-        for start in range(0, size, PIECE_BYTES):
-            piece = buffer[: size - start]
-            if stream.readinto(piece) < len(piece):
-                raise OSError("the file was cut short while it was being read")
+    def pieces(span: range) -> Iterator[memoryview]:
+        buffer = np.empty(min(len(span), PIECE_BYTES), np.uint8).data
+        for start in span[::PIECE_BYTES]:
+            piece = buffer[: span.stop - start]
+            with reading:
+                stream.seek(start)
+                if stream.readinto(piece) < len(piece):
+                    raise OSError("the file was cut short while it was being read")
             yield piece
 
-    return store(size, pieces())
+    return map_copies(lambda span: store(len(span), pieces(span)), spans, sum(map(len, spans)))
 
 
 def populate(array: Array) -> None:

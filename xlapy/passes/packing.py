@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 from attrs import evolve
@@ -24,7 +25,11 @@ from xlapy.ir import (
 )
 from xlapy.ir.mapping import CHUNK_BYTES, evict, populate
 from xlapy.passes.dead_code import eliminate_dead_code
+from xlapy.passes.rebuild import Rebuilder, bottom_up
 from xlapy.passes.rewrite import rewrite
+from xlapy.threads import map_copies
+
+T = TypeVar("T")
 
 #: Smaller weights stay in cache whatever their layout.
 _MIN_PACKED_ELEMENTS = 1024
@@ -70,7 +75,32 @@ def pack_weights(function: Function, panel_width: PanelWidth) -> Function:
         done.add(view)
         return build.apply(op, lhs, view)
 
-    return eliminate_dead_code(rewrite(function, [pack]))
+    return eliminate_dead_code(bottom_up(function, partial(_replace_products, pack)))
+
+
+def map_products(work: Callable[[Node], T], function: Function) -> dict[Node, T]:
+    """`work` for each dot and convolution, on several threads if their weights are large."""
+    products = [x for x in function.nodes if isinstance(x.op, ops.DotGeneral | ops.Convolution)]
+    arrays = (_constant_behind(operand)[0] for node in products for operand in node.operands)
+    nbytes = sum(each.nbytes for each in arrays if each is not None)
+    return dict(zip(products, map_copies(work, products, nbytes)))
+
+
+def _replace_products(
+    rule: Callable[[Node, Builder], Value | None], function: Function
+) -> Function:
+    def draft(node: Node) -> tuple[Value | None, list[Node]]:
+        own = Builder(location=node.location)
+        return rule(node, own), own.nodes
+
+    build, drafts = Rebuilder(function), map_products(draft, function)
+    for node in function.nodes:
+        value, made = drafts.get(node, (None, []))
+        for each in made if value else [node]:
+            build.keep(each)
+        if value:
+            build.bind(node.results, build.current([value]))
+    return build.done()
 
 
 def _constant_behind(value: Value) -> tuple[Array | None, tuple[Op, ...]]:

@@ -11,7 +11,7 @@ from xlapy.ir import F32, F64, Array, Function, Node, Value, ops
 from xlapy.ir.mapping import PIECE_BYTES, evict, flat_bytes, store
 from xlapy.ir.ops.quantized import spread
 from xlapy.ir.weights import once
-from xlapy.passes.packing import derive_from, known_array
+from xlapy.passes.packing import derive_from, known_array, map_products
 from xlapy.passes.products import (
     along,
     per_channel,
@@ -74,13 +74,13 @@ def fold_scales(function: Function) -> Function:
 
 
 def _fold(function: Function) -> Function:
-    products = [n for n in function.nodes if isinstance(n.op, ops.DotGeneral | ops.Convolution)]
-    if not products:
+    if not any(isinstance(node.op, ops.DotGeneral | ops.Convolution) for node in function.nodes):
         return function
     users = function.users()
     for result in function.results:
         users[result] = []  # A chain ends at a value that is returned.
-    plans = {plan.last: plan for each in products if (plan := _plan(each, users))}
+    found = map_products(lambda product: _plan(product, users), function)
+    plans = {plan.last: plan for plan in found.values() if plan}
     build = Rebuilder(function)
     for node in function.nodes:
         if (plan := plans.get(node)) is None:

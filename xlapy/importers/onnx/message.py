@@ -39,23 +39,27 @@ class ModelFile:
 
 def read_message(path: Path) -> tuple[onnx.ModelProto, ModelFile]:
     refuse_lfs_pointer_at(path)
-    file = ModelFile(path)
+    spans: dict[str, range] = {}
     with path.open("rb") as opened:
         stream = opened if opened.seekable() else io.BytesIO(opened.read())
         if not (size := stream.seek(0, io.SEEK_END)):
             raise XlapyError(f"{path} is empty")
         stream.seek(0)
         try:
-            data = _without_weights(stream, size, onnx.ModelProto.DESCRIPTOR, file, 0)
-            return onnx.load_model_from_string(data), file
+            data = _without_weights(stream, size, onnx.ModelProto.DESCRIPTOR, spans, 0)
+            message = onnx.load_model_from_string(data)
         except DecodeError:
             raise XlapyError(f"{path} is truncated, damaged or not an ONNX model") from None
+        return message, ModelFile(path, dict(zip(spans, store_from(stream, [*spans.values()]))))
 
 
 def _without_weights(
-    stream: io.BufferedIOBase, end: int, kind: Any, file: ModelFile, depth: int
+    stream: io.BufferedIOBase, end: int, kind: Any, spans: dict[str, range], depth: int
 ) -> bytes:
-    """The fields up to position `end` of a message that the descriptor `kind` describes."""
+    """The fields up to position `end` of a message that the descriptor `kind` describes.
+
+    `spans` gains the place in the file of each large tensor's data, by its new location.
+    """
     kept, external = bytearray(), b""
     while stream.tell() < end:
         key = _read_varint(stream)
@@ -69,14 +73,15 @@ def _without_weights(
         large = kind.fields_by_number.get(number) if size >= MIN_MAPPED_BYTES else None
         if large and large.full_name in _DATA_FIELDS:
             # No file has a NUL in its name.
-            file.lifted[location := f"\0{len(file.lifted)}"] = store_from(stream, size)
+            location = f"\0{len(spans)}"
+            spans[location] = range(stream.tell(), stream.seek(size, io.SEEK_CUR))
             moved = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
             moved.external_data.add(key="location", value=location)
             external = moved.SerializeToString()
             continue
         if large and large.message_type:
             body = _without_weights(
-                stream, stream.tell() + size, large.message_type, file, depth + 1
+                stream, stream.tell() + size, large.message_type, spans, depth + 1
             )
         else:
             body = stream.read(size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from attrs import evolve, frozen
@@ -13,6 +13,7 @@ from xlapy.importers.onnx import schemas
 from xlapy.importers.onnx.graph import Functions, Graph, Operation, Reference
 from xlapy.importers.onnx.operators import OPERATORS, Context, Operator
 from xlapy.importers.onnx.operators.preconditions import PRECONDITIONS
+from xlapy.importers.onnx.repeats import repeat_key
 from xlapy.importers.onnx.support import MAX_DEPTH, is_supported
 from xlapy.importers.tracing.tensor import Tensor, require
 from xlapy.importers.tracing.tracer import Tracer
@@ -41,6 +42,7 @@ class Translator:
         self.functions = functions
         self.filename = filename
         self.built = 0
+        self._results: dict[Hashable, Sequence[Any]] = {}
 
     def run(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         return self._graph(graph, inputs, _Scope(ChainMap(), {}))
@@ -61,7 +63,7 @@ class Translator:
             self.build.location = own if operation.name or place is None else place
             self.build.frame.trace.symbols.move_to(self.build.location)
             try:
-                results = self._operation(operation, scope)
+                results = self._once(operation, scope)
                 for name, result in zip(operation.outputs, results):
                     values[name] = result
                 require(not any(operation.outputs[len(results) :]), "it has too many outputs")
@@ -75,6 +77,17 @@ class Translator:
             finally:
                 self.build.location = place
         return [_look_up(name, scope) for name in graph.outputs]
+
+    def _once(self, operation: Operation, scope: _Scope) -> Sequence[Any]:
+        """Most nodes of an exported model work out shapes, and each layer repeats the first's."""
+        # What a subgraph builds is out of reach after it.
+        is_eligible = scope.depth == 1 and operation.function_key not in self.functions
+        key = is_eligible and repeat_key(operation, scope.values)
+        if not key:
+            return self._operation(operation, scope)
+        if key not in self._results:
+            self._results[key] = self._operation(operation, scope)
+        return self._results[key]
 
     def _operation(self, operation: Operation, scope: _Scope) -> Sequence[Any]:
         self.built += 1

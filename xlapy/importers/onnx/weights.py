@@ -121,8 +121,7 @@ def _read_external(tensor: onnx.TensorProto, model: ModelFile | None, size: int)
             raise XlapyError(f"its shape needs {size} bytes, but its length is {entries['length']}")
         if offset < 0 or offset + size > file.stat().st_size:
             raise XlapyError(f"{file} is truncated: it needs bytes {offset} to {offset + size}")
-        stream.seek(offset)
-        return store_from(stream, size)
+        return store_from(stream, [range(offset, offset + size)])[0]
 
 
 def _beside(model: Path, location: str) -> Path:
