@@ -84,3 +84,16 @@ def test_a_chain_of_shuffles_is_cut_before_its_indices_explode():
     assert max(names.count("reshape") for names in kernels_of(body, (210,))) <= 4
     function, x = Builder.trace([TensorType((210,), F32)], body), np.arange(210, dtype="f4")
     np.testing.assert_array_equal(xlapy.compile(function)(x), evaluate(function, [x]))
+
+
+def test_layers_that_share_a_constant_become_equal_fusions():
+    def layers(build, x, weights):
+        half = None
+        for _ in range(3):
+            x = build.tanh(build.apply(ops.DotGeneral((), (), (1,), (0,), F32), x, weights))
+            half = half or build.full(x.type, 0.5)
+            x = build.multiply(x, half)
+        return x
+
+    fused = fuse(Builder.trace([TensorType((8, 8), F32)] * 2, layers))
+    assert len(fused.nodes) == 3 and len({node.op for node in fused.nodes}) == 1
