@@ -160,7 +160,8 @@ def test_tuples_and_tokens_at_the_boundary(backend, optimize):
 
 def test_each_shape_compiles_once_until_it_is_the_least_recently_used():
     compiled = []
-    run = xlapy.compile(xlapy.parse(OPEN_MODEL), counting_backend(compiled), cache_size=2)
+    backend = counting_backend(compiled)
+    run = xlapy.compile(xlapy.parse(OPEN_MODEL), backend, exact_shapes=True, cache_size=2)
     assert "nothing is compiled" in str(run.report)
     for size in (1, 2, 1, 3, 1, 2):
         assert run(np.ones(size, np.float32))[0].tolist() == [2] * size
@@ -190,7 +191,7 @@ def test_many_threads_call_one_model(name):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(call, range(600)))
     assert all((result == 2 * number).all() for number, result in enumerate(results))
-    assert len(compiled) == (3 if name == "counting" else 0)
+    assert len(compiled) == (2 if name == "counting" else 0)
 
 
 def test_compiles_do_not_wait_for_each_other():

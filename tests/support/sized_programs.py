@@ -104,7 +104,9 @@ def join(b, x, axis, r):
 
 def pad(b, x, axis, r):
     n = x.shape[axis]
-    low, high = r.choice([(0, 2), (1, 0), (2, 1), (n // 2, 1), (1, n), (-minimum(n, 1), 1), (0, n % 2)])
+    low, high = r.choice(
+        [(0, 2), (1, 0), (2, 1), (n // 2, 1), (1, n), (-minimum(n, 1), 1), (0, n % 2)]
+    )
     return b.pad(x, 5, _only(x, axis, low), _only(x, axis, high), _only(x, axis, r.randint(0, 1)))
 
 
@@ -172,7 +174,9 @@ def convolve(b, x, axis, r):
     lines = b.reshape(b.transpose(x, [*_others(x, axis), axis]), (math.prod(rest), 1, n))
     (low, high), order = _sides(n, r), (0, 1, 2)
     stride, spread = r.choice([(1, 1), (2, 1), (1, 2)])
-    op = ops.Convolution([stride], [low], [high], [spread], [1], [0], order, order, order, 1, 1, F32)
+    op = ops.Convolution(
+        [stride], [low], [high], [spread], [1], [0], order, order, order, 1, 1, F32
+    )
     return b.apply(op, lines, b.constant([[[1, -2, 1]], [[0, 1, 1]]], F32))
 
 

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 from attrs import define, evolve, field
 
@@ -17,7 +18,7 @@ from xlapy.errors import StoppedError
 from xlapy.importers.model import Model
 from xlapy.importers.trace import NeedsValueError, Place, Request
 from xlapy.ir import Type
-from xlapy.runtime.capacities import PATIENCE, Capacities
+from xlapy.runtime.capacities import PATIENCE, Capacities, axes_of
 from xlapy.runtime.model_file import Key, Precompiled, refuse_shape
 from xlapy.runtime.padded_call import PaddedRunner
 from xlapy.runtime.recipe import MasksDeclinedError, Recipe
@@ -70,7 +71,7 @@ class Specialization:
 
 
 class Programs:
-    """One thread compiles at a time. The others go on with whatever is compiled already."""
+    """A call waits for another's compile only if that may serve it too."""
 
     def __init__(
         self,
@@ -81,7 +82,8 @@ class Programs:
     ) -> None:
         self._model, self._target, self._settings = model, target, settings
         self._capacities = Capacities(buckets, is_live=target.compiler.live_extents)
-        self._lock, self._compiling = fork_safe(threading.Lock()), fork_safe(threading.RLock())
+        self._lock = fork_safe(threading.Lock())
+        self._turns: WeakValueDictionary[object, threading.RLock] = WeakValueDictionary()
         saved = model.file.programs if isinstance(model, Precompiled) else {}
         self._held = {key: Specialization(program) for key, program in saved.items()}
         #: What it has let go, with no code. `all` compiles these again.
@@ -123,9 +125,10 @@ class Programs:
         if not (found := self.find(call)):
             if not self.may_compile:
                 self._refuse(call)
-            with self._compiling:
+            request = self._request(call)
+            with self._turn(request):
                 if not (found := self.find(call)):
-                    made = self._compile(call)
+                    made = self._compile(request, call.exact_reason)
                     found = made, made.sizes_for(call) or {}
         specialization = self._use(found[0])
         if self.may_compile and (extents := specialization.program.extents) and extents.places:
@@ -136,13 +139,13 @@ class Programs:
 
     def prepare(self, call: Call, *, is_exact: bool) -> Specialization:
         """Compile now, unless a program has just these types."""
-        with self._compiling:
-            found = self.find(call)
-            if isinstance(self._model, Precompiled):
-                return self._use(found[0] if found else self._refuse(call))
-            if found and found[0].types == call.types:
+        if isinstance(self._model, Precompiled):
+            return self._use((self.find(call) or self._refuse(call))[0])
+        request = self._request(call, is_exact=is_exact)
+        with self._turn(request):
+            if (found := self.find(call)) and found[0].types == call.types:
                 return self._use(found[0])
-            made = self._compile(call, is_exact=is_exact)
+            made = self._compile(request, is_asked_for=is_exact)
             if made.recipe and made.recipe.error:
                 raise made.recipe.error
             return made
@@ -159,7 +162,7 @@ class Programs:
     def add_probes(self, specialization: Specialization) -> None:
         """Code from the compile cache has no probes and no names for its kernels."""
         if specialization.recipe and specialization.program.report.loaded_from:
-            with self._compiling:
+            with self._turn(specialization.recipe.request):
                 fresh = specialization.recipe.program(use_cache=False)
             with self._lock:
                 specialization.program, specialization.runner = fresh, None
@@ -172,7 +175,7 @@ class Programs:
 
     def _use(self, specialization: Specialization) -> Specialization:
         if isinstance(self._model, Precompiled) and not specialization.last_used:
-            with self._compiling:
+            with self._turn(Request(specialization.types)):
                 if not specialization.last_used:
                     parts = specialization.program, self._target, self._settings
                     specialization.program = self._model.restore(*parts)
@@ -182,19 +185,27 @@ class Programs:
 
     def _compile_closer(self, loose: Specialization, call: Call) -> None:
         extents, recipe, calls, loose.calls = loose.program.extents, loose.recipe, loose.calls, []
-        if extents and recipe and calls and self._compiling.acquire(blocking=False):
-            try:
-                if types := self._capacities.closer_types(extents, calls):
-                    closer = Call(tuple(types), extents.values, dict(recipe.request.measured))
-                    if (found := self.find(closer)) and found[0] is loose:
-                        self._compile(closer)
-            finally:
-                self._compiling.release()
+        if (
+            extents
+            and recipe
+            and calls
+            and (types := self._capacities.closer_types(extents, calls))
+        ):
+            closer = Call(tuple(types), extents.values, dict(recipe.request.measured))
+            with self._turn(request := self._request(closer)):
+                if (found := self.find(closer)) and found[0] is loose:
+                    self._compile(request)
 
-    def _compile(self, call: Call, *, is_exact: bool = False) -> Specialization:
-        is_exact = is_exact or self._settings.exact_shapes
-        recipe, program = self.recipe(self._request(call, is_exact)), None
-        reason = call.exact_reason or self._exact_reason
+    def _turn(self, request: Request) -> threading.RLock:
+        """The lock of all requests that differ only in the sizes of their open axes."""
+        sizes = [(x, None if x in request.open_axes else n) for x, n in axes_of(request.types)]
+        with self._lock:
+            return self._turns.setdefault(tuple(sizes), fork_safe(threading.RLock()))
+
+    def _compile(
+        self, request: Request, reason: str = "", *, is_asked_for: bool = False
+    ) -> Specialization:
+        recipe, program, reason = self.recipe(request), None, reason or self._exact_reason
         if recipe.request.open_axes and not reason:
             try:
                 program = recipe.program()
@@ -209,10 +220,9 @@ class Programs:
             recipe = recipe.exact(reason) if recipe.request.open_axes else recipe
             program = recipe.program()
         made = Specialization(program, recipe, last_used=next(self.clock))
-        self.compilations += 1
-        if not recipe.error:
-            self._keep(made)
-        self._specialized_count += (is_notable := bool(recipe.reasons and not is_exact))
+        self._keep(made, recipe)
+        is_notable = bool(recipe.reasons) and not (is_asked_for or self._settings.exact_shapes)
+        self._specialized_count += is_notable
         if is_notable and self._specialized_count == _REPEATED_COMPILES:
             causes = "; ".join(recipe.reasons)
             warnings.warn(
@@ -220,12 +230,14 @@ class Programs:
             )
         return made
 
-    def _request(self, call: Call, is_exact: bool) -> Request:
+    def _request(self, call: Call, *, is_exact: bool = False) -> Request:
         request = self._model.request(call.types, call.inputs)
-        open_axes = self._capacities.open_axes(call.types)
-        for index, first in self._first_values.items():
-            if index in request.values and request.values[index].tobytes() != first:
-                self._varying.add(index)
+        is_exact = is_exact or self._settings.exact_shapes
+        with self._lock:
+            open_axes = self._capacities.open_axes(call.types)
+            for index, first in self._first_values.items():
+                if index in request.values and request.values[index].tobytes() != first:
+                    self._varying.add(index)
         return evolve(
             request,
             open_axes=frozenset() if is_exact else open_axes,
@@ -234,11 +246,14 @@ class Programs:
             unrolls=call.unrolls,
         )
 
-    def _keep(self, made: Specialization) -> None:
+    def _keep(self, made: Specialization, recipe: Recipe) -> None:
         extents, settings = made.program.extents, self._settings
-        for index, value in extents.values.items() if extents else ():
-            self._first_values.setdefault(index, value.tobytes())
         with self._lock:
+            self.compilations += 1
+            if recipe.error:
+                return
+            for index, value in extents.values.items() if extents else ():
+                self._first_values.setdefault(index, value.tobytes())
             self._held[(made.types, self.compilations) if extents else (made.types,)] = made
             self.latest = made
             # What may not be compiled again must not be forgotten.

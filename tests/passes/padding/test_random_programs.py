@@ -24,7 +24,12 @@ def check(seed, backend, steps=None):
         rounds = any(node.op.name in ("softmax", "layer_norm") for node in exact.nodes)
         (expected,), (actual,) = evaluate(exact, [x]), run(x)
         np.testing.assert_allclose(
-            np.asarray(actual), expected, rtol=0, atol=1e-5 * rounds, strict=True, err_msg=str(sizes)
+            np.asarray(actual),
+            expected,
+            rtol=0,
+            atol=1e-5 * rounds,
+            strict=True,
+            err_msg=str(sizes),
         )
         assert not run.report.specialized
     # The only other compiles are for the sizes 0 and 1, if a guard leaves those out.
