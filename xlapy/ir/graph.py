@@ -109,6 +109,19 @@ class Node:
         return f"{self.op.name}({operands}) -> {', '.join(map(str, self.result_types))}"
 
 
+def copy_node(node: Node, operands: tuple[Value, ...], location: Location | None) -> Node:
+    """`node` on other operands. Passes mostly do this, so unchanged types skip the type rule."""
+    for new, old in zip(operands, node.operands, strict=True):
+        if new.any_type is not old.any_type and new.any_type != old.any_type:
+            return Node(node.op, operands, location)
+    copy, assign = object.__new__(Node), object.__setattr__
+    assign(copy, "op", node.op)
+    assign(copy, "operands", operands)
+    assign(copy, "location", location)
+    assign(copy, "results", tuple([Value(copy, x.index, x.any_type) for x in node.results]))
+    return copy
+
+
 @frozen(eq=False, repr=False)
 class Function:
     """A closed graph. `nodes` is in execution order and leaves out the parameters.
@@ -136,8 +149,7 @@ class Function:
     @cached_property
     def depth(self) -> int:
         """How deeply regions and calls nest inside it."""
-        inner = (region.depth for node in self.nodes for region in node.op.regions)
-        return 1 + max(inner, default=0)
+        return 1 + max((region.depth for region in self._regions), default=0)
 
     def users(self) -> dict[Value, list[Node]]:
         """The nodes that read each value, once per use. Being returned is not a use."""
@@ -153,12 +165,16 @@ class Function:
         """Every node, including those in regions and callees, each function visited once."""
         pending, seen = [self], {id(self)}
         while pending:
-            for node in pending.pop().nodes:
-                yield node
-                for region in node.op.regions:
-                    if id(region) not in seen:
-                        seen.add(id(region))
-                        pending.append(region)
+            function = pending.pop()
+            yield from function.nodes
+            for region in function._regions:
+                if id(region) not in seen:
+                    seen.add(id(region))
+                    pending.append(region)
+
+    @cached_property
+    def _regions(self) -> tuple[Function, ...]:
+        return tuple([region for node in self.nodes for region in node.op.regions])
 
     @cached_property
     def _structure(self) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from attrs import evolve, frozen
 from xlapy.errors import UnsupportedError
 from xlapy.ir import I32, Builder, ElementType, Function, Location, Node, Value, ops
 from xlapy.ir.builder import extremes
+from xlapy.ir.graph import copy_node
 from xlapy.ir.ops.hidden import SEED_TYPE, CheckNote
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.inlining import inline_calls
@@ -169,7 +170,8 @@ class _Threader:
             elif any(map(has_hidden_ops, op.regions)):
                 results = self._control(build, state, node, operands)
             else:
-                results = build.apply_all(op, *operands)
+                build.nodes.append(copy_node(node, operands, build.location))
+                results = build.nodes[-1].results
             build.bind(node.results, results)
 
     def _check(
