@@ -7,24 +7,31 @@ crash the process. Its bytes are copied to a temporary file that has no name.
 from __future__ import annotations
 
 import ctypes
+import io
 import mmap
 import os
+import sys
 import tempfile
+import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import IO, Any
 
 import numpy as np
-from blake3 import blake3
 
 from xlapy.ir.alignment import aligned_empty
 from xlapy.ir.types import Array
+from xlapy.threads import map_copies
 
 #: Anything smaller is not worth a file.
 MIN_MAPPED_BYTES = 1 << 16
 #: How much of a mapped array a loop reads before it gives the pages back.
 CHUNK_BYTES = 1 << 22
+#: What passes through a buffer on its way to a file does so in pieces that stay in the cache.
+PIECE_BYTES = 1 << 18
+#: Linux's MADV_POPULATE_WRITE. Kernels before 5.14 refuse it, which does no harm.
+_POPULATE_WRITE = 23
 #: A quarter of the mappings that Linux allows a process by default.
 _MAX_MAPPINGS = 1 << 14
 
@@ -44,7 +51,7 @@ class _Mapping:
         address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
         if address == -1:
             raise OSError("the file cannot be mapped")
-        self.span, self.digest = (address, size), blake3()
+        self.span = address, size
         interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
         self.__array_interface__ = interface
         weakref.finalize(self, _libc().munmap, address, size).atexit = False
@@ -91,7 +98,6 @@ def store(size: int, pieces: Iterable[Any]) -> Array:
             with file:
                 for piece in pieces:
                     file.write(piece)
-                    mapping.digest.update(piece)  # Now, while it is in the processor's cache.
             return np.asarray(mapping)
     data, start = aligned_empty([size]), 0
     for piece in pieces:
@@ -99,25 +105,28 @@ def store(size: int, pieces: Iterable[Any]) -> Array:
     return freeze(data)
 
 
-def store_from(stream: IO[bytes], size: int) -> Array:
-    """The next `size` bytes of a file."""
+def store_from(stream: io.BufferedIOBase, spans: Sequence[range]) -> list[Array]:
+    """The bytes of a file at each range of positions."""
+    reading = threading.Lock()
 
-    def pieces() -> Iterator[bytes]:
-        for start in range(0, size, CHUNK_BYTES):
-            wanted = min(CHUNK_BYTES, size - start)
-            if len(piece := stream.read(wanted)) < wanted:
-                raise OSError("the file was cut short while it was being read")
+    def pieces(span: range) -> Iterator[memoryview]:
+        buffer = np.empty(min(len(span), PIECE_BYTES), np.uint8).data
+        for start in span[::PIECE_BYTES]:
+            piece = buffer[: span.stop - start]
+            with reading:
+                stream.seek(start)
+                if stream.readinto(piece) < len(piece):
+                    raise OSError("the file was cut short while it was being read")
             yield piece
 
-    return store(size, pieces())
+    return map_copies(lambda span: store(len(span), pieces(span)), spans, sum(map(len, spans)))
 
 
-def stored_digest(array: Array) -> str | None:
-    """The BLAKE3 of a dense array that is the whole of a private file."""
-    mapping = owner_of(array).base
-    if isinstance(mapping, _Mapping) and mapping.span[1] == array.nbytes:
-        return mapping.digest.hexdigest()
-    return None
+def populate(array: Array) -> None:
+    """Get the pages of a new array in one system call, which costs half as much as their faults."""
+    if sys.platform == "linux" and array.nbytes >= MIN_MAPPED_BYTES:
+        before = array.ctypes.data % mmap.PAGESIZE
+        _libc().madvise(array.ctypes.data - before, before + array.nbytes, _POPULATE_WRITE)
 
 
 def evict(array: Array) -> None:

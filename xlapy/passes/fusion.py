@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Builder, Function, Node, Value, ops
+from xlapy.ir.graph import copy_node
 from xlapy.ir.ops.interleaved import INTERLEAVED_DOTS
 from xlapy.passes.demand import Bounds, Demand, find_demand
 from xlapy.passes.extents import Prefix, reshaped
@@ -312,14 +313,31 @@ def _outline(group: _Group, demand: Demand) -> tuple[ops.Fusion, tuple[Value, ..
     root, bounds = group.root, Bounds(build, read)
     space = next((x for x in group.members if isinstance(x.op, _CONTRACTIONS)), root)
     prefix = _prefix_over(space, root, demand)
-    for node in reversed(group.members):
+    for node in _in_order_of_use(group):
         build.location = node.location
         given = bounds.masked(list(arguments(node)), demand.stops.get(node, ()))
         for slot, copied in demand.copied.get(node, {}).items():
             given[slot] = bounds.live(given[slot], copied)
-        results = build.apply_all(node.op, *given)
+        build.nodes.append(copy_node(node, tuple(given), node.location))
+        results = build.nodes[-1].results
         inner.update(
             zip(node.results, [bounds.live(x, prefix) if node is space else x for x in results])
         )
     body = build.finish(*[inner[result] for result in group.root.results])
     return ops.Fusion(group.kind, body), tuple(operands)
+
+
+def _in_order_of_use(group: _Group) -> Iterator[Node]:
+    """Depth first from the root, so that repeated layers give equal fusions, and share a kernel.
+
+    In the graph's order, what the layers share comes earlier in the others than in the first.
+    """
+    unseen, pending = set(group.members), [(group.root, False)]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            yield node
+        elif node in unseen:
+            unseen.remove(node)
+            pending.append((node, True))
+            pending.extend((operand.node, False) for operand in reversed(node.operands))
