@@ -66,7 +66,7 @@ def test_specialisations_share_even_constants_that_each_computes_afresh():
         return Module(traced(lambda b, x: b.concatenate([x, b.constant(WEIGHTS + 1)], 0), *types))
 
     model = Model("", Signature((Input("x", OpenTensorType((None,), F32)),), ()), build)
-    run = xlapy.compile(model, remote_backend())
+    run = xlapy.compile(model, remote_backend(), exact_shapes=True)
     for size in (1, 2, 3):
         assert run(np.zeros(size, np.float32))[0][-1] == 2048
     assert run.report.counters["uploads"] == 3 + 1

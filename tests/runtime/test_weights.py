@@ -73,7 +73,7 @@ def test_a_hit_after_a_miss_reads_no_weights(path, monkeypatch):
     monkeypatch.setenv("XLAPY_CACHE", str(path.parent))
     xlapy.compile(xlapy.load(path))(ones(2))
     gc.collect()
-    run, sizes, read = xlapy.compile(xlapy.load(path)), [], container.read_blob
+    run, sizes, read = xlapy.compile(xlapy.load(path), exact_shapes=True), [], container.read_blob
     run(ones(1))
     monkeypatch.setattr(container, "read_blob", lambda *x: sizes.append(x[1]) or read(*x))
     run(ones(2))

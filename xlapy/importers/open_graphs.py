@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from xlapy.errors import XlapyError
 from xlapy.importers.trace import current_trace
-from xlapy.ir import Builder, Function, Type, formulas, ops
+from xlapy.ir import Builder, Function, Op, Type, formulas, ops
 from xlapy.ir.formulas import RELATIONS, Formula
 from xlapy.ir.ops.sizes import SizeValue, map_sizes, open_sizes_in
 from xlapy.ir.sizes import Size, maximum, minimum
@@ -55,7 +56,7 @@ def _axes(types: Sequence[Type]) -> list[int]:
     return [size for type_ in types for size in getattr(type_, "shape", ())]
 
 
-def _rebuilt(function: Function, resized: partial[ops.Placeholder]) -> Function:
+def _rebuilt(function: Function, resized: Callable[[Op], Any]) -> Function:
     build, symbols = Builder(function.name), current_trace().symbols
     values = {}
     for parameter in function.parameters:

@@ -68,7 +68,7 @@ class Size(_Int):
     __eq__ = _arithmetic(operator.eq, lambda s, a, b: s.decide(a, b, "=="))
 
     def __neg__(self) -> int:
-        return 0 - self
+        return size_of(formulas.add((), self.formula, -1), self.symbols)
 
     def __abs__(self) -> int:
         return maximum(self, -self)

@@ -254,14 +254,18 @@ class Symbols:
         else:
             atom.high = min(atom.high, offset // -scale)
         if atom.definition and atom.definition[0] in ("min", "max"):
-            # A comparison in shape arithmetic is such an atom, so this narrows what it compared.
-            sign, (left, right) = 1 if atom.definition[0] == "min" else -1, atom.definition[1:]
-            both, one = (atom.low, atom.high)[::sign]
-            for side, other in ((left, right), (right, left)):
-                if math.isfinite(both):
-                    self.decide(*(side, formulas.constant(int(both)))[::sign], ">=")
-                if sign * self.range_of(other)[::sign][0] > sign * one:
-                    self.decide(*(formulas.constant(int(one)), side)[::sign], ">=")
+            self._narrow_operands(*atom.definition, atom.low, atom.high)
+
+    def _narrow_operands(
+        self, operation: str, left: Formula, right: Formula, low: float, high: float
+    ) -> None:
+        """A comparison in shape arithmetic is a minimum, so this narrows what it compared."""
+        for side, other in ((left, right), (right, left)):
+            other_low, other_high = self.range_of(other)
+            if low > -math.inf and (operation == "min" or other_high < low):
+                self.decide(side, formulas.constant(int(low)), ">=")
+            if high < math.inf and (operation == "max" or other_low > high):
+                self.decide(formulas.constant(int(high)), side, ">=")
 
     def spell(self, formula: Formula) -> str:
         words = []

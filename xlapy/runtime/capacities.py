@@ -38,7 +38,7 @@ class Capacities:
         self._held: dict[Place | str, int] = {}
 
     def open_axes(self, types: Sequence[Type]) -> frozenset[Place]:
-        """Takes note of a call. Sizes 0 and 1 stay exact, as far simpler code serves them."""
+        """Takes note of a call. Sizes 0 and 1 open no axis, as far simpler code serves them."""
         sizes = dict(axes_of(types))
         self._varied.update(
             x for x, size in sizes.items() if self._first.setdefault(x, size) != size
@@ -46,7 +46,9 @@ class Capacities:
         return frozenset(
             place
             for place, size in sizes.items()
-            if (size > 1 and place in self._varied) or (self._bucket(place, size) or 0) > 1
+            if (size > 1 and place in self._varied)
+            or place in self._held
+            or (self._bucket(place, size) or 0) > 1
         )
 
     def _bucket(self, place: Place | str, size: int) -> int | None:
@@ -95,6 +97,9 @@ class Capacities:
                 break
             chosen[loosest] = held // 2 if held >= 2 * size else (held + size) // 2
         self._held.update((keys[symbol], limit) for symbol, limit in chosen.items())
+        self._held.update(
+            (x, chosen.get(at, 0)) for x, at in trace.places.items() if x not in self._buckets
+        )
         return chosen | fixed
 
     def closer_types(

@@ -80,7 +80,9 @@ class PaddedRunner:
             sizes.update(zip(extents.measures.values(), measured.values()))
             extents.admits(sizes)
         types = program.result_types[: len(program.result_types) - len(measured)]
-        outputs = list(nest(types, iter(results)) if self._has_tuples else results[:start])
+        outputs: list[Any] = list(
+            nest(types, iter(results)) if self._has_tuples else results[:start]
+        )
         for index, shape in extents.shapes.items():
             outputs[index] = self._trimmed(
                 outputs[index], [evaluate(x, sizes) for x in shape], lent

@@ -32,7 +32,6 @@ def check(seed, backend, steps=None):
             err_msg=str(sizes),
         )
         assert not run.report.specialized
-    # The only other compiles are for the sizes 0 and 1, if a guard leaves those out.
     assert run.compilations == 1
 
 

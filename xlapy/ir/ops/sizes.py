@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from attrs import evolve, fields, frozen
@@ -61,7 +61,9 @@ def open_sizes_in(held: Any) -> list[Size]:
     if type(held) is Size:
         return [held]
     if isinstance(held, Op):
-        held = tuple([getattr(held, name) for name, _ in _attribute_names(type(held))])
+        held = tuple(
+            [getattr(held, name) for name, _ in _attribute_names(cast("type", type(held)))]
+        )
     elif isinstance(held, TensorType | TupleType):
         held = held.shape if isinstance(held, TensorType) else held.members
     if not isinstance(held, tuple):
@@ -78,7 +80,7 @@ def map_sizes(held: Any, change: Callable[[Size], int]) -> Any:
     if not open_sizes_in(held):
         return held
     if isinstance(held, Op):
-        names = _attribute_names(type(held))
+        names = _attribute_names(cast("type", type(held)))
         return evolve(held, **{key: map_sizes(getattr(held, name), change) for name, key in names})
     if isinstance(held, TensorType):
         return held.with_shape(map_sizes(held.shape, change))

@@ -55,10 +55,9 @@ def pad_to_capacities(
     symbols.move_to("")
     for symbol, limit in limits.items():
         # Each holds for the example, and so becomes a guard that narrows the symbol's range.
-        size = formulas.atom(symbol)
-        symbols.decide(formulas.constant(limit), size, ">=")
-        if not symbols.decide(size, (), ">="):
-            symbols.decide(size, formulas.constant(-limit), ">=")
+        symbols.decide(formulas.constant(limit), formulas.atom(symbol), ">=")
+        if not symbols.decide(formulas.atom(symbol), (), ">="):
+            symbols.decide(formulas.atom(symbol), formulas.constant(-limit), ">=")
     for size in (size for type_ in tensor_types(function) for size in type_.shape):
         if range_of(size)[1] > _MAX_CAPACITY:
             int(size)
@@ -87,12 +86,12 @@ class _Padder:
     ) -> tuple[Function, Extents]:
         symbols, scope = self._symbols, Scope(self._symbols, self._is_live)
         appends, types = _appends(function), list(map_sizes(function.parameter_types, capacity))
-        for source, result in appends.items():
-            types[source] = joined_type(function.results[result].node)
+        for source, target in appends.items():
+            types[source] = joined_type(function.results[target].node)
         self._enter(scope, function, types)
         results, shapes = [], {}
         for at, result in enumerate(function.results):
-            sizes = list(filter(is_open, open_sizes_in(result.any_type)))
+            sizes = [size for size in open_sizes_in(result.any_type) if is_open(size)]
             if sizes and not isinstance(result.any_type, TensorType):
                 pin(sizes)
             if sizes:
@@ -115,8 +114,8 @@ class _Padder:
         measures = [each for each in scope.measured if measures_all or each in needed]
         scope.build.name = function.name
         padded = eliminate_dead_code(
-            scope.build.finish(*results, *map(scope.measured.get, measures))
-        )  # type: ignore[arg-type]
+            scope.build.finish(*results, *[scope.measured[each] for each in measures])
+        )
         used = {*padded.results, *[operand for node in padded.nodes for operand in node.operands]}
         lengths = {formula: value for formula, value in scope.captures.items() if value in used}
         extents = Extents(
@@ -202,7 +201,7 @@ class _Padder:
         captured: list[Formula] = list(dict.fromkeys(x for each in inner for x in each.captures))
         if captured and isinstance(op, ops.NamedComposite):
             return self._inline(scope, op.body, node)
-        regions = []
+        regions: list[Function] = []
         for each, given in zip(inner, results):
             lengths = list(map(each.leaf, captured))
             passed_on = lengths if isinstance(op, ops.While) and regions else ()

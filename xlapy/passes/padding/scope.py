@@ -29,6 +29,12 @@ def pin(sizes: Sequence[int]) -> NoReturn:
     raise Restart
 
 
+def _is_zero(fill: Value | Array | float, source: ops.UniformDequantize) -> bool:
+    """Whether one stored integer stands for it everywhere."""
+    known = getattr(fill.op, "value", None) if isinstance(fill, Value) else fill
+    return source.quantized.axis is None and known is not None and bool(known == 0)
+
+
 class Scope:
     """A padded value's real elements are a prefix of each axis. The rest may hold anything."""
 
@@ -66,6 +72,11 @@ class Scope:
         """With `fill` in the padding of one axis."""
         if not is_open(size):
             return value
+        source = value.op
+        if isinstance(source, ops.UniformDequantize) and _is_zero(fill, source):
+            # The stored integers are masked instead, so that a quantized layer stays one.
+            stored = self.mask(value.operands[0], axis, size, source.quantized.zero_points[0])
+            return self.build.apply(source, stored)
         scalar = fill if isinstance(fill, Value) else self.build.constant(fill, value.element)
         op, operands = ops.Mask(axis), (value, self.length(size), scalar)
         return (
