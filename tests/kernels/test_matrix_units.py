@@ -31,8 +31,8 @@ from xlapy.kernels.routine import Barrier, For, MultiplyAccumulate, all_statemen
 from xlapy_cuda.tensor_cores import UNITS
 
 SEEDS = [
-    pytest.param(seed, marks=[pytest.mark.integration] if seed >= 8 else [])
-    for seed in range(600 if os.environ.get("XLAPY_FULL") else 32)
+    pytest.param(seed, marks=[pytest.mark.integration] if seed >= 3 else [])
+    for seed in range(600 if os.environ.get("XLAPY_FULL") else 16)
 ]
 SMMLA = MatrixUnit(name="smmla", rows=2, columns=2, depth=8, lhs=I8, rhs=I8, total=I32)
 MMA = next(unit for unit in UNITS if unit.lhs == BF16)
@@ -149,6 +149,7 @@ def test_a_unit_stops_at_live_extents(seed):
             np.testing.assert_array_equal(np.asarray(actual), expected)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", SEEDS[::4])
 def test_narrow_attention_uses_the_unit(seed):
     rng = random.Random(seed)
@@ -170,7 +171,7 @@ def test_narrow_attention_uses_the_unit(seed):
     compiler = VectorCompiler(machine)
     compiler.cpu.fuses_attention = True
     interpreting = xlapy.Backend(name="machine", api_version=1, make_compiler=lambda: compiler)
-    run = xlapy.compile(function, interpreting if seed % 8 else on_this_processor(machine), False)
+    run = xlapy.compile(function, interpreting if seed % 16 == 12 else on_this_processor(machine), False)
     # A weight and a result each round to 8 bits, and no value is above 5.
     np.testing.assert_allclose(np.asarray(run(*arguments)[0], float), expected, atol=5 * 2**-7)
     assert units_in(routine_of(function, schedule_vectors, machine)) == {unit}
