@@ -42,9 +42,20 @@ def _bucketize(step: Step, create: _Create, numbers: Any) -> list[Any]:
 
 
 def _suppression(step: Step, create: _Create, *inputs: Any) -> list[Any]:
-    """The padding is zeros."""
-    chosen, count = create(list(inputs))
-    return [tf.where(tf.range(tf.size(chosen)) < count, chosen, 0), count]
+    """The padding is zeros. XLA's kernel is sound only with padding, so that is cut off after."""
+    boxes, scores, most, overlap, least = (*inputs, -math.inf)[:5]
+    chosen, count = tf.raw_ops.NonMaxSuppressionV4(
+        boxes=boxes,
+        scores=scores,
+        max_output_size=most,
+        iou_threshold=overlap,
+        score_threshold=least,
+        pad_to_max_output_size=True,
+        name=step.name,
+    )
+    if step.op == "NonMaxSuppressionV4" and step["pad_to_max_output_size"]:
+        return [tf.where(tf.range(tf.size(chosen)) < count, chosen, 0), count]
+    return [chosen[:count], count][: len(step.definition.output_arg)]
 
 
 def _stack(step: Step, create: _Create, items: Any, shape: Any) -> list[Any]:
@@ -117,7 +128,7 @@ CORRECTIONS: dict[str, Callable[..., list[Any]]] = {
     "Bucketize": _bucketize,
     "Cast": _cast,
     "LeftShift": _shift,
-    "NonMaxSuppressionV4": _suppression,
+    **{f"NonMaxSuppressionV{version}": _suppression for version in (2, 3, 4)},
     "Pow": _power,
     "RightShift": _shift,
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import tensorflow as tf
 from attrs import evolve, frozen
 from tensorflow.python.framework import op_def_registry
 
 from xlapy.errors import UnsupportedError
+from xlapy.ir import element_type
 
 #: One result of a node, or an argument of a function.
 Port: TypeAlias = tuple[str, int]
@@ -35,6 +37,15 @@ class Step:
 
     def __str__(self) -> str:
         return f"{self.op} (node {self.name!r})"
+
+    def __getitem__(self, name: str) -> Any:
+        """An attribute as a Python value. A list is one of integers."""
+        value = self.attributes[name]
+        kind = value.WhichOneof("value") or "list"
+        if kind == "type":
+            return element_type(tf.as_dtype(value.type).as_numpy_dtype)
+        held = getattr(value, kind)
+        return list(held.i) if kind == "list" else held.decode() if kind == "s" else held
 
     def functions(self) -> list[str]:
         """The names of those that it calls."""
@@ -69,6 +80,13 @@ class Body:
         """With only these of its results."""
         return evolve(self, results=tuple(self.results[at] for at in places))
 
+    def passes_on(self, place: int) -> bool:
+        """Whether that result is that parameter."""
+        port = self.results[place]
+        while port[0] in self.steps and self.steps[port[0]].op == "Identity":
+            port = self.steps[port[0]].inputs[0]
+        return port == self.parameters[place]
+
     def used(self) -> set[Port]:
         return {*self.results, *(port for step in self.needed() for port in step.inputs)}
 
@@ -87,6 +105,11 @@ class Library:
                 raise UnsupportedError(f"this TensorFlow has no op or function {name!r}")
             self._bodies[name] = self._read(self._functions[name])
         return self._bodies[name]
+
+    def result_count(self, step: Step) -> int:
+        if step.definition is None:
+            return len(self[step.op].results)
+        return sum(count_of(each, step.attributes) for each in step.definition.output_arg)
 
     def needed(self, body: Body) -> Iterator[Step]:
         """What `body` may run, in its functions too."""

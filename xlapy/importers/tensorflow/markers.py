@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_custom_call_v2
 
-from xlapy.ir import BOOL, I32, Builder, Function, Location, Node, TensorType, ops
+from xlapy.ir import BOOL, I32, Builder, Function, Location, Node, TensorType, Value, ops
 from xlapy.passes import rewrite
 from xlapy.passes.rewrite import Replacement
 
@@ -43,16 +43,22 @@ class Markers:
         """`function` with the op that each marker stands for."""
         return rewrite(function, [self._resolve]) if self._notes else function
 
-    def _resolve(self, node: Node, build: Builder) -> Replacement:
-        if not isinstance(node.op, ops.CustomCall) or node.op.target not in (_CHECK, _SEED):
-            return None
-        name, message = self._notes[int(str(node.op.config))]
+    def has(self, target: str) -> bool:
+        return target in (_CHECK, _SEED)
+
+    def build(self, build: Builder, target: str, number: str, operands: Sequence[Value]) -> Value:
+        """Add the op that a marker stands for."""
+        name, message = self._notes[int(number)]
         build.location = Location(self._origin, name=name)
-        if node.op.target == _CHECK:
-            build.apply_all(ops.Check(message), *node.operands)
-            result = build.full(TensorType((), BOOL), True)
-        else:
-            words = build.slice_axis(build.apply(ops.FreshSeed()), 0, 0, 2)
-            result = build.apply(ops.Bitcast(I32), words)
+        if target == _CHECK:
+            build.apply_all(ops.Check(message), *operands)
+            return build.full(TensorType((), BOOL), True)
+        words = build.slice_axis(build.apply(ops.FreshSeed()), 0, 0, 2)
+        return build.apply(ops.Bitcast(I32), words)
+
+    def _resolve(self, node: Node, build: Builder) -> Replacement:
+        if not isinstance(node.op, ops.CustomCall) or not self.has(node.op.target):
+            return None
+        result = self.build(build, node.op.target, str(node.op.config), node.operands)
         is_tuple = not isinstance(node.result_types[0], TensorType)
         return build.apply(ops.Tuple(), result) if is_tuple else result

@@ -12,10 +12,11 @@ from attrs import evolve
 
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Model
-from xlapy.importers.tensorflow.bridge import Computation, declared_types, explained, model_of
+from xlapy.importers.tensorflow.bridge import Computation, declared_types, model_of
 from xlapy.importers.tensorflow.graphs import Body, Library, port_of, steps_of
 from xlapy.importers.tensorflow.order import in_source_order
 from xlapy.importers.tensorflow.replay import Graph
+from xlapy.importers.tensorflow.translation import explained
 from xlapy.importers.tensorflow.variables import read_variables
 from xlapy.importers.tensorflow.weights import LARGEST_LITERAL
 

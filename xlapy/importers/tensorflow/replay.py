@@ -32,7 +32,7 @@ from xlapy.importers.tensorflow.control_flow import (
     usable,
 )
 from xlapy.importers.tensorflow.corrections import CORRECTIONS
-from xlapy.importers.tensorflow.graphs import Body, Library, Port, Step, count_of
+from xlapy.importers.tensorflow.graphs import Body, Library, Port, Step
 from xlapy.importers.tensorflow.markers import Markers
 from xlapy.importers.tensorflow.parsers import PARSERS, Examples
 from xlapy.importers.tensorflow.strings import MOVES, Labels, Strings, Table
@@ -100,7 +100,11 @@ class Replay:
         return [computed.get(at, _UNUSED) for at in range(len(body.results))]
 
     def _used_results(self, step: Step) -> list[int]:
-        return [at for at in range(self._result_count(step)) if (step.name, at) in self._used]
+        return [
+            at
+            for at in range(self.graph.library.result_count(step))
+            if (step.name, at) in self._used
+        ]
 
     def _evaluate(
         self, scope: _Scope, results: Sequence[Port], effects: Sequence[str] = ()
@@ -137,7 +141,7 @@ class Replay:
         if step.op in ("Merge", "RefMerge") and any(each is not DEAD for each in inputs):
             results, guard = merge(inputs, guards)
         elif None in awaited or any(each is DEAD for each in inputs):
-            results, guard = [DEAD] * self._result_count(step), None
+            results, guard = [DEAD] * self.graph.library.result_count(step), None
         elif step.op in ("Switch", "RefSwitch") and not frame:
             results, sides = switch(*inputs)
         else:
@@ -154,11 +158,6 @@ class Replay:
             if guard is not None and (guard or sides):
                 scope.guards[port] = guard | sides[index] if sides else guard
 
-    def _result_count(self, step: Step) -> int:
-        if step.definition is None:
-            return len(self.graph.library[step.op].results)
-        return sum(count_of(each, step.attributes) for each in step.definition.output_arg)
-
     def _function(self, step: Step, attribute: str) -> Body:
         return self.graph.library[step.attributes[attribute].func.name]
 
@@ -173,10 +172,7 @@ class Replay:
         if step.op in ("While", "StatelessWhile"):
             test, body = self._function(step, "cond"), self._function(step, "body")
             live = _live_state(test, body, self._used_results(step))
-            fixed = [
-                at not in live or _source(body, x) == y
-                for at, (x, y) in enumerate(zip(body.results, body.parameters))
-            ]
+            fixed = [at not in live or body.passes_on(at) for at in range(len(inputs))]
             advance = partial(self._call_for, live, body)
             return self._loop(partial(self.call, test), advance, inputs, fixed)
         if step.op in ("If", "StatelessIf"):
@@ -190,7 +186,7 @@ class Replay:
             calls = [partial(call, each, *inputs[1:]) for each in cases]
             return branch(inputs[0], calls, is_index=True)
         if step.op in PARSERS and isinstance(inputs[0], Examples):
-            return inputs[0].parse(step, inputs, self._result_count(step))
+            return inputs[0].parse(step, inputs, self.graph.library.result_count(step))
         if step.op == "Assert":
             self._check(step, [usable(inputs[0]), *inputs[1:]])
             return []
@@ -261,7 +257,7 @@ class Replay:
             problems.append(f"XLA cannot compile {step}")
         unusable = Unusable(tuple(dict.fromkeys(problems)))
         # An op with no results runs for its effect, which must not be lost.
-        return [unusable] * self._result_count(step) or usable(unusable)
+        return [unusable] * self.graph.library.result_count(step) or usable(unusable)
 
     def _create(self, step: Step, inputs: list[Any]) -> list[Any]:
         graph = tf.compat.v1.get_default_graph()
@@ -323,12 +319,6 @@ def _live_state(test: Body, body: Body, used_results: Sequence[int]) -> list[int
     while more := read_by(body.giving(sorted(live))) - live:
         live |= more
     return sorted(live)
-
-
-def _source(body: Body, port: Port) -> Port:
-    while port[0] in body.steps and body.steps[port[0]].op == "Identity":
-        port = body.steps[port[0]].inputs[0]
-    return port
 
 
 def _gives_strings(step: Step) -> bool:

@@ -13,13 +13,14 @@ from attrs import evolve, frozen
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.lfs import refuse_lfs_pointer_at
 from xlapy.importers.model import Model
-from xlapy.importers.tensorflow.bridge import Computation, declared_types, explained, model_of
+from xlapy.importers.tensorflow.bridge import Computation, declared_types, model_of
 from xlapy.importers.tensorflow.graphs import Body, port_of
 from xlapy.importers.tensorflow.markers import Markers
 from xlapy.importers.tensorflow.order import in_source_order
 from xlapy.importers.tensorflow.parsers import PARSERS, Examples
 from xlapy.importers.tensorflow.session import Restored, restore
 from xlapy.importers.tensorflow.strings import Labels
+from xlapy.importers.tensorflow.translation import explained
 from xlapy.importers.tensorflow.variables import read_variables, sources
 from xlapy.ir import Array
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from xlapy.importers.onnx.graph import Graph
-from xlapy.importers.onnx.operators.products import matmul
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.onnx.weights import element_of
+from xlapy.importers.tracing.products import matmul
 from xlapy.importers.tracing.tensor import Tensor, require, widened
 from xlapy.ir import ops
 

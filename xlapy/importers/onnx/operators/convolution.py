@@ -11,9 +11,9 @@ import numpy as np
 from attrs import evolve, frozen
 
 from xlapy.importers.onnx.operators.indexing import check_range, flat_positions, scatter
-from xlapy.importers.onnx.operators.reductions import fold_windows
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
 from xlapy.importers.tracing.tensor import Tensor, ints, read_sizes, require, widened
+from xlapy.importers.tracing.windows import fold_windows
 from xlapy.ir import I64, Array, Builder, Op, Value, extremes, ops
 
 _AUTO_PADS = dict.fromkeys(("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))

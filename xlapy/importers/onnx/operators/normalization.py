@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xlapy.errors import UnsupportedError
-from xlapy.importers.onnx.operators.reductions import fold_windows
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.onnx.weights import element_of
 from xlapy.importers.tracing.tensor import Tensor, require, where
+from xlapy.importers.tracing.windows import fold_windows
 from xlapy.ir import ops
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from xlapy.errors import XlapyError
 from xlapy.importers.onnx.operators.casting import convert
 from xlapy.importers.onnx.operators.convolution import conv
-from xlapy.importers.onnx.operators.products import matmul
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.onnx.weights import element_of
+from xlapy.importers.tracing.products import matmul
 from xlapy.importers.tracing.tensor import Tensor, where
 from xlapy.ir import F32, I8, I16, I32, U8, U16, ElementType, QuantizedType, ops
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from xlapy.importers.onnx.operators.indexing import gather_elements
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.tracing.tensor import Ints, Tensor, integer, ints, require, where
-from xlapy.ir import F64, I32, I64, Builder, Op, Value, ops
+from xlapy.importers.tracing.windows import fold_windows
+from xlapy.ir import F64, I32, I64, Op, Value, ops
 
 _Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -114,22 +115,6 @@ def top_k(x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1) -> tuple[T
     indices = x.wrap(x.build.apply_all(ops.TopK(integer(k)), keys.value)[1])
     values = gather_elements(rows, indices, axis=-1)
     return values.move_axis(-1, axis), indices.to(I64).move_axis(-1, axis)
-
-
-def fold_windows(
-    x: Tensor,
-    op: Op,
-    initial: float,
-    sizes: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    low: Sequence[int],
-    high: Sequence[int],
-) -> Tensor:
-    scalar = x.value.type.with_shape(())
-    body = Builder.trace((scalar, scalar), lambda build, a, b: build.apply(op, a, b))
-    fold = ops.ReduceWindow(sizes, strides, [1] * x.rank, dilations, low, high, body)
-    return x.op(fold, x.like(initial))
 
 
 def _running(op: Op, initial: int) -> Callable[..., Tensor]:

@@ -12,9 +12,9 @@ import numpy as np
 
 from xlapy.importers.onnx.operators.convolution import window_axes
 from xlapy.importers.onnx.operators.indexing import gather_nd
-from xlapy.importers.onnx.operators.products import matmul
 from xlapy.importers.onnx.operators.registry import choose, operator
 from xlapy.importers.onnx.operators.resize import cubic_far, cubic_near
+from xlapy.importers.tracing.products import matmul
 from xlapy.importers.tracing.tensor import Tensor, broadcast, ints, require, stack, where
 from xlapy.ir import I32, Op, ops
 
