@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -225,7 +226,7 @@ class Model:
         `static_values` gives the value of each static input, by position. Such an input is still
         a parameter of the module, which is right only for calls that pass that value.
         """
-        return self._static_module(self.trace(self.request(types, static_values)))
+        return self._static(self.request(types, static_values))[1]
 
     def standalone(
         self,
@@ -233,8 +234,7 @@ class Model:
         static_values: Mapping[int, npt.ArrayLike] | None = None,
     ) -> Module:
         """Like `specialize`, but right for every call: each static input becomes a constant."""
-        trace = self.trace(self.request(types, static_values))
-        module = self._static_module(trace)
+        trace, module = self._static(self.request(types, static_values))
         if not trace.compiled_in:
             return module
         build, arguments = Builder(module.main.name), []
@@ -244,6 +244,17 @@ class Model:
             else:
                 arguments.append(build.parameter(old.any_type, each.name))
         return evolve(module, main=build.finish(*build.inline(module.main, *arguments)))
+
+    def _static(self, request: Request) -> tuple[Trace, Module]:
+        trace = self.trace(request)
+        try:
+            return trace, self._static_module(trace)
+        except UnsupportedError:
+            # A loop's sizes may follow from constants after all, which only unrolling shows.
+            with suppress(XlapyError):
+                trace = self.trace(evolve(request, unrolls=True))
+                return trace, self._static_module(trace)
+            raise
 
     def _static_module(self, trace: Trace) -> Module:
         """Sizes from data stay inside it. Where it must assume one, it has a run-time check."""

@@ -52,7 +52,9 @@ def read_message(path: Path) -> tuple[onnx.ModelProto, ModelFile]:
             raise XlapyError(f"{path} is truncated, damaged or not an ONNX model") from None
 
 
-def _without_weights(stream: io.BufferedIOBase, end: int, kind: Any, file: ModelFile, depth: int) -> bytes:
+def _without_weights(
+    stream: io.BufferedIOBase, end: int, kind: Any, file: ModelFile, depth: int
+) -> bytes:
     """The fields up to position `end` of a message that the descriptor `kind` describes."""
     kept, external = bytearray(), b""
     while stream.tell() < end:

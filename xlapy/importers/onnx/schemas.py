@@ -12,6 +12,7 @@ from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.onnx.graph import Graph, GraphReader, Operation
 from xlapy.importers.onnx.weights import code_of
 from xlapy.importers.tracing.tensor import Tensor, require
+from xlapy.ir.sizes import is_open
 
 #: An `onnx.defs.OpSchema`, whose type stubs leave out the function bodies.
 OpSchema: TypeAlias = Any
@@ -108,5 +109,6 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
 
 def _type_proto(value: Any) -> onnx.TypeProto:
     if isinstance(value, Tensor):
-        return onnx.helper.make_tensor_type_proto(code_of(value.element), value.shape)
+        shape = [None if is_open(size) else int(size) for size in value.shape]
+        return onnx.helper.make_tensor_type_proto(code_of(value.element), shape)
     return onnx.TypeProto()

@@ -74,6 +74,7 @@ class Translator:
                 raise misfit from error
             finally:
                 self.build.location = place
+        self.build.frame.trace.symbols.move_to(place)
         return [_look_up(name, scope) for name in graph.outputs]
 
     def _operation(self, operation: Operation, scope: _Scope) -> Sequence[Any]:

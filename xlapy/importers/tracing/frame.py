@@ -12,6 +12,7 @@ import numpy as np
 
 from xlapy.errors import LimitError
 from xlapy.importers.trace import NotKnownError, Trace, current_trace
+from xlapy.importers.tracing.numbering import Numbering
 from xlapy.importers.tracing.shape_arithmetic import Datum, as_objects, fold, has_data
 from xlapy.ir import I32, I64, Array, Builder, Node, TensorType, Value, formulas, ops
 from xlapy.ir.numerics import convert
@@ -26,6 +27,8 @@ MAX_KNOWN_SIZE = 1 << 24
 MAX_STATIC_SIZE = 64
 #: What a size from data is taken to be until a run says. Few models treat it as a special case.
 _GUESSED_SIZE = 67
+#: A count that has outgrown its room gets this many times what it needed.
+_ROOM_FACTOR = 4
 #: Ops with no value at import, and those whose work is not bounded by the size of their results.
 _NEVER_FOLDED = (
     ops.Placeholder,
@@ -54,7 +57,8 @@ class Frame:
         #: The position of each parameter that is an input of the model.
         self.inputs: dict[Value, int] = {}
         self._callees: dict[Node, Frame] = {}
-        self._symbols: ChainMap[tuple[Value, int], int] = ChainMap()
+        self._numbering = Numbering()
+        self._symbols: ChainMap[object, int] = ChainMap()
 
     def folded(self, value: Value) -> Array | None:
         """Its elements, if they follow from constants and sizes. It fixes and assumes little."""
@@ -78,13 +82,28 @@ class Frame:
         """Its integers as sizes, which stay open if they follow from open sizes or from data."""
         return self._resolve(value, "position" if are_positions else "size")
 
-    def count(self, value: Value, bound: int) -> int:
+    def count(self, value: Value, bound: int, guess: int | None = None) -> int:
         """The size that an integer scalar gives, which the caller knows is from 0 to `bound`."""
         if (array := self.folded(value)) is not None:
             return as_objects(array).item()  # type: ignore[no-any-return]
-        if (value, 0) not in self._symbols:
-            self._define(value, 0, example(bound), is_guess=True, bound=bound)
-        return self._symbols[value, 0]
+        if (key := (self._numbering.of(value), 0)) not in self._symbols:
+            number = example(bound) if guess is None else guess
+            self._symbols[key] = self._define(value, 0, number, is_guess=True, bound=bound)
+        return self._symbols[key]
+
+    def reserve(self, least: int) -> tuple[int, Callable[[Value], None]]:
+        """Room for a count that has no bound, and a function to tell the count once it is made.
+
+        A call whose count is beyond the room runs again, in a program that has more.
+        """
+        name = self.trace.new_name()
+        room = max(least, _ROOM_FACTOR * self.trace.request.measured.get(name, 0))
+
+        def confirm(count: Value) -> None:
+            fits = self._define(count, 0, 0, is_guess=False, name=name) <= room
+            assert fits
+
+        return room, confirm
 
     @contextmanager
     def region(self) -> Iterator[None]:
@@ -111,7 +130,7 @@ class Frame:
         return [self._read(x, role) if type(x) is Datum else settled(x) for x in elements]
 
     def _read(self, datum: Datum, role: _Role) -> int:
-        trace, place = self.trace, (datum.value, datum.index)
+        trace, place = self.trace, (self._numbering.of(datum.value), datum.index)
         if datum.source and role != "position":
             source, index = datum.source
             if role == "number" or source not in trace.request.varying:
@@ -121,18 +140,26 @@ class Frame:
                 raise NotKnownError
             values = trace.request.values
             found = self._compute(datum.value, MAX_FOLDED_ELEMENTS, example, values.get)
-            guess = _GUESSED_SIZE if role == "size" else 0
+            # A position is guessed to be the first, where a slice of fixed length is whole.
+            first = -(example(datum.offset) // (example(datum.scale) or 1))
+            guess = {"size": _GUESSED_SIZE, "position": first, "number": 0}[role]
             number = guess if found is None else int(found.flat[datum.index])
-            self._define(*place, number, is_guess=found is None)
+            self._symbols[place] = self._define(datum.value, datum.index, number, found is None)
         return self._symbols[place] * datum.scale + datum.offset
 
     def _define(
-        self, value: Value, index: int, number: int, is_guess: bool, bound: int | None = None
-    ) -> None:
+        self,
+        value: Value,
+        index: int,
+        number: int,
+        is_guess: bool,
+        bound: int | None = None,
+        name: str = "",
+    ) -> int:
         trace, symbols, build = self.trace, self.trace.symbols, self.build
         if trace.depth and trace.request.unrolls:
             raise NotKnownError
-        name = trace.new_name()
+        name = name or trace.new_name()
         low = 0 if bound is not None or value.element.is_bool else -math.inf
         number = trace.request.measured.get(name, number)
         symbol = symbols.new(name, number if bound is None else min(number, example(bound)), low)
@@ -146,7 +173,7 @@ class Frame:
         one = build.slice_axis(build.reshape(value, (value.type.size,)), 0, index, index + 1)
         wide = I32 if value.element.bits < 32 or value.element == I32 else I64
         build.apply_all(DataSize(symbol), build.convert(build.reshape(one, ()), wide))
-        self._symbols[value, index] = size_of(formulas.atom(symbol), symbols)
+        return size_of(formulas.atom(symbol), symbols)
 
     def _compute(
         self,

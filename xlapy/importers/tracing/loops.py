@@ -8,8 +8,8 @@ from typing import TypeAlias
 from xlapy.errors import UnsupportedError
 from xlapy.importers.tracing.tensor import Tensor
 from xlapy.importers.tracing.tracer import Tracer
-from xlapy.ir import I32, Function, TensorType, Value, ops
-from xlapy.ir.sizes import is_same
+from xlapy.ir import I32, TensorType, Value, ops
+from xlapy.ir.sizes import Size, example, is_open, is_same, maximum, range_of
 from xlapy.passes.lowering.complex_numbers import PAIRS
 
 #: From the step's number and the state, to the next state and this step's row of each output.
@@ -24,8 +24,30 @@ class ChangingStateError(UnsupportedError):
 
 
 def row(table: Tensor, index: Tensor) -> Tensor:
+    if is_open(table.shape[0]) and range_of(table.shape[0])[0] < 1:
+        return table.take(0, index)  # Unlike a slice, this fits an empty table too.
     window = ops.DynamicSlice((1, *table.shape[1:]))
     return table.op(window, index, *[index.like(0)] * (table.rank - 1)).squeeze(0)
+
+
+def blank_table(row: Tensor, count: int) -> Tensor:
+    """For `count` rows like this one. It has at least one, so that a step may write to it."""
+    return row.like(0).broadcast_to((maximum(count, 1), *row.shape))
+
+
+def with_row(table: Tensor, index: Tensor, row: Tensor) -> Tensor:
+    starts = index, *[index.like(0)] * row.rank
+    return table.op(ops.DynamicUpdateSlice(), row.unsqueeze(0), *starts)
+
+
+def steady(x: Tensor, first_inner: int) -> Tensor:
+    """Assumed to have the same shape in each step of the loop whose symbols start at that one."""
+    return x.reshape(example(size) if is_inner(size, first_inner) else size for size in x.shape)
+
+
+def is_inner(size: int, first_inner: int) -> bool:
+    """Whether it comes from data that is read inside the region whose symbols start at that one."""
+    return type(size) is Size and size.symbols.last_from_data(size.formula) >= first_inner
 
 
 def repeat_while(
@@ -60,34 +82,25 @@ def scan(
 
     def traced(index: Value, *values: Value) -> list[Value]:
         carried, rows = step(Tensor(build, index), [Tensor(build, value) for value in values])
-        return [tensor.value for tensor in (*carried, *rows)]
+        return [x.value for x in (*carried, *[steady(each, first_inner) for each in rows])]
 
+    first_inner = len(build.frame.trace.symbols.atoms)
     types = [TensorType((), I32), *[tensor.value.type for tensor in state]]
     once, held = build.region(types, traced), len(state)
     if once.result_types[:held] != tuple(types[1:]):
         raise ChangingStateError
-    tables = [build.full(x.type.with_shape((count, *x.shape)), 0) for x in once.results[held:]]
-    values: Sequence[Value] = [build.constant(0, I32), *[x.value for x in state], *tables]
+    index, *_ = (Tensor(build, x) for x in once.parameters)
+    rows = [Tensor(build, x) for x in once.results[held:]]
+    tables = [blank_table(each, count) for each in rows]
+
+    def store(*filling: Value) -> list[Value]:
+        filled = [with_row(Tensor(build, x), index, new).value for x, new in zip(filling, rows)]
+        return [(index + 1).value, *once.results[:held], *filled]
+
+    values: Sequence[Value] = [build.constant(0, I32), *[x.value for x in (*state, *tables)]]
     if not is_same(count, 0):
         types = [value.type for value in values]
         more = build.region(types, lambda index, *_: [build.compare("LT", index, count)])
-        values = build.loop(more, _storing_rows(build, once, types[1 + held :]), values)
+        values = build.loop(more, build.extend(once, types[1 + held :], store), values)
     tensors = [Tensor(build, value) for value in values[1:]]
-    return tensors[:held], tensors[held:]
-
-
-def _storing_rows(build: Tracer, once: Function, table_types: Sequence[TensorType]) -> Function:
-    """Extend one step to a whole loop body, which also counts and fills in the tables."""
-    index, held = once.parameters[0], len(once.parameters) - 1
-
-    def store(*tables: Value) -> list[Value]:
-        zero, filled = build.constant(0, I32), []
-        for table, new in zip(tables, once.results[held:]):
-            update, rest = build.reshape(new, (1, *new.shape)), [zero] * new.type.rank
-            filled.append(build.apply(ops.DynamicUpdateSlice(), table, update, index, *rest))
-        return [build.add(index, 1), *once.results[:held], *filled]
-
-    tail = build.region(table_types, store)
-    return Function(
-        "region", once.parameters + tail.parameters, once.nodes + tail.nodes, tail.results
-    )
+    return tensors[:held], [table.slice(0, 0, count) for table in tensors[held:]]

@@ -14,18 +14,24 @@ from xlapy.ir.sizes import maximum
 _INDEX = TensorType((), I32)
 
 
+def running_count(holds: Tensor) -> Tensor:
+    """For each element of a vector, how many are true up to and including it."""
+    window = maximum(holds.size, 1)
+    add = Builder.trace((_INDEX, _INDEX), lambda inner, a, b: inner.add(a, b))
+    scan = ops.ReduceWindow((window,), (1,), (1,), (1,), (window - 1,), (0,), add)
+    return holds.to(I32).op(scan, holds.like(0, I32))
+
+
 def true_positions(holds: Tensor) -> Tensor:
     """The i32 indices at which a vector is true, in order."""
     build, length = holds.build, holds.size
     if (known := build.frame.folded(holds.value)) is not None and known.dtype != object:
         return holds.like(np.flatnonzero(known), I32)
     holds, zero = holds.to(BOOL), holds.like(0, I32)
-    ones, window = holds.to(I32), maximum(length, 1)
+    ones = holds.to(I32)
     count = build.frame.count(ones.sum([0], keep=False).value, length)
-    add = Builder.trace((_INDEX, _INDEX), lambda inner, a, b: inner.add(a, b))
-    totals = ones.op(ops.ReduceWindow((window,), (1,), (1,), (1,), (window - 1,), (0,), add), zero)
     # A place beyond the table is skipped.
-    places = where(holds, totals - 1, length)
+    places = where(holds, running_count(holds) - 1, length)
     replace = Builder.trace((_INDEX, _INDEX), lambda _, held, new: new)
     scatter = ops.Scatter((), (0,), (), (), (0,), 1, replace)
     return (
@@ -33,10 +39,10 @@ def true_positions(holds: Tensor) -> Tensor:
     )
 
 
-def coordinates(positions: Tensor, shape: Sequence[int]) -> Tensor:
-    """For flat positions in a tensor of this shape, a row of their indices along each axis."""
+def coordinates(positions: Tensor, shape: Sequence[int], axis: int = 0) -> Tensor:
+    """For flat positions in a tensor of this shape, their indices, stacked along `axis`."""
     rows = []
-    for axis, size in enumerate(shape):
-        steps = positions / maximum(math.prod(shape[axis + 1 :]), 1)
-        rows.append(steps.apply(ops.Remainder(), maximum(size, 1)) if axis else steps)
-    return stack(rows, 0)
+    for at, size in enumerate(shape):
+        steps = positions / maximum(math.prod(shape[at + 1 :]), 1)
+        rows.append(steps.apply(ops.Remainder(), maximum(size, 1)) if at else steps)
+    return stack(rows, axis)

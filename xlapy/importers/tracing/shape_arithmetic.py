@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from attrs import evolve, frozen
 
+from xlapy.importers.tracing.float_sizes import Scaled, through_floats
 from xlapy.ir import Array, Node, Op, Value, ops
 from xlapy.ir.numerics import widen
 from xlapy.ir.ops.sizes import SizeValue, open_sizes_in
@@ -24,6 +25,7 @@ _MOVES: dict[type[Op], int | None] = {
     **dict.fromkeys((ops.DynamicSlice, ops.Gather), 1),
     ops.DynamicUpdateSlice: 2,
 }
+_ON_FLOATS = (ops.Add, ops.Ceil, ops.Convert, ops.Divide, ops.Floor, ops.Multiply, ops.Subtract)
 
 
 @frozen(eq=False)
@@ -46,12 +48,17 @@ def as_objects(array: Array) -> Array:
 
 
 def has_data(array: Array | None) -> bool:
-    return array is None or (array.dtype == object and any(type(x) is Datum for x in array.flat))
+    is_mixed = array is not None and array.dtype == object
+    return array is None or (is_mixed and any(type(x) in (Datum, Scaled) for x in array.flat))
 
 
 def fold(node: Node, operands: Sequence[Array]) -> Array | None:
     """The one result, as objects, with None for each element that does not follow by any rule."""
     op = node.op
+    if isinstance(op, SizeValue) and op.type.element.is_float:
+        steps = ((ops.Convert(op.type.element), (None,)),)
+        floats = [Scaled(x, steps) if type(x) is Size else float(x) for x in op.sizes]
+        return np.array(floats, object).reshape(op.type.shape)
     if isinstance(op, SizeValue):
         return np.array(op.sizes, object).reshape(op.type.shape)
     if open_sizes_in(op):
@@ -61,6 +68,11 @@ def fold(node: Node, operands: Sequence[Array]) -> Array | None:
         if any(each.dtype == object for each in operands[len(held) :]):
             return None
         return _move(op, held, operands[len(held) :])
+    if isinstance(op, _ON_FLOATS) and any(each.is_float for each in node.elements):
+        each = np.frompyfunc(partial(through_floats, node), len(operands), 1)
+        result = np.asarray(each(*map(as_objects, operands)), object)
+        is_lost = node.type.element.is_float and any(x is None for x in result.flat)
+        return None if is_lost else result
     is_whole = all(each.is_bool or (each.is_integer and each.bits >= 32) for each in node.elements)
     if not is_whole:
         return None
@@ -146,7 +158,7 @@ def _rule_of(op: Op | None, node: Node) -> Callable[..., Any] | None:
             return _shifted(op, node, *given)
         assert rule
         result = rule(*given)
-        low, high = range_of(result or 0)
+        low, high = range_of(0 if result is None else result)
         # A number beyond its type wraps around. No size is that large.
         least, greatest = element.integer_range
         return None if high < least or low > greatest or (low < 0 == least) else result

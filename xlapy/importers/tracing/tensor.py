@@ -66,6 +66,9 @@ class Tensor(Operators):
         """The value, which the program is then specialised on."""
         return self.build.frame.known(self.value)
 
+    def iota(self, length: int, element: ElementType = I32) -> Tensor:
+        return self.wrap(self.build.iota((length,), element))
+
     def check(self, message: str, value: Tensor | None = None) -> None:
         """Fail the call unless these booleans all hold. `value` has the numbers to blame."""
         blamed = [] if value is None else [value.broadcast_to(self.shape).value]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from xlapy.importers.tracing.frame import Frame
 from xlapy.ir import I32, Builder, Function, Node, Op, TensorType, Value, ops
 from xlapy.ir.ops.sizes import SizeValue
+from xlapy.ir.sizes import is_same
 from xlapy.passes import eliminate_dead_code
 from xlapy.text.limits import check_size
 
@@ -35,6 +36,17 @@ class Tracer(Builder):
         finally:
             self.nodes = outer
 
+    def extend(
+        self,
+        region: Function,
+        types: Sequence[TensorType],
+        tail: Callable[..., Sequence[Value]],
+    ) -> Function:
+        """`region` with further parameters, and with the results that `tail` makes after it."""
+        more = self.region(types, tail)
+        parameters, nodes = region.parameters + more.parameters, region.nodes + more.nodes
+        return Function("region", parameters, nodes, more.results)
+
     def branch(self, index: Value, branches: Sequence[Function]) -> tuple[Value, ...]:
         captures, closed = _close(branches, pass_on=None)
         return self.apply_all(ops.Case(closed), self.convert(index, I32), *captures)
@@ -56,7 +68,7 @@ def _close(
         outer.update((value, None) for value in read if value not in inner)
     # Scalars are copied in, so that rewrites inside the region can see them.
     known = (value for value in outer if isinstance(value.op, ops.Constant | SizeValue))
-    copied = [value for value in known if value.type.size == 1]
+    copied = [value for value in known if is_same(value.type.size, 1)]
     captures = [value for value in outer if value not in set(copied)]
     closed = []
     for original, region in zip(regions, live):

@@ -47,8 +47,10 @@ class WindowAxis:
 
     def count(self, length: int) -> int:
         """How many windows fit."""
-        padded = self.padded(length)
-        return (padded - self.span) // self.stride + 1 if padded >= max(self.span, 1) else 0
+        padded, span = self.padded(length), self.span
+        # The formula holds down to no windows, so an open length need not be assumed to hold one.
+        least = span - self.stride if span > 0 else 1
+        return (padded - span) // self.stride + 1 if padded >= least else 0
 
     def tap(self, offset: int, count: int) -> slice:
         """Element `offset` of each of `count` windows, as a slice of the padded axis."""

@@ -20,7 +20,7 @@ from xlapy.ir.numerics import from_bits
 from xlapy.ir.ops.reduction import COMMUTATIVE
 from xlapy.ir.ops.sizes import SizeValue, map_sizes, open_sizes_in
 from xlapy.ir.ops.window import WindowAxis, window_padding
-from xlapy.ir.sizes import are_same, is_open, is_same, range_of
+from xlapy.ir.sizes import are_same, is_open, is_same, maximum, range_of
 from xlapy.passes.lowering import normalization
 from xlapy.passes.padding.reshaping import reshape
 from xlapy.passes.padding.scope import Scope, capacity, pin
@@ -354,10 +354,11 @@ def _reduce_window(
     for axis, (motion, size) in enumerate(zip(window, shape)):
         if is_open(motion.size):
             # A scan, or a fold of the whole axis. At the capacity it folds more inits.
-            sides = ((size - 1, 0), (0, size - 1), (0, 0))
+            sides = ((motion.size - 1, 0), (0, motion.size - 1), (0, 0))
+            is_whole = any(is_same(motion.size, each) for each in (size, maximum(size, 1)))
             is_plain = motion.stride == motion.base_dilation == motion.dilation == 1
             is_scan = any(are_same((motion.low, motion.high), each) for each in sides)
-            if not (is_neutral and is_plain and is_scan and is_same(motion.size, size)):
+            if not (is_neutral and is_plain and is_scan and is_whole):
                 pin([motion.size, motion.low, motion.high])
         for at in range(count):
             operands[at] = scope.fit_axis(operands[at], axis, capacity(size))

@@ -7,9 +7,11 @@ from xlapy.importers.onnx.operators import (
     classical,
     control,
     convolution,
+    detection,
     elementwise,
     generators,
     indexing,
+    loop,
     microsoft,
     ngrams,
     noise,
@@ -26,6 +28,7 @@ from xlapy.importers.onnx.operators import (
     sequences,
     shapes,
     signal,
+    unique,
 )
 from xlapy.importers.onnx.operators.registry import OPERATORS, Context, Operator
 
@@ -39,9 +42,11 @@ __all__ = [
     "classical",
     "control",
     "convolution",
+    "detection",
     "elementwise",
     "generators",
     "indexing",
+    "loop",
     "microsoft",
     "ngrams",
     "noise",
@@ -58,4 +63,5 @@ __all__ = [
     "sequences",
     "shapes",
     "signal",
+    "unique",
 ]

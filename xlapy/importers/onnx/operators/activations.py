@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from xlapy.importers.onnx.operators.reductions import arg_max, log_sum_exp
+from xlapy.importers.onnx.operators.reductions import log_sum_exp, position_of
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
 from xlapy.importers.tracing.tensor import Tensor, composite, where
 from xlapy.ir import F16, F64, ops
@@ -112,8 +112,6 @@ def log_softmax(x: Tensor, *, axis: int, node: Context) -> Tensor:
 @operator("Hardmax")
 def hardmax(x: Tensor, *, axis: int, node: Context) -> Tensor:
     def rule(rows: Tensor, axis: int) -> Tensor:
-        return rows.positions(axis).equals(arg_max(rows, axis=axis, keepdims=1))
+        return rows.positions(axis).equals(position_of(rows.max([axis]), rows, axis))
 
-    if not x.size:
-        return x
     return _along_rows(x, axis, node, rule).to(x.element)

@@ -1,9 +1,10 @@
-"""If, Loop and Scan. They stay control flow, unless shapes differ between branches or steps."""
+"""If and Scan. They stay control flow, unless ranks differ between branches."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from xlapy.errors import LimitError, XlapyError
@@ -11,16 +12,12 @@ from xlapy.importers.onnx.graph import Graph
 from xlapy.importers.onnx.operators.batched_scan import batched_scan
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.trace import NotKnownError
+from xlapy.importers.tracing.branches import either
 from xlapy.importers.tracing.loops import ChangingStateError, row, scan
-from xlapy.importers.tracing.tensor import Tensor, integer, read_sizes, require, stack
-from xlapy.ir import BOOL, I64, Value
-from xlapy.ir.sizes import maximum
-
-#: The most steps of a loop whose shapes change, and which must therefore be unrolled.
-MAX_UNROLLED_STEPS = 1024
+from xlapy.importers.tracing.tensor import Tensor, require
 
 
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
+def tensors_only(values: Sequence[Any]) -> list[Tensor]:
     if not all(isinstance(value, Tensor) for value in values):
         raise ChangingStateError
     return list(values)
@@ -28,106 +25,22 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
 
 @operator("If")
 def branch(condition: Tensor, *, then_branch: Graph, else_branch: Graph, node: Context) -> Any:
+    def run(graph: Graph) -> list[Tensor]:
+        return tensors_only(node.run(graph, ()))
+
     if not (condition.is_constant(True) or condition.is_constant(False)):
         try:
-            branches = [
-                node.build.region((), lambda g=graph: [x.value for x in _tensors(node.run(g, ()))])
-                for graph in (else_branch, then_branch)
-            ]
-            return tuple(
-                map(condition.wrap, node.build.branch(condition.reshape(()).value, branches))
-            )
+            return tuple(either(condition, partial(run, then_branch), partial(run, else_branch)))
         except LimitError:
             raise
         except XlapyError as error:
-            # The branches differ in shape, or the one not taken does not fit these inputs.
+            # The branches cannot be joined, or the one not taken does not fit these inputs.
             try:
                 condition.known()
             except NotKnownError as unknown:
                 unknown.add_note(f"the condition must be known, since: {error}")
                 raise unknown from None
     return tuple(node.run(then_branch if condition.known().item() else else_branch, ()))
-
-
-@operator("Loop")
-def loop(
-    count: Tensor | None = None,
-    condition: Tensor | None = None,
-    *state: Any,
-    body: Graph,
-    node: Context,
-) -> tuple[Any, ...]:
-    require(count is not None or condition is not None, "it has no trip count and no condition")
-    try:
-        if len(body.outputs) == 1 + len(state):
-            return _while(count, condition, _tensors(state), body, node)
-        if count is not None:
-            return _counted(*read_sizes(count), condition, _tensors(state), body, node)
-    except (NotKnownError, ChangingStateError):
-        pass
-    return _unrolled(count, condition, state, body, node)
-
-
-def _step(body: Graph, node: Context, index: Tensor, state: Sequence[Any]) -> list[Any]:
-    # The body runs only while the condition holds.
-    return node.run(body, [index.to(I64), node.constant(True), *state])
-
-
-def _while(
-    count: Tensor | None, condition: Tensor | None, state: list[Tensor], body: Graph, node: Context
-) -> tuple[Tensor, ...]:
-    build, zero = node.build, node.constant(0, I64)
-
-    def more(index: Value, going: Value, *_: Value) -> list[Value]:
-        return [
-            going
-            if count is None
-            else (zero.wrap(going) & (count.reshape(()) > zero.wrap(index))).value
-        ]
-
-    def advance(index: Value, going: Value, *held: Value) -> list[Value]:
-        again, *new = _tensors(_step(body, node, zero.wrap(index), [*map(zero.wrap, held)]))
-        going = going if condition is None else again.reshape(()).value
-        return [build.add(index, 1), going, *[tensor.value for tensor in new]]
-
-    going = node.constant(True, BOOL) if condition is None else condition.reshape(())
-    values = [tensor.value for tensor in (zero, going, *state)]
-    types = [value.type for value in values]
-    once = build.region(types, advance)
-    if once.result_types != once.parameter_types:
-        raise ChangingStateError
-    return tuple(map(zero.wrap, build.loop(build.region(types, more), once, values)[2:]))
-
-
-def _counted(
-    count: int, condition: Tensor | None, state: list[Tensor], body: Graph, node: Context
-) -> tuple[Tensor, ...]:
-    def step(index: Tensor, held: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        again, *results = _tensors(_step(body, node, index, held))
-        if condition is not None and not again.known().item():
-            raise ChangingStateError
-        return results[: len(state)], results[len(state) :]
-
-    runs = condition is None or condition.known().item()
-    return tuple(itertools.chain(*scan(node.build, maximum(count, 0) * runs, state, step)))
-
-
-def _unrolled(
-    count: Tensor | None, condition: Tensor | None, state: Sequence[Any], body: Graph, node: Context
-) -> tuple[Any, ...]:
-    rows = []
-    for index in itertools.count() if count is None else range(integer(count)):
-        if condition is not None and not condition.known().item():
-            break
-        if index == MAX_UNROLLED_STEPS:
-            raise LimitError(f"a loop whose shapes change may take at most {index} steps")
-        again, *results = _step(body, node, node.constant(index, I64), state)
-        condition = None if condition is None else again
-        state = results[: len(state)]
-        rows.append(results[len(state) :])
-    if not rows and len(body.outputs) > 1 + len(state):
-        return _counted(0, None, _tensors(state), body, node)
-    return *state, *(stack(column, 0) for column in zip(*rows))
 
 
 @operator("Scan")
@@ -156,7 +69,7 @@ def scan_over(
     require(all(table.shape[0] == count for table in tables), "the scanned inputs differ in length")
 
     def step(index: Tensor, state: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        results = _tensors(node.run(body, [*state, *[row(table, index) for table in tables]]))
+        results = tensors_only(node.run(body, [*state, *[row(table, index) for table in tables]]))
         return results[:held], results[held:]
 
     final, outputs = scan(node.build, count, inputs[:held], step)

@@ -13,8 +13,10 @@ from attrs import evolve, frozen
 from xlapy.importers.onnx.operators.indexing import check_range, flat_positions, scatter
 from xlapy.importers.onnx.operators.reductions import fold_windows
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
-from xlapy.importers.tracing.tensor import Tensor, ints, read_sizes, require, widened
-from xlapy.ir import I64, Array, Builder, Op, Value, extremes, ops
+from xlapy.importers.tracing.tensor import Tensor, ints, read_sizes, require, stack, widened
+from xlapy.ir import F64, Array, Builder, Op, Value, extremes, ops
+from xlapy.ir.ops.window import WindowAxis
+from xlapy.ir.sizes import is_open, maximum, minimum
 
 _AUTO_PADS = dict.fromkeys(("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
 
@@ -40,10 +42,14 @@ class _Axis:
     def room(self) -> int:
         return self.low + self.length + self.high + self.overhang - self.span
 
-    def taps(self) -> Array:
+    @property
+    def count(self) -> int:
+        return WindowAxis(self.span, self.stride).count(self.room + self.span)
+
+    def taps(self, like: Tensor) -> Tensor:
         """The position read by each window, at each place in it."""
-        starts = np.arange(0, self.room + 1, self.stride) - self.low
-        return np.add.outer(starts, np.arange(self.size) * self.dilation)
+        starts = like.iota(self.count) * self.stride - self.low
+        return starts.unsqueeze(1) + like.iota(self.size) * self.dilation
 
     def padded_by(self, total: int, auto_pad: str) -> _Axis:
         low = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
@@ -69,13 +75,13 @@ def window_axes(
     axes = list(map(_Axis, lengths, kernel_shape, strides, dilations, pads, pads[rank:]))
     for at, axis in enumerate(axes):
         if auto_pad.startswith("SAME"):
-            total = (axis.length - 1) // axis.stride * axis.stride + axis.span - axis.length
-            axes[at] = axis.padded_by(max(total, 0), auto_pad)
+            total = axis.span - 1 - (axis.length - 1) % axis.stride
+            axes[at] = axis.padded_by(maximum(total, 0), auto_pad)
         elif ceil_mode:
             overhang = -axis.room % axis.stride
             # The extra window counts only if it starts before the input ends.
-            if axis.room + overhang < axis.low + axis.length:
-                axes[at] = evolve(axis, overhang=overhang)
+            counts = minimum(maximum(axis.span - axis.high - overhang, 0), 1)
+            axes[at] = evolve(axis, overhang=overhang * counts)
     return axes
 
 
@@ -152,10 +158,24 @@ def average_pool(x: Tensor, *, count_include_pad: int, **attributes: Any) -> Ten
         # PyTorch leaves the overhang out. It has no dilated windows, where ONNX's tests count it.
         if count_include_pad and any(each.dilation > 1 for each in axes):
             high += axis.overhang
-        counts.append(((axis.taps() >= -low) & (axis.taps() < axis.length + high)).sum(1))
-    count = functools.reduce(np.multiply.outer, counts)
-    divisor: Array = count.max() if count.size and np.ptp(count) == 0 else count
+        counts.append(_taps_within(x, axis, -low, axis.length + high))
+    count = functools.reduce(lambda outer, inner: outer.unsqueeze(-1) * inner, counts)
+    if any(map(is_open, x.shape[2:])):
+        return (total / count.to(total.element)).to(x.element)
+    # A backend knows a pool by its constant divisor.
+    table = count.to(F64).known()
+    divisor: Array = table.max() if table.size and np.ptp(table) == 0 else table
     return (total / divisor).to(x.element)
+
+
+def _taps_within(x: Tensor, axis: _Axis, start: int, limit: int) -> Tensor:
+    """For each window, how many of its places lie from `start` up to `limit`."""
+    first = x.iota(axis.count) * axis.stride - axis.low
+
+    def before(edge: int) -> Tensor:
+        return ((edge - first + (axis.dilation - 1)) / axis.dilation).clip(0, axis.size)
+
+    return before(limit) - before(start)
 
 
 def _root(total: Tensor, p: int) -> Tensor:
@@ -205,18 +225,16 @@ def max_unpool(x: Tensor, places: Tensor, shape: Tensor | None = None, **attribu
 
 @operator("Col2Im")
 def columns_to_image(x: Tensor, image: Tensor, block: Tensor, **attributes: Any) -> Tensor:
-    axes = window_axes(ints(image), ints(block), **attributes)
-    taps, rank = [axis.taps() for axis in axes], len(axes)
-    grid = (*ints(block), *map(len, taps))
-    spread = [
-        np.expand_dims(t.T, [a for a in range(2 * rank) if a % rank != at])
-        for at, t in enumerate(taps)
-    ]
-    places = x.like(np.stack(np.broadcast_arrays(*spread), -1), I64)
-    leading = (x.shape[0], x.shape[1] // math.prod(ints(block)))
+    lengths, kernel = read_sizes(image), ints(block)
+    axes = window_axes(lengths, kernel, **attributes)
+    grid, spread = (*kernel, *[axis.count for axis in axes]), []
+    for at, axis in enumerate(axes):
+        spread.append(axis.taps(x).op(ops.BroadcastInDim(grid, (len(axes) + at, at))))
+    leading = (x.shape[0], x.shape[1] // math.prod(kernel))
     updates = x.reshape((math.prod(leading), *grid)).move_axis(0, -1)
-    blank = x.like(0).broadcast_to((*ints(image), math.prod(leading)))
-    return scatter(blank, places, updates, "add").move_axis(-1, 0).reshape((*leading, *ints(image)))
+    blank = x.like(0).broadcast_to((*lengths, math.prod(leading)))
+    y = scatter(blank, stack(spread, -1), updates, "add")
+    return y.move_axis(-1, 0).reshape((*leading, *lengths))
 
 
 @operator("GlobalAveragePool")

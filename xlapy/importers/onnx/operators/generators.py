@@ -12,7 +12,6 @@ from xlapy.importers.onnx.weights import element_of
 from xlapy.importers.tracing.selection import coordinates, true_positions
 from xlapy.importers.tracing.tensor import (
     Tensor,
-    integer,
     read_sizes,
     require,
     where,
@@ -49,21 +48,24 @@ def size_of(x: Tensor) -> Tensor:
 
 @operator("Range", ignored=("stash_type",))
 def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    step = delta.widened().known().item()
-    require(step != 0, "delta is zero")
-    if start.element.is_integer:
-        (distance,) = read_sizes(limit.to(I64).reshape(()) - start.to(I64).reshape(()))
-        count = maximum(-(distance * (-1 if step > 0 else 1) // abs(step)), 0)
-    else:
+    wide = I64 if start.element.is_integer else F64
+    step = delta.to(wide).reshape(())
+    distance = limit.to(wide).reshape(()) - start.to(wide).reshape(())
+    fixed = step.build.frame.folded(step.value)
+    if fixed is None or fixed.dtype == object:
+        step.differs(0).check("delta must not be zero")
+    require(not step.is_constant(0), "delta is zero")
+    if not start.element.is_integer:
         # In f64, as in ONNX Runtime and NumPy. A narrower quotient can round to a whole number.
-        quotient = (limit.to(F64).reshape(()) - start.to(F64).reshape(())) / float(step)
-        (count,) = read_sizes(quotient.apply(ops.Ceil()).to(I64))
-        count = maximum(count, 0)
+        (count,) = read_sizes((distance / step).apply(ops.Ceil()).to(I64))
+    elif fixed is None or fixed.dtype == object:
+        (count,) = read_sizes((distance + step - step.apply(ops.Sign())) / step)
+    else:
+        count = -(read_sizes(distance)[0] * (-1 if fixed > 0 else 1) // abs(int(fixed)))
     # The distance from the start may not fit a type that both ends fit.
     wide = I64 if start.element.is_integer else widened(start.element)
     first, stride = start.to(wide).reshape(()), delta.to(wide).reshape(())
-    steps = start.wrap(start.build.iota((count,), first.element))
-    return (first + steps * stride).to(start.element)
+    return (first + first.iota(maximum(count, 0), wide) * stride).to(start.element)
 
 
 @operator("EyeLike")
@@ -74,9 +76,9 @@ def eye_like(x: Tensor, *, k: int, dtype: int = 0) -> Tensor:
 
 @operator("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
-    count, chosen = integer(depth), indices.to(I64).unsqueeze(axis)
+    (count,), chosen = read_sizes(depth.to(I64)), indices.to(I64).unsqueeze(axis)
     require(count > 0, f"the depth must be at least 1, not {count}")
-    classes = chosen.wrap(chosen.build.iota((count,), I64)).along(chosen.axis(axis), chosen.rank)
+    classes = chosen.iota(count, I64).along(chosen.axis(axis), chosen.rank)
     hot = classes.equals(where(chosen < 0, chosen + count, chosen))
     return where(hot, values.at(0, 1), values.at(0, 0))
 

@@ -21,7 +21,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     if parameter.size == 1:
         return parameter.reshape(())
     if block_size:
-        return parameter.take(axis, np.arange(x.shape[axis]) // block_size)
+        return parameter.take(axis, x.iota(x.shape[axis]) / block_size)
     return parameter.along(x.axis(axis), x.rank) if parameter.rank == 1 else parameter
 
 

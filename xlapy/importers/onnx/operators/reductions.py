@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 
 from xlapy.importers.onnx.operators.indexing import gather_elements
 from xlapy.importers.onnx.operators.registry import operator
-from xlapy.importers.tracing.tensor import Ints, Tensor, integer, ints, require, where
+from xlapy.importers.tracing.tensor import Ints, Tensor, integer, ints, read_sizes, require, where
 from xlapy.ir import F64, I32, I64, Builder, Op, Value, ops
+from xlapy.ir.sizes import maximum
 
 _Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -84,34 +85,39 @@ for _kind, _rule in _REDUCTIONS.items():
     operator(_kind)(_reducing(_rule))
 
 
-def _position_of(best: Tensor, x: Tensor, axis: int, keepdims: int, last: int) -> Tensor:
+def position_of(best: Tensor, x: Tensor, axis: int, keepdims: int = 1, last: int = 0) -> Tensor:
     """As in NumPy, a NaN wins."""
-    require(x.size > 0 or best.size == 0, f"axis {axis} is empty, so it has no such position")
     found, positions, keep = x.equals(best) | x.differs(x), x.positions(axis, I32), bool(keepdims)
     if last:
         return where(found, positions, 0).max([axis], keep).to(I64)
     return where(found, positions, x.shape[axis]).min([axis], keep).to(I64)
 
 
+def _checked_position(best: Tensor, x: Tensor, axis: int, keepdims: int, last: int) -> Tensor:
+    has_one = x.shape[axis] > 0 or best.size == 0
+    require(has_one, f"axis {axis} is empty, so it has no such position")
+    return position_of(best, x, axis, keepdims, last)
+
+
 @operator("ArgMax")
 def arg_max(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-    return _position_of(x.max([axis]), x, axis, keepdims, select_last_index)
+    return _checked_position(x.max([axis]), x, axis, keepdims, select_last_index)
 
 
 @operator("ArgMin")
 def arg_min(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-    return _position_of(x.min([axis]), x, axis, keepdims, select_last_index)
+    return _checked_position(x.min([axis]), x, axis, keepdims, select_last_index)
 
 
 @operator("TopK", ignored=("sorted",))
 def top_k(x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1) -> tuple[Tensor, Tensor]:
-    rows = x.move_axis(axis, -1)
+    rows, (count,) = x.move_axis(axis, -1), read_sizes(k if isinstance(k, Tensor) else [k])
     keys = rows if largest else -rows if x.element.is_float else ~rows
     if x.element.is_float:
         # The op ranks in total order. In ONNX the two zeros tie, and any NaN is the greatest.
         nan = math.copysign(math.nan, 1 if largest else -1)
         keys = where(rows.differs(rows), nan, where(rows.equals(0), 0, keys))
-    indices = x.wrap(x.build.apply_all(ops.TopK(integer(k)), keys.value)[1])
+    indices = x.wrap(x.build.apply_all(ops.TopK(count), keys.value)[1])
     values = gather_elements(rows, indices, axis=-1)
     return values.move_axis(-1, axis), indices.to(I64).move_axis(-1, axis)
 
@@ -135,9 +141,7 @@ def fold_windows(
 def _running(op: Op, initial: int) -> Callable[..., Tensor]:
     def accumulate(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
         along = x.axis(integer(axis))
-        if not x.size:
-            return x
-        sizes = [size if each == along else 1 for each, size in enumerate(x.shape)]
+        sizes = [maximum(size, 1) if each == along else 1 for each, size in enumerate(x.shape)]
         ones, none, reach = [1] * x.rank, [0] * x.rank, [size - 1 for size in sizes]
         if exclusive:
             x = x.pad(along, *((-1, 1) if reverse else (1, -1)), initial)

@@ -1,4 +1,7 @@
-"""Resizing, one axis at a time, with tables of positions and weights worked out in advance."""
+"""Resizing, one axis at a time, by tables of positions and weights.
+
+The tables are worked out in advance, unless a size is open: then they are part of the graph.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +12,27 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
 from xlapy.errors import LimitError
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
 from xlapy.importers.tracing.frame import MAX_KNOWN_SIZE
 from xlapy.importers.tracing.tensor import Tensor, read_sizes, require, where
-from xlapy.ir import BOOL, F32, F64, Array, ops
+from xlapy.ir import BOOL, F32, F64, I32, I64, ElementType, ops
+from xlapy.ir.sizes import are_sizes, example, is_open, is_same
 
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda place: (place - 0.5).apply(ops.Ceil()),
+    "round_prefer_ceil": lambda place: (place + 0.5).floor(),
+    "floor": Tensor.floor,
+    "ceil": lambda place: place.apply(ops.Ceil()),
 }
 #: The greatest relative error of a number that was rounded to f32.
 _F32_ROUNDING = 2.0**-24
 #: An f32 whose numerator is below this, such as 3 or 0.75, is taken to be exact.
 _FEW_DIGITS = 1 << 12
+#: In these modes a place depends on the length of the axis.
+_FROM_THE_ENDS = ("align_corners", "tf_crop_and_resize")
 
 
 @frozen
@@ -34,51 +40,76 @@ class _Stretch:
     axis: int
     length: int
     size: int
-    #: A fraction if the node gives sizes, or else the f32 that it gives.
-    scale: Fraction | float
+    #: A fraction if the node gives sizes, or else the f32 that it gives. None if it is open.
+    scale: Fraction | float | None
     #: The part of the axis to read, as fractions of it.
     region: tuple[float, float]
 
-    def sources(self, mode: str) -> Array:
+    @property
+    def is_open(self) -> bool:
+        return is_open(self.length) or is_open(self.size)
+
+    def shrinkage(self) -> float:
+        """The scale, if that is under 1, and otherwise 1."""
+        if self.scale is None:
+            return self.size / self.length if self.size < self.length else 1
+        return min(float(self.scale), 1)
+
+    def sources(self, x: Tensor, mode: str) -> Tensor:
         """Where on the input each output element lies.
 
         Each place is one quotient, so one that is a whole number or a half comes out exactly.
         """
-        if self.size > MAX_KNOWN_SIZE:
+        if example(self.size) > MAX_KNOWN_SIZE:
             raise LimitError(f"a resized axis may have at most {MAX_KNOWN_SIZE} elements")
-        index, (start, end), last = np.arange(float(self.size)), self.region, self.length - 1
-        outputs, inputs = map(float, self.scale.as_integer_ratio())
-        centre, steps = index + 0.5, max(self.size - 1, 1)
-        half_pixel = (centre * inputs - outputs / 2, outputs)
-        from_middle = (centre - self.size / 2) * inputs
-        crop_step = index if self.size > 1 else centre
-        quotients = {
-            "half_pixel": half_pixel,
-            "half_pixel_symmetric": (from_middle + outputs * last / 2, outputs),
-            "pytorch_half_pixel": half_pixel if self.size > 1 else (index, 1),
-            "align_corners": (index * last, steps),
-            "asymmetric": (index * inputs, outputs),
-            "tf_half_pixel_for_nn": (centre * inputs, outputs),
-            "tf_crop_and_resize": ((start * (steps - crop_step) + end * crop_step) * last, steps),
-        }
-        return np.asarray(np.divide(*choose("coordinate_transformation_mode", mode, quotients)))
+        index, (start, end) = x.iota(self.size, F64), self.region
+        ratio = (self.size, self.length) if self.scale is None else self.scale.as_integer_ratio()
+        outputs, inputs = (index.like(x if is_open(x) else float(x)) for x in ratio)
+        size, last = index.like(self.size), index.like(self.length - 1)
+        centre, steps = index + 0.5, (size - 1).maximum(1)
 
-    def settled(self, places: Array, mode: str) -> Array:
+        def half_pixel() -> Tensor:
+            return (centre * inputs - outputs / 2) / outputs
+
+        def cropped() -> Tensor:
+            step = where(size > 1, index, centre)
+            return (start * (steps - step) + end * step) * last / steps
+
+        formulas: dict[str, Callable[[], Tensor]] = {
+            "half_pixel": half_pixel,
+            "half_pixel_symmetric": lambda: (
+                ((centre - size / 2) * inputs + outputs * last / 2) / outputs
+            ),
+            "pytorch_half_pixel": lambda: where(size > 1, half_pixel(), index),
+            "align_corners": lambda: index * last / steps,
+            "asymmetric": lambda: index * inputs / outputs,
+            "tf_half_pixel_for_nn": lambda: centre * inputs / outputs,
+            "tf_crop_and_resize": cropped,
+        }
+        return self._settled(choose("coordinate_transformation_mode", mode, formulas)(), mode)
+
+    def _settled(self, places: Tensor, mode: str) -> Tensor:
         """Move each place onto a pixel or a tie, if only the rounding of an f32 keeps it off.
 
         A scale of 1/3 is stored a little too large, which puts output 1 at 2.9999999, not at 3.
         """
         is_exact = (
-            isinstance(self.scale, Fraction) or self.scale.as_integer_ratio()[0] < _FEW_DIGITS
+            not isinstance(self.scale, float) or self.scale.as_integer_ratio()[0] < _FEW_DIGITS
         )
+        magnitude = places.like(self.length)
         if mode == "tf_crop_and_resize":
-            magnitude: Array | float = max(map(abs, self.region)) * self.length
+            magnitude = magnitude * max(map(abs, self.region))
         elif is_exact or mode == "align_corners":
             return places
-        else:
-            magnitude = self.length if mode == "half_pixel_symmetric" else abs(places) + 0.5
-        nearby = np.round(2 * places) / 2
-        return np.where(abs(places - nearby) <= magnitude * _F32_ROUNDING, nearby, places)
+        elif mode != "half_pixel_symmetric":
+            magnitude = abs(places) + 0.5
+        nearby = (2 * places).rint() / 2
+        return where(abs(places - nearby) <= magnitude * _F32_ROUNDING, nearby, places)
+
+    def table(self, numbers: Tensor, element: ElementType) -> Tensor:
+        if self.is_open:
+            return numbers.to(element)
+        return numbers.like(numbers.to(F64).known(), element)
 
 
 def _floats(values: Tensor | Sequence[float] | None) -> list[float]:
@@ -97,28 +128,50 @@ def _stretches(
 ) -> list[_Stretch]:
     lengths = [x.shape[axis] for axis in axes]
     require(len(sizes or scales) == len(axes), f"it needs {len(axes)} scales or sizes")
-    require(min(sizes, default=0) >= 0, "a size cannot be negative")
+    require(are_sizes(sizes), "a size cannot be negative")
     require(min(scales, default=1) > 0, "a scale must be above 0")
-    ratios: Sequence[Fraction | float] = scales
+    ratios: Sequence[Fraction | float | None] = scales
+    policies: dict[str, Any] = {"stretch": None, "not_larger": min, "not_smaller": max}
     if not sizes:
-        sizes = [int(np.float32(length) * np.float32(s)) for length, s in zip(lengths, scales)]
+        sizes = [_scaled(x, length, scale) for length, scale in zip(lengths, scales)]
+    elif pick := choose("keep_aspect_ratio_policy", policy, policies):
+        ratio = pick(_ratio(int(size), int(length)) for size, length in zip(sizes, lengths))
+        ratios, sizes = [ratio] * len(axes), [int(int(n) * ratio + Fraction(1, 2)) for n in lengths]
     else:
-        ratios = [Fraction(size, length) if length else 1.0 for size, length in zip(sizes, lengths)]
-        policies: dict[str, Any] = {"stretch": None, "not_larger": min, "not_smaller": max}
-        if pick := choose("keep_aspect_ratio_policy", policy, policies):
-            ratios = [pick(ratios)] * len(axes)
-            sizes = [int(length * ratios[0] + Fraction(1, 2)) for length in lengths]
+        ratios = list(map(_ratio, sizes, lengths))
     regions = zip(roi, roi[len(axes) :]) if roi else [(0.0, 1.0)] * len(axes)
     stretches = map(_Stretch, axes, lengths, sizes, ratios, regions)
     # Shrinking first leaves less for the other axes to do.
-    return sorted(stretches, key=lambda stretch: stretch.scale)
+    return sorted(stretches, key=lambda x: x.scale or example(x.size) / max(example(x.length), 1))
 
 
-def _nearest(x: Tensor, axis: int, places: Array) -> Tensor:
-    length = x.shape[axis]
-    chosen, repeats = np.clip(places, 0, length - 1).astype(np.int64), len(places) // max(length, 1)
-    if not np.array_equal(chosen, np.arange(length).repeat(repeats)):
-        return x.take(axis, chosen)
+def _scaled(x: Tensor, length: int, scale: float) -> int:
+    """The product in f32, rounded down. One with a whole scale is exact for any size allowed."""
+    if scale.is_integer():
+        return length * int(scale)
+    return read_sizes((x.like(length, F32) * scale).to(I64))[0]
+
+
+def _ratio(size: int, length: int) -> Fraction | None:
+    """None unless it is the same for every value of the open sizes."""
+    ratio = Fraction(example(size), example(length)) if example(length) else Fraction(1)
+    is_fixed = is_same(size * ratio.denominator, length * ratio.numerator)
+    return ratio if is_fixed or not (is_open(size) or is_open(length)) else None
+
+
+def _nearest(x: Tensor, stretch: _Stretch, mode: str, rounding: str) -> Tensor:
+    def chosen(each: _Stretch) -> Tensor:
+        places = choose("nearest_mode", rounding, _ROUNDINGS)(each.sources(x, mode))
+        return places.clip(0, each.length - 1)
+
+    axis, length, probe = stretch.axis, stretch.length, stretch
+    repeats = example(stretch.size) // max(example(length), 1)
+    # Where the places do not depend on the length, a short axis shows the pattern of them all.
+    if stretch.is_open and stretch.scale == repeats and mode not in _FROM_THE_ENDS:
+        probe = evolve(stretch, length=3, size=3 * repeats)
+    repeated = None if probe.is_open else np.arange(int(probe.length)).repeat(repeats)
+    if repeated is None or not np.array_equal(chosen(probe).known(), repeated):
+        return x.take(axis, stretch.table(chosen(stretch), I32))
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     spread = x.unsqueeze(axis + 1).broadcast_to((*before, length, repeats, *after))
     return spread.reshape((*before, length * repeats, *after))
@@ -135,26 +188,30 @@ def cubic_far(distance: Any, a: float) -> Any:
 
 
 def _blend(
-    x: Tensor, axis: int, places: Array, a: float | None, squeeze: float, exclude_outside: int
+    x: Tensor, stretch: _Stretch, mode: str, a: float | None, squeeze: float, exclude_outside: int
 ) -> Tensor:
     """Linear interpolation, or cubic with coefficient `a`. `squeeze` under 1 widens the filter."""
-    reach, length = math.ceil((1 if a is None else 2) / squeeze), x.shape[axis]
-    taps = np.floor(places).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, np.newaxis]
-    distance = np.abs(taps - places) * squeeze
+    reach, places = math.ceil((1 if a is None else 2) / squeeze), stretch.sources(x, mode)
+    taps = places.floor() + (x.iota(2 * reach, F64) + (1 - reach)).unsqueeze(1)
+    distance, axis = abs(taps - places) * squeeze, stretch.axis
     if a is None:
-        weights = np.maximum(1 - distance, 0)
+        weights = (1 - distance).maximum(0)
     else:
-        weights = np.where(
-            distance <= 1, cubic_near(distance, a), cubic_far(distance, a) * (distance < 2)
-        )
+        far = where(distance < 2, cubic_far(distance, a), 0)
+        weights = where(distance <= 1, cubic_near(distance, a), far)
     if exclude_outside:
-        weights = weights * ((taps >= 0) & (taps < length))
-    weights = weights / np.where(weights.sum(0) == 0, 1, weights.sum(0))
-    taps = np.clip(taps, 0, length - 1)
-    if len(taps) > 4:
-        table = x.like(weights).reshape((*weights.shape, *[1] * (x.rank - 1 - axis)))
+        weights = where((taps >= 0) & (taps < stretch.length), weights, 0)
+    total = weights.sum([0])
+    weights = stretch.table(weights / where(total.equals(0), 1, total), x.element)
+    taps = stretch.table(taps.clip(0, stretch.length - 1), I32)
+    if reach > 2:
+        table = weights.reshape((*weights.shape, *[1] * (x.rank - 1 - axis)))
         return (x.take(axis, taps) * table).sum([axis], keep=False)
-    terms = [x.take(axis, tap) * x.like(w).along(axis, x.rank) for tap, w in zip(taps, weights)]
+    terms = [
+        x.take(axis, stretch.table(taps.at(0, tap), I32))
+        * stretch.table(weights.at(0, tap), x.element).along(axis, x.rank)
+        for tap in range(2 * reach)
+    ]
     return functools.reduce(Tensor.__add__, terms)
 
 
@@ -175,7 +232,8 @@ def _resize(
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Tensor:
     a = choose("mode", mode, {"nearest": None, "linear": None, "cubic": cubic_coeff_a})
-    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    transform = coordinate_transformation_mode
+    crops = transform == "tf_crop_and_resize"
     chosen = [x.axis(axis) for axis in axes or range(x.rank)]
     wanted = read_sizes(sizes) if sizes is not None and sizes.size else []
     region, factors = _floats(roi if crops else None), _floats(None if wanted else scales)
@@ -186,20 +244,20 @@ def _resize(
     for stretch in _stretches(x, region, factors, wanted, chosen, keep_aspect_ratio_policy):
         if stretch.scale == 1 and stretch.region == (0, 1):
             continue
-        if not stretch.size:
+        if is_same(stretch.size, 0):
             y = y.slice(stretch.axis, 0, 0)
             continue
-        places = stretch.sources(coordinate_transformation_mode)
-        places = stretch.settled(places, coordinate_transformation_mode)
         if mode == "nearest":
-            rounding = nearest_mode or ("ceil" if stretch.scale < 1 else "floor")
-            y = _nearest(y, stretch.axis, choose("nearest_mode", rounding, _ROUNDINGS)(places))
+            rounding = nearest_mode or ("ceil" if stretch.shrinkage() < 1 else "floor")
+            y = _nearest(y, stretch, transform, rounding)
         else:
-            squeeze = min(float(stretch.scale), 1) if antialias else 1
-            y = _blend(y, stretch.axis, places, a, squeeze, exclude_outside)
-        beyond = (places < 0) | (places > stretch.length - 1)
-        outside.append(x.like(beyond, BOOL).along(stretch.axis, x.rank))
-    for mask in outside if crops else ():
+            squeeze = stretch.shrinkage() if antialias else 1
+            y = _blend(y, stretch, transform, a, squeeze, exclude_outside)
+        if crops:
+            places = stretch.sources(x, transform)
+            beyond = (places < 0) | (places > stretch.length - 1)
+            outside.append(stretch.table(beyond, BOOL).along(stretch.axis, x.rank))
+    for mask in outside:
         y = where(mask, extrapolation_value, y)
     return (
         y if y.element == x.element or x.element.is_float else y.apply(ops.RoundNearestEven())

@@ -8,15 +8,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from xlapy.importers.onnx.operators.convolution import window_axes
 from xlapy.importers.onnx.operators.indexing import gather_nd
 from xlapy.importers.onnx.operators.products import matmul
 from xlapy.importers.onnx.operators.registry import choose, operator
 from xlapy.importers.onnx.operators.resize import cubic_far, cubic_near
-from xlapy.importers.tracing.tensor import Tensor, broadcast, ints, require, stack, where
+from xlapy.importers.tracing.tensor import Tensor, broadcast, read_sizes, require, stack, where
 from xlapy.ir import I32, Op, ops
+from xlapy.ir.sizes import maximum
 
 #: Whole-numbered positions along one axis, each with its weight.
 Taps = list[tuple[Tensor, Tensor]]
@@ -70,11 +69,10 @@ def _zero_outside(taps: Taps, size: int) -> Taps:
     return [(tap, where((tap >= 0) & (tap < size), weight, 0)) for tap, weight in taps]
 
 
-def _reflected(place: Tensor, low: float, high: float) -> Tensor:
-    if high == low:
-        return place * 0
-    phase = abs(place - low).apply(ops.Remainder(), 2 * (high - low))
-    return high - abs(phase - (high - low))
+def _reflected(place: Tensor, low: float, extent: int) -> Tensor:
+    """Mirrored into the stretch of this extent that starts at `low`."""
+    phase = abs(place - low).apply(ops.Remainder(), maximum(2 * extent, 1))
+    return (place.like(extent) + low - abs(phase - extent)).maximum(low)
 
 
 @operator("GridSample")
@@ -85,15 +83,15 @@ def grid_sample(
     require(grid.rank == x.rank == grid.shape[-1] + 2, "the grid does not fit the input's rank")
     grid, taps = grid.widened(), []
     for at, size in enumerate(x.shape[2:]):
-        low, high = (0.0, size - 1.0) if align_corners else (-0.5, size - 0.5)
-        place = (grid.at(-1, x.rank - 3 - at) + 1) * ((high - low) / 2) + low
+        low, extent = (0.0, size - 1) if align_corners else (-0.5, size)
+        place = (grid.at(-1, x.rank - 3 - at) + 1) * (grid.like(extent) / 2) + low
         if mode == "nearest" and padding_mode == "reflection":
-            place = _reflected(place, low, high)
+            place = _reflected(place, low, extent)
         found = choose("mode", mode, _TAPS)(place)
         if padding_mode == "zeros":
             found = _zero_outside(found, size)
         elif padding_mode == "reflection":
-            found = [(_reflected(tap, low, high), weight) for tap, weight in found]
+            found = [(_reflected(tap, low, extent), weight) for tap, weight in found]
         taps.append(found)
     return sample(x.to(grid.element), taps).move_axis(-1, 1).to(x.element)
 
@@ -101,16 +99,16 @@ def grid_sample(
 @operator("AffineGrid")
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
     """The standard's body counts the points by a `Range` of floats, which can give one too many."""
-    lengths = ints(size.slice(0, 2, size.size))
-    lines = [
-        np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in lengths
-    ]
-    wide, rank = theta.widened(), len(lengths)
+    lengths, wide = read_sizes(size)[2:], theta.widened()
+    rank, lines = len(lengths), []
+    for n in lengths:
+        gaps = maximum(n - 1, 1) if align_corners else n
+        lines.append((wide.iota(n, wide.element) * 2 - maximum(n - 1, align_corners)) / gaps)
     require(theta.shape[1:] == (rank, rank + 1), f"theta must hold {rank}x{rank + 1} matrices")
     columns = wide.reshape((theta.shape[0], *[1] * rank, rank, rank + 1))
     grid = columns.at(-1, rank)
     for at, line in enumerate(lines):
-        grid = grid + columns.at(-1, rank - 1 - at) * wide.like(line).along(1 + at, rank + 2)
+        grid = grid + columns.at(-1, rank - 1 - at) * line.along(1 + at, rank + 2)
     return grid.to(theta.element)
 
 
@@ -129,14 +127,13 @@ def deformable_conv(
     """Samples every window at its shifted places, and multiplies the columns by the weights."""
     (batch, channels, *lengths), (outputs, _, *kernel) = x.shape, w.shape
     axes, sizes = window_axes(lengths, **{**attributes, "kernel_shape": kernel}), offsets.shape[2:]
-    require(sizes == tuple(len(axis.taps()) for axis in axes), "the offsets do not fit the windows")
+    require(sizes == tuple(axis.count for axis in axes), "the offsets do not fit the windows")
     grid = (batch * offset_group, math.prod(kernel), math.prod(sizes))
     shifts = offsets.widened().reshape((*grid[:2], len(axes), grid[2]))
-    cells, windows = (np.indices(each).reshape(len(axes), -1) for each in (kernel, sizes))
-    places = [
-        shifts.at(2, at) + axis.taps()[windows[at], cells[at, :, np.newaxis]]
-        for at, axis in enumerate(axes)
-    ]
+    places = []
+    for at, axis in enumerate(axes):
+        plain = axis.taps(x).op(ops.BroadcastInDim((*kernel, *sizes), (len(axes) + at, at)))
+        places.append(shifts.at(2, at) + plain.reshape(grid[1:]).to(shifts.element))
     taps = [_zero_outside(linear_taps(place), size) for place, size in zip(places, lengths)]
     images = x.widened().reshape((grid[0], channels // offset_group, *lengths))
     samples = sample(images, taps).move_axis(-1, 1)

@@ -20,7 +20,7 @@ from xlapy.importers.tracing.tensor import (
     require,
     where,
 )
-from xlapy.ir import I32, ops
+from xlapy.ir import ops
 from xlapy.ir.sizes import is_open, is_same, maximum, minimum
 
 _UNLIMITED = (1 << 31) - 1
@@ -110,9 +110,11 @@ def split_by_sizes(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
 @operator("Split", ignored=("num_outputs",))
 def split(x: Tensor, split: Ints | None = None, *, axis: int, node: Context) -> tuple[Tensor, ...]:
     length, count = x.shape[x.axis(axis)], len(node.outputs)
+    if split is not None:
+        return tuple(split_by_sizes(x, axis, read_sizes(split)))
     most = -(-length // count)
-    even = [minimum(most, maximum(length - most * part, 0)) for part in range(count)]
-    return tuple(split_by_sizes(x, axis, even if split is None else read_sizes(split)))
+    edges = [*(minimum(most * part, length) for part in range(count)), length]
+    return tuple(x.slice(axis, start, limit) for start, limit in itertools.pairwise(edges))
 
 
 @operator("Slice")
@@ -146,8 +148,8 @@ def _sliced(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
         each if not is_open(each) and abs(each) >= _UNLIMITED else _from_start(each, length)
         for each in (start, end)
     )
-    if not is_open(start) and -_UNLIMITED < start < 0:
-        first = max(first, 0)  # Assuming that the axis is long enough makes `x[-1:]` static.
+    if is_same(start, -1):
+        first = max(first, 0)  # Assuming that the axis is not empty makes `x[-1:]` static.
     if step < 0:
         # Unlike Python, a backward slice that starts before the axis begins at its first element.
         low = _clamped(last, -1, length - 1) + 1
@@ -194,12 +196,14 @@ def pad(
     for axis, low, high in zip(chosen, amounts, amounts[len(chosen) :]):
         if mode == "constant":
             x = x.pad(axis, low, high, fill)
-        elif low or high:
+        elif not (is_same(low, 0) and is_same(high, 0)):
             x.pad(axis, low, high)  # Refuses a size that cannot be held, before a table is made.
-            x = x.pad(axis, min(low, 0), min(high, 0))
-            low, high, length = max(low, 0), max(high, 0), x.shape[axis]
-            require(length or not (low or high), "an empty axis can only be padded with a constant")
-            places = x.wrap(x.build.iota((low + length + high,), I32)) - low
+            x = x.pad(axis, minimum(low, 0), minimum(high, 0))
+            low, high, length = maximum(low, 0), maximum(high, 0), x.shape[axis]
+            require(
+                length > 0 or low + high == 0, "an empty axis can only be padded with a constant"
+            )
+            places = x.iota(low + length + high) - low
             x = x.take(axis, _PAD_SOURCES[mode](places, length))
     return x
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.onnx.weights import element_of
 from xlapy.importers.tracing.tensor import Tensor, integer, require, stack, where
 from xlapy.ir import F64, ops
+from xlapy.ir.sizes import maximum
 
 
 @operator("DFT")
@@ -43,8 +42,10 @@ def stft(
 ) -> Tensor:
     x = x.unsqueeze(-1) if x.rank == 2 else x
     size = integer(length) if length is not None else x.shape[1] if window is None else window.size
-    starts = np.arange(0, x.shape[1] - size + 1, integer(step))
-    frames = x.take(1, np.add.outer(starts, np.arange(size)))
+    stride = integer(step)
+    require(stride > 0, f"frame_step must be at least 1, not {stride}")
+    starts = x.iota(maximum((x.shape[1] - size) // stride + 1, 0)) * stride
+    frames = x.take(1, starts.unsqueeze(1) + x.iota(size))
     frames = frames if window is None else frames.widened() * window.widened().unsqueeze(-1)
     return dft(frames, onesided=onesided).to(x.element)
 
@@ -66,7 +67,7 @@ def mel_weight_matrix(
         is_inside.check("an edge must be from 0 to half the sample rate", edge)
     # Mels are proportional to log(1 + hertz / 700).
     first, last = (low / 700).log1p(), (high / 700).log1p()
-    steps = rate.wrap(rate.build.iota((count + 2,), F64))
+    steps = rate.iota(count + 2, F64)
     hertz = (first + steps * ((last - first) / (count + 2))).apply(ops.Expm1()) * 700
     corners = bin_of(where(steps.equals(0), low, hertz))
     left, peak, right = (corners.slice(0, at, at + count) for at in range(3))

@@ -1,0 +1,80 @@
+"""A choice between two computations, whose results may differ in their sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from xlapy.importers.tracing.loops import is_inner
+from xlapy.importers.tracing.tensor import Tensor, require
+from xlapy.ir import I32, Function, Value, formulas
+from xlapy.ir.sizes import Size, are_same, is_same, maximum, range_of, settled, size_of
+
+_Branch: TypeAlias = Callable[[], Sequence[Tensor]]
+
+
+def either(condition: Tensor, if_true: _Branch, if_false: _Branch) -> list[Tensor]:
+    """Where sizes differ, each branch pads to the greater, and also gives its own."""
+    build, frame = condition.build, condition.build.frame
+    first_inner = len(frame.trace.symbols.atoms)
+    regions = [build.region((), partial(_values, each)) for each in (if_false, if_true)]
+    kinds = [[(x.type.rank, x.element) for x in region.results] for region in regions]
+    require(kinds[0] == kinds[1], "the branches differ in the ranks or types of their results")
+    #: The two sizes of each axis that differs, once, and which of those each such axis has.
+    pairs: list[tuple[int, ...]] = []
+    places: dict[tuple[int, int], int] = {}
+    for at, results in enumerate(zip(*[region.results for region in regions])):
+        for axis, pair in enumerate(zip(*[each.shape for each in results])):
+            if not is_same(*pair):
+                if not any(are_same(pair, other) for other in pairs):
+                    pairs.append(pair)
+                places[at, axis] = [are_same(pair, other) for other in pairs].index(True)
+    # A flag among the inputs picks one of two models, and each is quicker on its own.
+    require(not pairs or condition.value not in frame.inputs, "the branches differ in shape")
+    bounds = [maximum(*[_outer_bound(size, first_inner) for size in pair]) for pair in pairs]
+
+    def padded(side: int, region: Function) -> list[Value]:
+        results = list(map(condition.wrap, region.results))
+        for (at, axis), which in places.items():
+            results[at] = results[at].pad(axis, 0, bounds[which] - pairs[which][side])
+        return [*[x.value for x in results], *[build.constant(x[side], I32) for x in pairs]]
+
+    branches = [build.extend(x, (), partial(padded, side, x)) for side, x in enumerate(regions)]
+    values, count = build.branch(condition.reshape(()).value, branches), len(kinds[0])
+    sizes = list(map(frame.count, values[count:], bounds))
+    results = list(map(condition.wrap, values[:count]))
+    for (at, axis), which in places.items():
+        results[at] = results[at].slice(axis, 0, sizes[which])
+    return results
+
+
+def _values(branch: _Branch) -> list[Value]:
+    return [each.value for each in branch()]
+
+
+def _outer_bound(size: int, first_inner: int) -> int:
+    """A size that it never exceeds, and that is known outside its branch."""
+    size = settled(size)
+    if type(size) is not Size or not is_inner(size, first_inner):
+        return size
+    symbols, total = size.symbols, 0
+
+    def bound_of(number: int) -> int:
+        atom = symbols.atoms[number]
+        if atom.bound is not None and number >= first_inner:
+            return _outer_bound(size_of(atom.bound, symbols), first_inner)
+        alone = size_of(formulas.atom(number), symbols)
+        if not is_inner(alone, first_inner):
+            return alone
+        require(range_of(alone)[1] < math.inf, f"the size {size} has no bound")
+        return int(range_of(alone)[1])
+
+    for term, scale in size.formula:
+        factors = [size_of(formulas.atom(number), symbols) for number in term]
+        if any(is_inner(each, first_inner) for each in factors):
+            require(all(range_of(x)[0] >= 0 for x in factors), f"the size {size} has no bound")
+            factors = list(map(bound_of, term)) if scale > 0 else [0]
+        total += scale * math.prod(factors)
+    return total
