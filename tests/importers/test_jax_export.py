@@ -1,15 +1,20 @@
 """What JAX really emits, with JAX's own results as the expected values."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export, lax
 
+import xlapy
 from tests.support.texts import run_text, specialize_for
 from xlapy import XlapyError
 from xlapy.importers.formats import parse
-from xlapy.ir import ops
+from xlapy.importers.trace import Request
+from xlapy.ir import F32, TensorType, ops
+from xlapy.passes.padding.driver import pad_to_capacities
 
 
 def solve(x):
@@ -120,3 +125,94 @@ def test_a_scatter_skips_a_whole_window_as_on_jax(start):
     # With no sign of JAX, it means what StableHLO's specification says.
     (result,) = run_text("module {" + lowered[lowered.index("\n") :], *arguments)
     assert result.tolist() == {3: [0, 0, 0, 1], -1: [2, 0, 0, 0], 2: [0, 0, 1, 2]}[start]
+
+
+KERNEL = np.random.default_rng(0).standard_normal((3, 4, 4), np.float32)
+
+
+def attention(x):
+    scores = jnp.einsum("bik,bjk->bij", x, x)
+    return jax.nn.softmax(jnp.where(jnp.tri(x.shape[1], dtype=bool), scores, -1e9)) @ x
+
+
+def decoder_step(x):
+    cache = jnp.concatenate([x, x[:, -1:] * 2], 1)
+    written = lax.dynamic_update_slice(x, x[:, :1], (0, jnp.argmax(x[0, :, 0]), 0))
+    return cache, written, jax.nn.softmax(cache @ x[0, -1]) @ cache[0]
+
+
+def windows_in_a_loop(x):
+    def step(i, total):
+        return total + lax.dynamic_slice(x, (0, i, 0), (x.shape[0], 2, 4))
+
+    return lax.fori_loop(0, x.shape[1], step, x[:, :2])
+
+
+OPEN_FUNCTIONS = {
+    "attention": attention,
+    "folds": lambda x: (x.mean(1), x.var((0, 1)), jnp.cumsum(x, 1), jnp.argmax(x, 1)),
+    "windows": lambda x: (
+        *[
+            lax.conv_general_dilated(x, KERNEL, (n,), "SAME", None, None, ("NWC", "WIO", "NWC"))
+            for n in (1, 2, 3)
+        ],
+        lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 1), (1, 2, 1), "SAME"),
+        lax.reduce_window(x, 0.0, lax.add, (1, 2, 1), (1, 2, 1), "VALID"),
+    ),
+    "moves": lambda x: (
+        (jnp.concatenate([x, x[:, ::-1]], 1).reshape(-1, 4) @ KERNEL[0]).reshape(x.shape[0], -1),
+        *(x[:, :-1], x[-1], x[:, 1::3], jnp.pad(x, ((0, 0), (0, -x.shape[1] % 4), (0, 0)))),
+    ),
+    "order": lambda x: (jnp.sort(x, 1), *lax.top_k(x[..., 0], 2)),
+    "indexing": lambda x: (
+        jnp.take_along_axis(x, jnp.argsort(x, 1), 1),
+        x[0].at[jnp.argmin(x[0], 1)].add(x[-1]),
+    ),
+    "control": lambda x: (
+        *lax.scan(lambda carry, row: (carry / 2 + row, carry), x[:, 0], x.swapaxes(0, 1)),
+        lax.while_loop(lambda y: jnp.abs(y).mean() > 0.1, lambda y: y / 2, x),
+        lax.cond(jnp.asarray(x.shape[1]) > 13, lambda: x + 1, lambda: -x),
+        windows_in_a_loop(x),
+    ),
+    "noise": lambda x: jax.random.normal(jax.random.key(1), x.shape),
+    "decoder": decoder_step,
+}
+
+
+def exported_model(function):
+    shape = export.symbolic_shape("batch, length, 4", constraints=["length >= 2"])
+    return parse(export.export(jax.jit(function))(jax.ShapeDtypeStruct(shape, "f4")).mlir_module())
+
+
+@pytest.mark.parametrize("name", OPEN_FUNCTIONS)
+def test_a_polymorphic_module_compiles_for_capacities(name):
+    function, model = OPEN_FUNCTIONS[name], exported_model(OPEN_FUNCTIONS[name])
+    types = (TensorType((3, 14, 4), F32),)
+    trace = model.trace(Request(types, open_axes=model.signature.open_axes(types)))
+    _, extents = pad_to_capacities(trace.module.main, trace.symbols, trace.places, {0: 4, 1: 16})
+    assert not trace.symbols.pinned
+    for shape in itertools.product(range(1, 5), range(2, 17), [4]):
+        assert extents.bind((TensorType(shape, F32),), {}.get) is not None, shape
+    run = xlapy.compile(model, "reference", buckets={"batch": [4], "length": [16]})
+    x = np.random.default_rng(0).standard_normal((3, 11, 4), np.float32)
+    for actual, expected in zip(run(x), jax.tree.leaves(jax.jit(function)(x)), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, strict=True)
+    assert (run.compilations, run.report.specialized) == (1, ())
+
+
+def test_dimension_names_survive():
+    shapes = export.symbolic_args_specs(
+        (np.zeros((1, 3, 2)), np.zeros(2), {"w": np.zeros(1)}), ("b, 2*n + 1, 2", None, "b")
+    )
+    model = parse(export.export(jax.jit(lambda *given: given))(*shapes).mlir_module())
+    names = [each.dimension_names for each in model.signature.inputs]
+    assert names == [("b", "2*n + 1", ""), (), ("b",)]
+
+
+def test_a_shape_assertion_fails_a_call_that_a_capacity_would_hold():
+    run = xlapy.compile(parse(exported_text(jnp.sin, "2*n, 4")), "reference")
+    for rows in (6, 16, 14):
+        run(np.zeros((rows, 4), np.float32))
+    assert run.compilations == 2
+    with pytest.raises(XlapyError, match="remainder 1 when computing the value of 'n'"):
+        run(np.zeros((15, 4), np.float32))

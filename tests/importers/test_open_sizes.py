@@ -76,11 +76,11 @@ def test_a_static_result_needs_no_value():
     assert parse(text).specialize().main.nodes[0].op == ops.Reshape((2, 3))
 
 
-def test_a_shape_that_only_running_could_give_is_refused():
+def test_a_shape_that_only_running_could_give_is_in_no_static_module():
     size = "%s = stablehlo.custom_call @size() : () -> tensor<1xi32>"
     text = one_op("stablehlo.dynamic_iota %s, dim = 0", "1xi32", "?xf32")
-    with pytest.raises(UnsupportedError, match="known only at run time"):
-        parse(text.replace("{\n", f"{{\n{size}\n"))
+    with pytest.raises(UnsupportedError, match="comes from data, so no static module has it"):
+        parse(text.replace("{\n", f"{{\n{size}\n")).specialize()
 
 
 def test_a_model_from_a_module_checks_its_inputs():

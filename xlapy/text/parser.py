@@ -86,7 +86,9 @@ class Parser(AttributeParser):
             if op.name == "sdy.mesh" and isinstance(mesh := op.attributes.get("mesh"), Foreign)
         }
         names = self.origin_names
-        return Source(self.filename, name, attributes, functions, resources, names, meshes)
+        return Source(
+            self.filename, name, attributes, functions, resources, names, meshes, self.has_bounds
+        )
 
     def _define_alias(self, name: str) -> None:
         if self.sees("loc("):

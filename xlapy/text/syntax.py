@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from attrs import field, frozen
@@ -57,6 +57,14 @@ class OpenTensorType:
 
 
 @frozen(repr=False)
+class BoundedTensorType(OpenTensorType):
+    """An open type that also says how large its sizes may be."""
+
+    #: For each axis, its size or its bound, or None if it has neither.
+    bounds: tuple[int | None, ...]
+
+
+@frozen(repr=False)
 class QuantizedTensor:
     """A tensor of `!quant.uniform` elements. In the graph it has the type `stored`."""
 
@@ -91,12 +99,14 @@ DeclaredType: TypeAlias = Type | OpenTensorType | OpenTupleType | QuantizedTenso
 
 
 def stored_type(declared: DeclaredType) -> DeclaredType:
-    """The type with its integers in place of each quantized tensor."""
+    """The type with its integers in place of each quantized tensor, and with no bounds."""
     if isinstance(declared, OpenTupleType):
         members = tuple(map(stored_type, declared.members))
         closed = tuple(member for member in members if isinstance(member, Type))
         return TupleType(closed) if len(closed) == len(members) else OpenTupleType(members)
-    return declared.stored if isinstance(declared, QuantizedTensor) else declared
+    if isinstance(declared, BoundedTensorType):
+        return OpenTensorType(declared.shape, declared.element)
+    return stored_type(declared.stored) if isinstance(declared, QuantizedTensor) else declared
 
 
 def admits(declared: DeclaredType, actual: Type) -> bool:
@@ -211,11 +221,23 @@ class Source:
     origin_names: Mapping[str, str] = field(factory=dict)
     #: The text of each `sdy.mesh`, by name.
     meshes: Mapping[str, str] = field(factory=dict)
+    #: Whether any of its types is a `BoundedTensorType`.
+    has_bounds: bool = False
 
     @property
     def is_for_xla(self) -> bool:
         """Whether JAX or another of XLA's front ends wrote it, and so expects what XLA does."""
         return any(name.startswith(("jax.", "mhlo.num_")) for name in self.attributes)
+
+
+def callees(source: Source, op: Operation) -> Iterator[SourceFunction]:
+    for attribute in ("callee", "decomposition", "called_computations"):
+        value = op.attributes.get(attribute)
+        for symbol in value if isinstance(value, tuple) else (value,):
+            if isinstance(symbol, Symbol):
+                if symbol.name not in source.functions:
+                    raise XlapyError(f"{op.name} refers to @{symbol.name}, which is not defined")
+                yield source.functions[symbol.name]
 
 
 BARE_NAME = re.compile(r"[A-Za-z_][\w$.]*", re.ASCII)

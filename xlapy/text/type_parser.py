@@ -19,6 +19,7 @@ from xlapy.ir import (
 from xlapy.text.limits import MAX_NESTING, MAX_RANK, MAX_TUPLE_MEMBERS
 from xlapy.text.scanner import Scanner
 from xlapy.text.syntax import (
+    BoundedTensorType,
     DeclaredType,
     Foreign,
     FunctionType,
@@ -30,6 +31,9 @@ from xlapy.text.syntax import (
 
 _PLAIN_TENSOR = re.compile(r"tensor<[\w?]*+(?:<f\d\d>)?>")
 _SIZE = re.compile(r"([0-9]{1,19}|\?)\s*x")
+_BOUNDS = re.compile(
+    r"#(?:stablehlo|mhlo)\.(?:bounds\s*<|type_extensions\s*<\s*bounds\s*=\s*\[)([-\d?,\s]*)"
+)
 _TYPE_NAME = re.compile(r"!?[A-Za-z_][\w$.]*", re.ASCII)
 _BUILTIN_TYPE = re.compile(r"[su]?i\d+|f\d+(E\d\w*)?|[bt]f\d\d|index|none|complex|memref|vector")
 _QUANTIZED = re.compile(
@@ -43,6 +47,7 @@ class TypeParser(Scanner):
     def __init__(self, text: str, filename: str) -> None:
         super().__init__(text, filename)
         self.type_aliases: dict[str, DeclaredType] = {}
+        self.has_bounds = False
         self._plain_tensors: dict[str, DeclaredType] = {}
         #: The depth and the total number of members of each tuple type, by its id.
         self._tuple_sizes: dict[int, tuple[int, int, DeclaredType]] = {}
@@ -103,7 +108,9 @@ class TypeParser(Scanner):
         except XlapyError as error:
             raise self.error(str(error), start) from None
         element: ElementType | None = quantized.storage if quantized else _ELEMENTS.get(scalar.text)
-        if self.accept(","):  # An encoding, such as the bounds of open sizes.
+        bounds = None
+        if self.accept(","):
+            bounds = self._bounds(shape, start)
             self.position = self.text.index("<", start)
             self.skip_brackets()
         else:
@@ -112,13 +119,25 @@ class TypeParser(Scanner):
             sizes = "".join(f"{'?' if size is None else size}x" for size in shape)
             return Foreign(f"tensor<{sizes}{scalar.text[:1000]}>")
         type_: TensorType | OpenTensorType
-        if not ranked or None in shape:
+        if bounds and None in shape:
+            type_, self.has_bounds = BoundedTensorType(tuple(shape), element, bounds), True
+        elif not ranked or None in shape:
             type_ = OpenTensorType(tuple(shape) if ranked else None, element)
         else:
             type_ = TensorType(cast(list[int], shape), element)
         if quantized and ranked and not quantized.fits(tuple(shape)):
             raise self.error(f"{type_} needs one scale for each index of its quantized axis", start)
         return QuantizedTensor(type_, quantized) if quantized else type_
+
+    def _bounds(self, shape: list[int | None], start: int) -> tuple[int | None, ...] | None:
+        """From a tensor's encoding. Any other encoding is passed over."""
+        if not (found := self.match(_BOUNDS)):
+            return None
+        written = [int(x) if x != "?" else None for x in re.findall(r"-?\d{1,19}|\?", found[1])]
+        if len(written) != len(shape):
+            raise self.error("a tensor needs one bound or ? for each axis", start)
+        bounds = [None if each is None or each < 0 else each for each in written]
+        return tuple(bound if size is None else size for size, bound in zip(shape, bounds))
 
     def result_types(self) -> list[DeclaredType]:
         return self.enclosed("(", self.type) if self.sees("(") else [self.type()]

@@ -3,30 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import reduce
 
 import attrs
 
 from xlapy.importers.stablehlo import chlo
+from xlapy.importers.stablehlo.bounded import bounded_axes
+from xlapy.importers.stablehlo.carried import Carried
 from xlapy.importers.stablehlo.frozen_attributes import freeze
 from xlapy.importers.stablehlo.nested_attributes import read_nested, read_quantized_op
-from xlapy.importers.stablehlo.scope import run_converter
+from xlapy.importers.stablehlo.scope import require_outer_sizes, run_converter
 from xlapy.importers.stablehlo.site import Converted, Converter, Site
-from xlapy.ir import BOOL, I32, Function, TensorType, Value, ops
+from xlapy.importers.tracing.loops import is_inner
+from xlapy.ir import BOOL, I32, Builder, Function, TensorType, Value, ops
+from xlapy.ir.sizes import example, is_same, maximum, settled
 from xlapy.text.spelling import composite_class
-from xlapy.text.syntax import Block, Operation, admits
+from xlapy.text.syntax import Block, OpenTensorType, Operation, SourceError, admits
 
 
-def _while(site: Site, *state: Value) -> Converted:
+def _while(site: Site, *start: Value) -> Converted:
     scope, blocks = site.scope, site.blocks(2)
     returned = blocks[1].operations[-1].operands
-    pairs = enumerate(zip(blocks[1].arguments, returned, state))
+    pairs = enumerate(zip(blocks[1].arguments, returned, start))
     unchanging = [index for index, (argument, result, _) in pairs if argument is result]
-    captures = scope.passed_captures(blocks)
-    condition, body = [scope.control_region(each, state, captures, unchanging) for each in blocks]
+    carried = _changing_sizes(site, start, unchanging)
+    state, captures = carried.pack(site.build, start), scope.passed_captures(blocks)
+    condition, body = [
+        scope.control_region(each, state, captures, unchanging, carried) for each in blocks
+    ]
+    body = _packing(body, carried)
     results = body.results + body.parameters[len(state) :]
     op = ops.While(condition, Function(body.name, body.parameters, body.nodes, results))
     captured = [scope.values[variable] for variable in captures]
-    return site.build.apply_all(op, *state, *captured)[: len(state)]
+    return carried.unpack(scope.frame, site.build.apply_all(op, *state, *captured)[: len(state)])
+
+
+def _changing_sizes(site: Site, start: Sequence[Value], unchanging: Sequence[int]) -> Carried:
+    """The bounded axes of a loop's state that a step may give another size."""
+    body, bounds = site.op.regions[1], dict[tuple[int, int], int]()
+    if not site.scope.translator.source.has_bounds:
+        return Carried()
+    is_resized = site.scope.translator.reads_sizes(body)
+    for at, (value, *declared) in enumerate(
+        zip(start, body.arguments, body.operations[-1].operands)
+    ):
+        for axis, bound in (pair for each in declared for pair in bounded_axes(each.type).items()):
+            site.require(axis < value.type.rank, f"state {at} has too few axes")
+            if at not in unchanging and (is_resized or is_same(value.shape[axis], bound)):
+                bounds[at, axis] = bound
+    return Carried(bounds, [example(start[at].shape[axis]) for at, axis in bounds])
+
+
+def _packing(region: Function, carried: Carried) -> Function:
+    if not carried.bounds:
+        return region
+    return Builder.trace(
+        region.parameter_types, lambda build, *x: carried.pack(build, build.inline(region, *x))
+    )
 
 
 def _only_call(block: Block) -> Operation | None:
@@ -37,13 +71,23 @@ def _only_call(block: Block) -> Operation | None:
 
 
 def _branch(site: Site, index: Value, blocks: Sequence[Block]) -> Converted:
+    """A branch that the sizes rule out need not fit them."""
     scope = site.scope
     chosen = site.known(index) if scope.translator.folds_branches else None
-    if chosen is not None:
-        chosen = scope.frame.known(index)
-        return scope.inline(blocks[int(chosen) if 0 <= chosen < len(blocks) else -1], ())
+    if chosen is None:
+        return _all_branches(site, index, blocks)
+    if chosen.dtype == object:
+        with suppress(SourceError):
+            return _all_branches(site, index, blocks)
+    number = int(scope.frame.known(index))
+    return scope.inline(blocks[number if 0 <= number < len(blocks) else -1], ())
+
+
+def _all_branches(site: Site, index: Value, blocks: Sequence[Block]) -> Converted:
+    scope, first_inner = site.scope, site.scope.mark()
     calls = [call for call in map(_only_call, blocks) if call is not None]
-    if len(calls) == len(blocks) and len({call.operands for call in calls}) == 1:
+    is_printed = len(calls) == len(blocks) and len({call.operands for call in calls}) == 1
+    if is_printed and not scope.translator.source.has_bounds:
         # The printer's form, which keeps the order of the captures and those that go unused.
         captured = [scope.values[variable] for variable in calls[0].operands]
         branches = [scope.instantiate(Site(scope, c).callee("callee"), captured) for c in calls]
@@ -51,7 +95,28 @@ def _branch(site: Site, index: Value, blocks: Sequence[Block]) -> Converted:
         captures = scope.passed_captures(blocks)
         captured = [scope.values[variable] for variable in captures]
         branches = [scope.control_region(block, (), captures) for block in blocks]
-    return site.build.apply_all(ops.Case(branches), index, *captured)
+    carried = _differing_sizes(site, branches, first_inner)
+    branches = [_packing(each, carried) for each in branches]
+    for each in branches:
+        require_outer_sizes(each.results, first_inner)
+    return carried.unpack(scope.frame, site.build.apply_all(ops.Case(branches), index, *captured))
+
+
+def _differing_sizes(site: Site, branches: Sequence[Function], first_inner: int) -> Carried:
+    """The open axes of the results that are not the same whichever branch runs."""
+    bounds = {}
+    for at, (result, *given) in enumerate(zip(site.op.results, *[x.results for x in branches])):
+        declared, written = result.type, bounded_axes(result.type)
+        if not isinstance(declared, OpenTensorType) or not all(
+            admits(declared, x.any_type) for x in given
+        ):
+            continue
+        for axis, sizes in enumerate(zip(*[each.shape for each in given])):
+            is_outer = not any(is_inner(settled(size), first_inner) for size in sizes)
+            is_one_size = is_outer and all(is_same(size, sizes[0]) for size in sizes)
+            if not is_one_size and (axis in written or is_outer):
+                bounds[at, axis] = written.get(axis, reduce(maximum, sizes))
+    return Carried(bounds, list(map(example, bounds.values())))
 
 
 def _case(site: Site, index: Value) -> Converted:
@@ -66,8 +131,7 @@ def _if(site: Site, predicate: Value) -> Converted:
 
 
 def _call(site: Site, *operands: Value) -> Converted:
-    callee = site.scope.instantiate(site.callee("callee"), operands)
-    return site.build.apply_all(ops.Call(callee), *operands)
+    return site.scope.call(site.callee("callee"), operands)
 
 
 def _composite(site: Site, *operands: Value) -> Converted:
@@ -79,6 +143,8 @@ def _composite(site: Site, *operands: Value) -> Converted:
         return run_converter(converter, inner, operands)
     op_class = None if is_opaque else composite_class(name)
     if op_class is None or op_class is ops.NamedComposite or not hasattr(op_class, "result_type"):
+        if site.scope.translator.source.has_bounds:
+            return site.scope.call(callee, operands)
         body = site.scope.instantiate(callee, operands)
         return site.build.apply_all(ops.NamedComposite(name, freeze(attributes), body), *operands)
     declared = [argument.type for argument in callee.body.arguments]

@@ -37,7 +37,7 @@ def _spread(site: Site, operand: Value, like: Value) -> Value:
     return operand if operand.shape else site.build.broadcast_to(operand, like.shape)
 
 
-def _select(site: Site, predicate: Value, on_true: Value, on_false: Value) -> Value:
+def select(site: Site, predicate: Value, on_true: Value, on_false: Value) -> Value:
     return site.build.apply(ops.Select(), _spread(site, predicate, on_true), on_true, on_false)
 
 
@@ -190,7 +190,6 @@ CONVERTERS: dict[str, Converter] = {
     "stablehlo.reduce": _reduce,
     "stablehlo.reduce_window": _reduce_window,
     "stablehlo.scatter": _scatter,
-    "stablehlo.select": _select,
     "stablehlo.select_and_scatter": _select_and_scatter,
     "stablehlo.sort": _sort,
 }

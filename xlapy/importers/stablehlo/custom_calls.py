@@ -67,9 +67,10 @@ def _apply_shape_operands(
 
 def _shape_assertion(site: Site, holds: Value, *details: Value) -> Converted:
     site.require(holds.element.is_bool, "the condition must be boolean")
-    if dynamic.known_int(site, site.build.convert(holds, I32), "the condition"):
+    site.require(holds.type.size == 1, "the condition must be one boolean")
+    if site.known_ints(site.build.convert(holds, I32), "the condition")[0]:
         return ()
-    values = {i: dynamic.known_int(site, each, "a size") for i, each in enumerate(details)}
+    values = dict(enumerate(x for each in details for x in site.known_ints(each, "a size")))
     message = site.get("error_message", str, "a shape assertion failed")
     raise XlapyError(_MESSAGE_FIELD.sub(lambda m: str(values.get(int(m[1]), m[0])), message))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,22 +11,27 @@ from attrs import evolve, frozen
 
 from xlapy.errors import XlapyError
 from xlapy.importers.model import Input, Model, Signature
+from xlapy.importers.stablehlo.bounded import bounded_axes
 from xlapy.importers.stablehlo.catalog import converter_for
 from xlapy.importers.stablehlo.scope import Scope, Translator
 from xlapy.importers.stablehlo.validation import validate
 from xlapy.importers.trace import NeedsValueError
-from xlapy.ir import Array, Location, Module, TensorType, Type, ops
+from xlapy.ir import Array, Location, Module, TensorType, Type, Value, ops
+from xlapy.ir.sizes import example
 from xlapy.text.spelling import FORMAT_VERSION
 from xlapy.text.syntax import (
+    OpenTensorType,
     Source,
     SourceError,
     SourceFunction,
     SourceUnsupportedError,
     Symbol,
+    Variable,
     located,
     stored_type,
 )
 
+_SPECIFICATIONS = "polymorphic shapes specifications: "
 _PLATFORM_INDEX = "_platform_index"
 #: jax.export lowers for at most cpu, cuda, rocm and tpu.
 _PLATFORM_COUNT = 4
@@ -47,9 +52,11 @@ def model_from_source(source: Source, entry: str | None = None) -> Model:
         ),
         None,
     )
-    names = _argument_names(source, function)
+    names, dimensions = _argument_names(source, function), _dimension_names(function)
     inputs = tuple(
-        Input(names[index], stored_type(argument.type))
+        Input(
+            names[index], stored_type(argument.type), dimension_names=dimensions.get(argument, ())
+        )
         for index, argument in enumerate(arguments)
         if index != platform
     )
@@ -94,12 +101,47 @@ class _Entry:
                 index_type = self.function.body.arguments[self.platform_argument].type
                 assert isinstance(index_type, TensorType)
                 arguments.insert(self.platform_argument, build.full(index_type, platform))
+            self._check_bounds(arguments)
             results = scope.function_body(self.function, arguments)
         except NeedsValueError:
             raise
         except XlapyError as error:
             raise located(error, self.function.location) from error.__cause__
         return Module(build.finish(*results), self.source.name)
+
+    def _check_bounds(self, arguments: Sequence[Value]) -> None:
+        for index, (declared, value) in enumerate(zip(self.function.body.arguments, arguments)):
+            for axis, bound in bounded_axes(declared.type).items():
+                if (size := value.shape[axis]) > bound:
+                    problem = f"has size {example(size)}, but its bound is {bound}"
+                    raise XlapyError(f"axis {axis} of input {index} {problem}")
+
+
+def _dimension_names(function: SourceFunction) -> dict[Variable, tuple[str, ...]]:
+    """jax.export keeps them only in its assertions' messages, which list each open shape."""
+    messages = (op.attributes.get("error_message") for op in function.body.operations)
+    message = next((x for x in messages if isinstance(x, str) and _SPECIFICATIONS in x), "")
+    shapes: list[list[str]] = []
+    for listed in message.partition(_SPECIFICATIONS)[2].split(".shape = (")[1:]:
+        shapes.append([""])
+        depth = 0
+        for letter in listed:
+            depth += (letter == "(") - (letter == ")")
+            if depth < 0:
+                break
+            if letter == "," and not depth:
+                shapes[-1].append("")
+            else:
+                shapes[-1][-1] += letter
+    arguments = [x for x in function.body.arguments if isinstance(x.type, OpenTensorType)]
+    sizes = [getattr(each.type, "shape", None) or () for each in arguments]
+    written = [[name.strip() for name in shape if name.strip()] for shape in shapes]
+    if list(map(len, written)) != list(map(len, sizes)):
+        return {}
+    return {
+        argument: tuple(name if size is None else "" for name, size in zip(names, shape))
+        for argument, names, shape in zip(arguments, written, sizes)
+    }
 
 
 def _entry_function(source: Source, entry: str | None) -> SourceFunction:

@@ -11,7 +11,7 @@ import numpy as np
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, Builder, ElementType, Function, Op, TensorType, Type, Value
 from xlapy.ir.numerics import widen
-from xlapy.ir.sizes import are_sizes
+from xlapy.ir.sizes import Size, are_sizes
 from xlapy.text.limits import check_size
 from xlapy.text.spelling import FROM_RESULT, attribute_name
 from xlapy.text.syntax import (
@@ -82,9 +82,14 @@ class Site:
         value = self._find(name, default)
         if isinstance(value, Dense) and value.type.size <= _MAX_LIST:
             value = tuple(np.broadcast_to(widen(value.array), value.type.shape).ravel().tolist())
-        valid = isinstance(value, tuple) and all(isinstance(each, int) for each in value)
+        valid = isinstance(value, tuple) and all(isinstance(each, int | Size) for each in value)
         self.require(valid, f"the attribute {name} must be a list of integers")
-        return tuple(map(int, value))
+        return tuple(each if type(each) is Size else int(each) for each in value)
+
+    def axis_of(self, operand: Value) -> int:
+        axis = self.get("dimension", int)
+        self.require(0 <= axis < operand.type.rank, f"{operand.type} has no axis {axis} (C1)")
+        return axis
 
     def padding(self, rank: int) -> dict[str, tuple[int, ...]]:
         """The `padding` attribute, as the two fields that ops hold it in."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cache
 
 from xlapy.errors import LimitError, UnsupportedError, XlapyError
@@ -14,10 +13,9 @@ from xlapy.text.syntax import (
     DeclaredType,
     Foreign,
     OpenTupleType,
-    Operation,
     Source,
     SourceFunction,
-    Symbol,
+    callees,
     located,
     stored_type,
 )
@@ -28,16 +26,6 @@ _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
 def validate(source: Source, entry: SourceFunction) -> None:
     """Check `entry` and all that it calls. Later walks rely on this to be finite and shallow."""
     _Validator(source).function(entry, 0)
-
-
-def callees(source: Source, op: Operation) -> Iterator[SourceFunction]:
-    for attribute in ("callee", "decomposition", "called_computations"):
-        value = op.attributes.get(attribute)
-        for symbol in value if isinstance(value, tuple) else (value,):
-            if isinstance(symbol, Symbol):
-                if symbol.name not in source.functions:
-                    raise XlapyError(f"{op.name} refers to @{symbol.name}, which is not defined")
-                yield source.functions[symbol.name]
 
 
 def _check_type(type_: DeclaredType) -> None:

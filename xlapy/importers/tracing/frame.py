@@ -91,6 +91,14 @@ class Frame:
             self._symbols[key] = self._define(value, 0, number, is_guess=True, bound=bound)
         return self._symbols[key]
 
+    def follows_from_inputs(self, value: Value) -> bool:
+        """Whether the small inputs of this request give its value, outside any loop or branch."""
+        if self.folded(value) is not None:
+            return True
+        given = self.trace.request.values.get
+        found = self._compute(value, MAX_FOLDED_ELEMENTS, example, given)
+        return found is not None and not self.trace.depth
+
     def reserve(self, least: int) -> tuple[int, Callable[[Value], None]]:
         """Room for a count that has no bound, and a function to tell the count once it is made.
 
@@ -135,9 +143,16 @@ class Frame:
             source, index = datum.source
             if role == "number" or source not in trace.request.varying:
                 return int(trace.compile_in(source).flat[index]) * datum.scale + datum.offset
+        if datum.value in self.bindings:
+            return self._read_outside(datum, role) * datum.scale + datum.offset
         if place not in self._symbols:
             if trace.depth and role != "position":
-                raise NotKnownError
+                # A region with a frame of its own is never unrolled, so it fixes the inputs.
+                read = trace.compile_in if self.bindings else None
+                fixed = self._compute(datum.value, MAX_KNOWN_SIZE, int, read)
+                if fixed is None:
+                    raise NotKnownError
+                return int(fixed.flat[datum.index]) * datum.scale + datum.offset
             values = trace.request.values
             found = self._compute(datum.value, MAX_FOLDED_ELEMENTS, example, values.get)
             # A position is guessed to be the first, where a slice of fixed length is whole.
@@ -146,6 +161,15 @@ class Frame:
             number = guess if found is None else int(found.flat[datum.index])
             self._symbols[place] = self._define(datum.value, datum.index, number, found is None)
         return self._symbols[place] * datum.scale + datum.offset
+
+    def _read_outside(self, datum: Datum, role: _Role) -> int:
+        """What a region captures is read before the region, so that both have the one symbol."""
+        outer, value = self.bindings[datum.value]
+        self.trace.depth -= 1
+        try:
+            return outer._resolve(value, role)[datum.index]
+        finally:
+            self.trace.depth += 1
 
     def _define(
         self,

@@ -11,7 +11,7 @@ from xlapy.ir import I64, Function, Node, TensorType, Type, Value, formulas, ops
 from xlapy.ir.formulas import Formula
 from xlapy.ir.ops.sizes import DataSize, map_sizes, open_sizes_in
 from xlapy.ir.sizes import formula_of, is_open, range_of, settled
-from xlapy.ir.symbols import Symbols
+from xlapy.ir.symbols import Bounds, Symbols
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.padding.extents import Extents, outgrown
 from xlapy.passes.padding.rules import RULES, by_loops, joined_type
@@ -38,7 +38,14 @@ def unbounded_symbols(function: Function, symbols: Symbols) -> set[int]:
     """Those without whose capacities some tensor has none."""
     sizes = (size for type_ in tensor_types(function) for size in type_.shape)
     formulas_ = (formula_of(settled(x), symbols) for x in sizes if range_of(x)[1] == math.inf)
-    found = {symbol for each in formulas_ for symbol in symbols.symbols_of(each)}
+    given = {
+        x for x in range(len(symbols.atoms)) if not symbols.atoms[x].definition
+    } - symbols.from_data
+    bounds, found = Bounds(symbols, dict.fromkeys(given, _MAX_CAPACITY)), set[int]()
+    for formula in formulas_:
+        # A position that is clamped to an input's axis needs no capacity of its own.
+        used = symbols.symbols_of(formula)
+        found |= used if bounds.of(formula)[1] == math.inf else used & given
     return {each for each in found if symbols.atoms[each].bound is None}
 
 
