@@ -14,6 +14,8 @@ from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Builder, Function, Node, Value, ops
 from xlapy.ir.graph import copy_node
+from xlapy.passes.demand import Bounds, Demand, find_demand
+from xlapy.passes.extents import Prefix, reshaped
 from xlapy.passes.int8_dot import is_byte_product
 from xlapy.passes.scans import is_recurrence
 
@@ -65,8 +67,13 @@ class _Group:
 
 
 def fuse(function: Function) -> Function:
-    """Replace every run of fusible nodes, in loop and branch bodies too, by a `Fusion`."""
-    groups, kept = _plan(function)
+    """Replace every run of fusible nodes, in loop and branch bodies too, by a `Fusion`.
+
+    `Mask` and `Live` ops move into the fusions whose loops they shorten.
+    """
+    demand = find_demand(function)
+    function = demand.function
+    groups, kept = _plan(demand)
     build = Builder(function.name)
     build.parameters.extend(function.parameters)
     current = {parameter: parameter for parameter in function.parameters}
@@ -74,8 +81,8 @@ def fuse(function: Function) -> Function:
         if node not in kept:
             continue
         op, operands = node.op, node.operands
-        if node in groups and len(groups[node].members) > 1:
-            op, operands = _outline(groups[node])
+        if node in groups and (len(groups[node].members) > 1 or _is_bounded(node, demand)):
+            op, operands = _outline(groups[node], demand)
         elif isinstance(op, ops.While | ops.Case):
             op = op.with_regions([fuse(region) for region in op.regions])
         build.location = node.location
@@ -83,9 +90,10 @@ def fuse(function: Function) -> Function:
     return build.finish(*[current[result] for result in function.results])
 
 
-def _plan(function: Function) -> tuple[dict[Node, _Group], set[Node]]:
+def _plan(demand: Demand) -> tuple[dict[Node, _Group], set[Node]]:
     """The group that each root heads, and the nodes whose results go to memory."""
-    stored = set(function.results)
+    function = demand.function
+    stored = {*function.results, *demand.scalars}
     wanted: dict[Value, dict[_Group, set[_Access]]] = defaultdict(lambda: defaultdict(set))
     groups: dict[Node, _Group] = {}
     kept: set[Node] = set()
@@ -111,7 +119,11 @@ def _plan(function: Function) -> tuple[dict[Node, _Group], set[Node]]:
                 or (len(consumers) == 1 and not must_store)
             )
             for group, accesses in consumers.items():
-                if shareable and _may_join(group, node, accesses):
+                if (
+                    shareable
+                    and _may_join(group, node, accesses)
+                    and not _outruns(group, node, demand)
+                ):
                     join(group, node, accesses)
                 else:
                     must_store = True
@@ -180,6 +192,20 @@ def _may_join(group: _Group, node: Node, accesses: set[_Access]) -> bool:
     return len(accesses) == 1 or (
         kinds <= {_Kind.ALIGNED, _Kind.SWEEP} and len(accesses) <= _MAX_SWEEPS
     )
+
+
+def _outruns(group: _Group, node: Node, demand: Demand) -> bool:
+    """Whether the group's kernel would compute a product in the padding, only to mask it."""
+    if not isinstance(node.op, _CONTRACTIONS) or not (own := demand.needed.get(node.result)):
+        return False
+    return bool(own.keys() - _prefix_over(node, group.root, demand).keys())
+
+
+def _prefix_over(space: Node, root: Node, demand: Demand) -> Prefix:
+    """What is needed of a group's results, in the shape of a member that is aligned with them."""
+    if isinstance(root.op, _ROOTS_ONLY):
+        return {}
+    return reshaped(demand.needed.get(root.results[0], {}), root.type.shape, space.type.shape)
 
 
 def _breaks_windows(node: Node) -> bool:
@@ -251,7 +277,13 @@ def _rereads(node: Node, slot: int) -> bool:
     return isinstance(op, (ops.Gather, ops.Take, ops.ReduceWindow, *_CONTRACTIONS))
 
 
-def _outline(group: _Group) -> tuple[ops.Fusion, tuple[Value, ...]]:
+def _is_bounded(node: Node, demand: Demand) -> bool:
+    if isinstance(node.op, _ROOTS_ONLY):
+        return bool(demand.copied.get(node))
+    return node in demand.stops or bool(demand.needed.get(node.results[0]))
+
+
+def _outline(group: _Group, demand: Demand) -> tuple[ops.Fusion, tuple[Value, ...]]:
     build = Builder("fused")
     inner: dict[Value, Value] = {}
     operands: list[Value] = []
@@ -267,9 +299,41 @@ def _outline(group: _Group) -> tuple[ops.Fusion, tuple[Value, ...]]:
             else:
                 yield inner[operand]
 
-    for node in reversed(group.members):
+    def read(length: Value) -> Value:
+        if length not in inner:
+            operands.append(length)
+            inner[length] = build.parameter(length.type)
+        return inner[length]
+
+    # The kernel runs over the shape of its product, if it has one.
+    root, bounds = group.root, Bounds(build, read)
+    space = next((x for x in group.members if isinstance(x.op, _CONTRACTIONS)), root)
+    prefix = _prefix_over(space, root, demand)
+    for node in _in_order_of_use(group):
         build.location = node.location
-        build.nodes.append(copy_node(node, tuple(arguments(node)), node.location))
-        inner.update(zip(node.results, build.nodes[-1].results))
+        given = bounds.masked(list(arguments(node)), demand.stops.get(node, ()))
+        for slot, copied in demand.copied.get(node, {}).items():
+            given[slot] = bounds.live(given[slot], copied)
+        build.nodes.append(copy_node(node, tuple(given), node.location))
+        results = build.nodes[-1].results
+        inner.update(
+            zip(node.results, [bounds.live(x, prefix) if node is space else x for x in results])
+        )
     body = build.finish(*[inner[result] for result in group.root.results])
     return ops.Fusion(group.kind, body), tuple(operands)
+
+
+def _in_order_of_use(group: _Group) -> Iterator[Node]:
+    """Depth first from the root, so that repeated layers give equal fusions, and share a kernel.
+
+    In the graph's order, what the layers share comes earlier in the others than in the first.
+    """
+    unseen, pending = set(group.members), [(group.root, False)]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            yield node
+        elif node in unseen:
+            unseen.remove(node)
+            pending.append((node, True))
+            pending.extend((operand.node, False) for operand in reversed(node.operands))
