@@ -212,8 +212,6 @@ COUNTER = tf.Variable(0.0, name="calls")
             "compile AsString.*, StringToNumber",
         ),
         (lambda x: tf.as_string(x), "output 'output_0' .* is a string tensor"),
-        (lambda x: tf.where(x > 0), "a shape depends on computed data"),
-        (lambda x: tf.range(tf.cast(x[0], tf.int32)), "a shape depends on computed data"),
         (lambda x: x + COUNTER.assign_add(1.0), "assigns to a variable that it reads, 'calls"),
     ],
 )

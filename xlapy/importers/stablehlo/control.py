@@ -13,11 +13,10 @@ from xlapy.importers.stablehlo.bounded import bounded_axes
 from xlapy.importers.stablehlo.carried import Carried
 from xlapy.importers.stablehlo.frozen_attributes import freeze
 from xlapy.importers.stablehlo.nested_attributes import read_nested, read_quantized_op
-from xlapy.importers.stablehlo.scope import require_outer_sizes, run_converter
+from xlapy.importers.stablehlo.scope import is_read_inside, run_converter, with_outer_sizes
 from xlapy.importers.stablehlo.site import Converted, Converter, Site
-from xlapy.importers.tracing.loops import is_inner
 from xlapy.ir import BOOL, I32, Builder, Function, TensorType, Value, ops
-from xlapy.ir.sizes import example, is_same, maximum, settled
+from xlapy.ir.sizes import example, is_same, maximum
 from xlapy.text.spelling import composite_class
 from xlapy.text.syntax import Block, OpenTensorType, Operation, SourceError, admits
 
@@ -84,7 +83,7 @@ def _branch(site: Site, index: Value, blocks: Sequence[Block]) -> Converted:
 
 
 def _all_branches(site: Site, index: Value, blocks: Sequence[Block]) -> Converted:
-    scope, first_inner = site.scope, site.scope.mark()
+    scope = site.scope
     calls = [call for call in map(_only_call, blocks) if call is not None]
     is_printed = len(calls) == len(blocks) and len({call.operands for call in calls}) == 1
     if is_printed and not scope.translator.source.has_bounds:
@@ -95,14 +94,12 @@ def _all_branches(site: Site, index: Value, blocks: Sequence[Block]) -> Converte
         captures = scope.passed_captures(blocks)
         captured = [scope.values[variable] for variable in captures]
         branches = [scope.control_region(block, (), captures) for block in blocks]
-    carried = _differing_sizes(site, branches, first_inner)
-    branches = [_packing(each, carried) for each in branches]
-    for each in branches:
-        require_outer_sizes(each.results, first_inner)
+    carried = _differing_sizes(site, branches)
+    branches = [with_outer_sizes(_packing(each, carried)) for each in branches]
     return carried.unpack(scope.frame, site.build.apply_all(ops.Case(branches), index, *captured))
 
 
-def _differing_sizes(site: Site, branches: Sequence[Function], first_inner: int) -> Carried:
+def _differing_sizes(site: Site, branches: Sequence[Function]) -> Carried:
     """The open axes of the results that are not the same whichever branch runs."""
     bounds = {}
     for at, (result, *given) in enumerate(zip(site.op.results, *[x.results for x in branches])):
@@ -112,7 +109,7 @@ def _differing_sizes(site: Site, branches: Sequence[Function], first_inner: int)
         ):
             continue
         for axis, sizes in enumerate(zip(*[each.shape for each in given])):
-            is_outer = not any(is_inner(settled(size), first_inner) for size in sizes)
+            is_outer = not any(map(is_read_inside, branches, sizes))
             is_one_size = is_outer and all(is_same(size, sizes[0]) for size in sizes)
             if not is_one_size and (axis in written or is_outer):
                 bounds[at, axis] = written.get(axis, reduce(maximum, sizes))

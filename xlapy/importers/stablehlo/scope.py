@@ -15,10 +15,9 @@ from xlapy.importers.stablehlo.carried import Carried
 from xlapy.importers.stablehlo.site import Converter, Site
 from xlapy.importers.trace import NeedsValueError
 from xlapy.importers.tracing.frame import Frame
-from xlapy.importers.tracing.loops import is_inner
 from xlapy.ir import Builder, Function, TensorType, Type, Value, ops
-from xlapy.ir.ops.sizes import open_sizes_in
-from xlapy.ir.sizes import is_open, settled
+from xlapy.ir.ops.sizes import DataSize, open_sizes_in
+from xlapy.ir.sizes import Size, is_open, settled
 from xlapy.passes.inlining import MAX_INLINED_NODES
 from xlapy.text.limits import check_size
 from xlapy.text.syntax import (
@@ -146,14 +145,10 @@ class Scope:
     def instantiate(self, callee: SourceFunction, arguments: Sequence[Value]) -> Function:
         """`callee` for these arguments, built once for all calls that it is right for."""
         if self.needs_caller(callee, arguments):
-            inner, first_inner = (
-                self._enter(callee.name, arguments, range(len(arguments))),
-                self.mark(),
-            )
+            inner = self._enter(callee.name, arguments, range(len(arguments)))
             with inner.frame.region():
                 results = inner.function_body(callee, inner.build.parameters)
-            require_outer_sizes(results, first_inner)
-            return inner.build.finish(*results)
+            return with_outer_sizes(inner.build.finish(*results))
         key, instances = (
             (callee.name, tuple([x.any_type for x in arguments])),
             self.translator.instances,
@@ -164,10 +159,6 @@ class Scope:
                 *inner.function_body(callee, inner.build.parameters)
             )
         return instances[key]
-
-    def mark(self) -> int:
-        """The number of the next symbol."""
-        return len(self.frame.trace.symbols.atoms)
 
     def scalar_function(self, callee: SourceFunction) -> Function:
         inner = self._with_declared_parameters(callee.body, callee.name)
@@ -285,9 +276,15 @@ def _is_within(actual: Type, declared: DeclaredType) -> bool:
     )
 
 
-def require_outer_sizes(results: Sequence[Value], first_inner: int) -> None:
-    sizes = open_sizes_in(tuple(each.any_type for each in results))
-    if any(is_inner(settled(each), first_inner) for each in sizes):
-        raise UnsupportedError(
-            "a result's size comes from data inside its region, and has no bound"
-        )
+def is_read_inside(region: Function, size: int) -> bool:
+    """Whether it comes from data that the region reads, so that it means nothing outside."""
+    read = {node.op.symbol for node in region.nodes if isinstance(node.op, DataSize)}
+    size = settled(size)
+    return type(size) is Size and not read.isdisjoint(size.symbols.symbols_of(size.formula))
+
+
+def with_outer_sizes(region: Function) -> Function:
+    if any(is_read_inside(region, size) for size in open_sizes_in(region.result_types)):
+        problem = "a result's size comes from data inside its region, and has no bound"
+        raise UnsupportedError(problem)
+    return region

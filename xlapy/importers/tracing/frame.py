@@ -143,9 +143,11 @@ class Frame:
             source, index = datum.source
             if role == "number" or source not in trace.request.varying:
                 return int(trace.compile_in(source).flat[index]) * datum.scale + datum.offset
-        if datum.value in self.bindings:
-            return self._read_outside(datum, role) * datum.scale + datum.offset
         if place not in self._symbols:
+            # Symbols must be numbered in the order in which a run reads them.
+            is_first = role != "position" and not self._symbols
+            if datum.value in self.bindings and (is_first or self._is_read(datum)):
+                return self._read_outside(datum, role) * datum.scale + datum.offset
             if trace.depth and role != "position":
                 # A region with a frame of its own is never unrolled, so it fixes the inputs.
                 read = trace.compile_in if self.bindings else None
@@ -161,6 +163,15 @@ class Frame:
             number = guess if found is None else int(found.flat[datum.index])
             self._symbols[place] = self._define(datum.value, datum.index, number, found is None)
         return self._symbols[place] * datum.scale + datum.offset
+
+    def _is_read(self, datum: Datum) -> bool:
+        """Whether it has a symbol already, here or in a frame that this one lies in."""
+        if (self._numbering.of(datum.value), datum.index) in self._symbols:
+            return True
+        outer, value = self.bindings.get(datum.value, (self, None))
+        array = None if value is None else outer._fold(value)
+        element = None if array is None else array.flat[datum.index]
+        return type(element) is Datum and outer._is_read(element)
 
     def _read_outside(self, datum: Datum, role: _Role) -> int:
         """What a region captures is read before the region, so that both have the one symbol."""
