@@ -100,6 +100,16 @@ FUNCTIONS = {
         tf.tensor_scatter_nd_update(x, [[1, length(x) - 1]], tf.ones([1, 4])),
     ),
     "windows": windows,
+    "rows": lambda x: (
+        tf.eye(length(x)),
+        tf.reverse_sequence(x, labels(x)[:, 0], 1, 0),
+        tf.nn.sparse_softmax_cross_entropy_with_logits(labels(-x), x),
+        tf.nn.softmax_cross_entropy_with_logits(tf.abs(x), x),
+        tf.nn.lrn(x[:, :, None], 1, 2.0, 0.5, 0.75),
+        wide := tf.nn.depth_to_space(x[:, :, None], 2),
+        tf.nn.space_to_depth(tf.tile(wide, [1, 1, 2, 1]), 2),
+        *tf.unique(labels(x)[0]),
+    ),
     "loops": lambda x: (summed_in_a_loop(x), tf.map_fn(tf.nn.gelu, x)),
     "noise": lambda x: tf.random.stateless_normal(tf.shape(x), [1, 2]),
 }
@@ -108,6 +118,14 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function_compiles_for_capacities(name):
     assert_runs_open(opened(FUNCTIONS[name]), rows, "cpu" if FULL else "reference")
+
+
+def test_fresh_noise_has_an_open_shape():
+    function = opened(lambda x: tf.random.uniform(tf.shape(x), 2, 5, tf.int32))
+    run = xlapy.compile(function, "reference", buckets={"x:0": [4], "x:1": [16]})
+    first, second = (np.asarray(run(rows(3, 13))[0]) for _ in range(2))
+    assert first.shape == (3, 13, 4) and set(first.flat) == {2, 3, 4} and (first != second).any()
+    assert (run.compilations, run.report.specialized) == (1, ())
 
 
 def test_a_keras_saved_model_compiles_for_capacities(tmp_path):
@@ -132,7 +150,7 @@ def test_a_keras_saved_model_compiles_for_capacities(tmp_path):
     ("body", "node"),
     [
         (lambda x: tf.roll(x[0], 1, 0) + tf.reduce_sum(x), r"\(Roll\) needs x:1"),
-        (lambda x: tf.raw_ops.TensorListConcatV2(**list_of(x)).tensor, r"\(TensorListConcatV2\)"),
+        (lambda x: tf.TensorArray(x.dtype, tf.shape(x)[0]).unstack(x).concat(), r"\(TensorListConcat"),
     ],
 )
 def test_an_op_with_no_rule_is_compiled_for_each_size_and_named(body, node):
@@ -141,12 +159,6 @@ def test_an_op_with_no_rule_is_compiled_for_each_size_and_named(body, node):
         assert_same(run(rows(*sizes)), function(rows(*sizes)))
     assert run.compilations == 3
     assert any(re.search(node, each) for each in run.report.specialized)
-
-
-def list_of(x):
-    items = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=tf.shape(x)[1:])
-    dims = tf.zeros([0], tf.int64)
-    return dict(input_handle=items, element_shape=[-1, 4], leading_dims=dims, element_dtype="float32")
 
 
 def test_sizes_that_disagree_are_an_error_with_open_sizes_too():
@@ -161,6 +173,7 @@ def test_sizes_that_disagree_are_an_error_with_open_sizes_too():
 BOXES = np.float32([[0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6]] * 2)
 FROM_DATA = {
     "mask": lambda x: (tf.reverse(y := tf.boolean_mask(x, x > 0), [0]), tf.tile(y, [2]), y[1:]),
+    "repeat": lambda x: tf.sort(tf.repeat(x, tf.cast(x > 0, tf.int32) * 2)),
     "where": lambda x: tf.where(tf.reshape(x, [2, 3]) > 0),
     "unique": lambda x: (*tf.unique_with_counts(x), *tf.unique(tf.cast(x > 0, tf.int64))),
     "range": lambda x: tf.range(tf.cast(tf.abs(x[0]), tf.int32)) * 2,
@@ -179,7 +192,9 @@ def test_a_size_may_come_from_data(name):
 
 
 def test_the_mean_of_a_selection():
-    function = tf.function(lambda x: tf.reduce_mean(x[x > 0]), input_signature=[tf.TensorSpec([None])])
+    function = tf.function(
+        lambda x: tf.reduce_mean(x[x > 0]), input_signature=[tf.TensorSpec([None])]
+    )
     run = xlapy.compile(function, fallback=False)
     for repeats in (22, 19, 20):
         assert float(np.asarray(run(np.float32([1, -2, 3] * repeats))[0])) == 2

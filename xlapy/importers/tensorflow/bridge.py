@@ -14,7 +14,7 @@ from typing import Any, cast
 import tensorflow as tf
 from attrs import frozen
 
-from xlapy.errors import UnsupportedError
+from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.importers.tensorflow.control_flow import Unusable, usable
 from xlapy.importers.tensorflow.graphs import Body, Library
@@ -119,25 +119,35 @@ class _Source:
 
     def build(self, types: tuple[Type, ...], _: Mapping[int, Array]) -> Module:
         tensors, trace = cast(tuple[TensorType, ...], types), current_trace()
+        failure = None
         if not open_sizes_in(types):
-            with suppress(UnsupportedError):
+            try:
                 return self._whole(tensors, {})
+            except XlapyError as error:  # XLA fails in many ways on a size from data.
+                failure = error
         try:
-            return self._by_nodes(tensors)
+            module = self._by_nodes(tensors)
         except UnsupportedError as error:
             if trace.symbols.from_data:
                 raise
-            # The report then names the node.
-            trace.symbols.move_to(getattr(error, "location", self.computation.origin))
-            tensors, refusal = map_sizes(tensors, int), error
+            return self._whole_instead(tensors, error)
+        is_explained = isinstance(failure, UnsupportedError) or trace.symbols.from_data
+        if failure and not (is_explained or trace.compiled_in):
+            raise failure
+        return module
+
+    def _whole_instead(self, types: tuple[TensorType, ...], refusal: UnsupportedError) -> Module:
+        """For one shape, and with the node that refused as the reason."""
+        trace = current_trace()
+        trace.symbols.move_to(getattr(refusal, "location", self.computation.origin))
+        types = map_sizes(types, int)
+        with suppress(ComputedShapeError):
+            return self._whole(types, {})
+        # XLA does not say which input it needs to know, so all that could be a shape count.
+        integers = [at for at, each in enumerate(types) if each.element.is_integer]
+        shapes = [at for at in integers if types[at].size <= _MAX_SHAPE_ELEMENTS]
         try:
-            return self._whole(tensors, {})
-        except ComputedShapeError:
-            # XLA does not say which input it needs to know, so all that could be a shape count.
-            small = [at for at, x in enumerate(tensors) if x.size <= _MAX_SHAPE_ELEMENTS]
-            shapes = [at for at in small if tensors[at].element.is_integer]
-        try:
-            return self._whole(tensors, {at: trace.compile_in(at) for at in shapes})
+            return self._whole(types, {at: trace.compile_in(at) for at in shapes})
         except ComputedShapeError as error:
             raise UnsupportedError(f"{refusal}, but a shape depends on computed data") from error
 

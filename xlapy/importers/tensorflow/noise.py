@@ -166,9 +166,12 @@ def stateless(step: Step, inputs: list[Any]) -> list[Any] | None:
     else:
         shape, seed, *bounds = inputs
         key, counter = _key_and_counter(seed)
+    return [_drawn(draw, step.attributes["dtype"].type, shape, key, counter, *bounds)]
+
+
+def _drawn(draw: _Draw, dtype: int, shape: Any, key: Any, counter: Any, *bounds: Any) -> Any:
     count = tf.cast(tf.reduce_prod(shape), tf.int32)
-    numbers = draw(key, counter, count, tf.as_dtype(step.attributes["dtype"].type), *bounds)
-    return [tf.reshape(numbers[:count], shape)]
+    return tf.reshape(draw(key, counter, count, tf.as_dtype(dtype), *bounds)[:count], shape)
 
 
 def _shuffled(step: Step, seed: Any, rows: Any) -> Any:
@@ -184,6 +187,12 @@ def _seeded(op: str, *names: str) -> _Draw:
     """The stateless `op`, which has these names for the stateful one's inputs."""
 
     def draw(step: Step, seed: Any, *inputs: Any) -> Any:
+        if op in _DISTRIBUTIONS and tf.get_static_value(inputs[0]) is None:
+            # XLA's generators need the shape as numbers.
+            dtype = (step.attributes.get("dtype") or step.attributes["Tout"]).type
+            return _drawn(
+                _DISTRIBUTIONS[op], dtype, inputs[0], *_key_and_counter(seed), *inputs[1:]
+            )
         given = dict(zip(names, inputs, strict=True))
         if "means" not in given:  # There, the parameters give the type.
             given |= {k: v.type for k, v in step.attributes.items() if k.endswith("dtype")}

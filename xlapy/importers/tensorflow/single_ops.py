@@ -75,8 +75,9 @@ def at_fixed_shapes(step: Step, *inputs: Tensor) -> Sequence[Tensor]:
     """The program is then right only for these shapes, and for the values that XLA must know."""
     build, types = inputs[0].build, [TensorType(map(int, x.shape), x.element) for x in inputs]
     small = [at for at, type_ in enumerate(types) if type_.size <= MAX_STATIC_SIZE]
-    folded = {at: build.frame.folded(inputs[at].value) for at in small}
-    known = {at: x for at, x in folded.items() if x is not None and x.dtype != object}
+    known = {
+        at: inputs[at].known() for at in small if build.frame.folded(inputs[at].value) is not None
+    }
     while True:
         try:
             function = _translated(step, types, known)

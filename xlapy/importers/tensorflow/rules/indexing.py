@@ -8,7 +8,7 @@ from xlapy.importers.tensorflow.rules.registry import rule
 from xlapy.importers.tensorflow.rules.shapes import read_shape
 from xlapy.importers.tracing.selection import coordinates, true_positions
 from xlapy.importers.tracing.tensor import Tensor, integer, ints, read_sizes, require, where
-from xlapy.ir import I32, I64, Builder, Op, ops
+from xlapy.ir import I32, I64, Builder, Op, extremes, ops
 from xlapy.ir.sizes import is_same, maximum, minimum
 
 _COMBINERS: dict[str, Op | None] = {
@@ -144,6 +144,26 @@ def _band(_: Step, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
     return where(((lower < 0) | (below <= lower)) & ((upper < 0) | (-below <= upper)), x, 0)
 
 
+@rule("MatrixDiagV2", "MatrixDiagV3")
+def _diagonal(
+    _: Step, x: Tensor, k: Tensor, rows: Tensor, columns: Tensor, fill: Tensor
+) -> Tensor | None:
+    if not (k.is_constant(0) and rows.is_constant(-1) and columns.is_constant(-1)):
+        return None
+    square = x.unsqueeze(-1).broadcast_to((*x.shape, x.shape[-1]))
+    return where(square.positions(-1, I32).equals(square.positions(-2, I32)), square, fill)
+
+
+@rule("ReverseSequence")
+def _reverse_sequence(step: Step, x: Tensor, lengths: Tensor) -> Tensor:
+    axis, batch = x.axis(step["seq_dim"]), x.axis(step["batch_dim"])
+    require(lengths.shape == (x.shape[batch],), "it needs one length for each sequence")
+    places, ends = x.positions(axis, I32), lengths.to(I32).along(batch, x.rank)
+    others, sizes = [at for at in range(x.rank) if at != axis], [minimum(n, 1) for n in x.shape]
+    pick = ops.Gather((), (axis,), others, others, (axis,), x.rank, sizes)
+    return x.op(pick, where(places < ends, ends - 1 - places, places))
+
+
 @rule("Where")
 def _where(_: Step, x: Tensor) -> Tensor:
     positions = true_positions(x.differs(0).flatten())
@@ -172,7 +192,7 @@ def _unique(step: Step, x: Tensor) -> list[Tensor]:
     ordered, order = _largest(where(x.equals(0), 0, x), size)
     is_new = places.equals(0) | ordered.differs(ordered.pad(0, 1, -1))
     # The sort is stable, so each run of equal values starts with their first appearance.
-    starts = order.take(0, running(where(is_new, places, 0), ops.Maximum(), 0, 0))
+    starts = order.take(0, running(where(is_new, places, 0), ops.Maximum(), extremes(I32)[0], 0))
     firsts = _scatter(places, order, starts, None)
     is_first = firsts.equals(places)
     kept = true_positions(is_first)

@@ -74,7 +74,7 @@ def _position_of_best(step: Step, x: Tensor, along: Tensor) -> Tensor:
     return places.min([axis], keep=False).to(step["output_type"])
 
 
-def running(x: Tensor, op: Op, initial: int, axis: int, reverse: bool = False) -> Tensor:
+def running(x: Tensor, op: Op, initial: float, axis: int, reverse: bool = False) -> Tensor:
     """Each element folded with all before it, or all after it."""
     sizes = [maximum(size, 1) if each == axis else 1 for each, size in enumerate(x.shape)]
     ones, none, reach = [1] * x.rank, [0] * x.rank, [size - 1 for size in sizes]
@@ -100,6 +100,28 @@ def _softmax(_: Step, x: Tensor) -> Tensor:
 def _log_softmax(_: Step, x: Tensor) -> Tensor:
     shifted = x.widened() - x.max([-1]).widened()
     return (shifted - shifted.exp().sum([-1]).log()).to(x.element)
+
+
+@rule("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
+def _cross_entropy(step: Step, logits: Tensor, labels: Tensor) -> list[Tensor]:
+    """The loss and its gradient."""
+    logs = _log_softmax(step, logits.widened())
+    if step.op.startswith("Sparse"):
+        require(labels.shape == logs.shape[:1], "it needs one label for each row")
+        labels = logs.positions(1, labels.element).equals(labels.unsqueeze(1))
+    weights = labels.to(logs.element)
+    loss = -where(weights.equals(0), 0, weights * logs).sum([1], keep=False)
+    return [each.to(logits.element) for each in (loss, logs.exp() - weights)]
+
+
+@rule("LRN")
+def _local_response_norm(step: Step, x: Tensor) -> Tensor:
+    wide, ones, reach = x.widened(), [1] * 4, [0, 0, 0, step["depth_radius"]]
+    sizes = [2 * each + 1 for each in reach]
+    energy = fold_windows(wide * wide, ops.Add(), 0, sizes, ones, ones, reach, reach)
+    return (wide * (energy * step["alpha"] + step["bias"]).apply(ops.Power(), -step["beta"])).to(
+        x.element
+    )
 
 
 @rule("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")

@@ -193,6 +193,21 @@ def _mirror_pad(step: Step, x: Tensor, paddings: Tensor) -> Tensor:
     return x
 
 
+@rule("DepthToSpace", "SpaceToDepth")
+def _move_blocks(step: Step, x: Tensor) -> Tensor | None:
+    if step["data_format"] != "NHWC":
+        return None
+    (batch, rows, columns, depth), n = x.shape, step["block_size"]
+    if step.op == "DepthToSpace":
+        split, whole = (rows, columns, n, n, depth // n**2), (rows * n, columns * n, depth // n**2)
+    else:
+        split, whole = (
+            (rows // n, n, columns // n, n, depth),
+            (rows // n, columns // n, depth * n**2),
+        )
+    return x.reshape((batch, *split)).transpose(0, 1, 3, 2, 4, 5).reshape((batch, *whole))
+
+
 @rule("SpaceToBatchND")
 def _space_to_batch(_: Step, x: Tensor, block: Tensor, paddings: Tensor) -> Tensor:
     blocks, split = ints(block), list[int]()
