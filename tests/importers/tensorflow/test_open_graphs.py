@@ -150,7 +150,10 @@ def test_a_keras_saved_model_compiles_for_capacities(tmp_path):
     ("body", "node"),
     [
         (lambda x: tf.roll(x[0], 1, 0) + tf.reduce_sum(x), r"\(Roll\) needs x:1"),
-        (lambda x: tf.TensorArray(x.dtype, tf.shape(x)[0]).unstack(x).concat(), r"\(TensorListConcat"),
+        (
+            lambda x: tf.TensorArray(x.dtype, tf.shape(x)[0]).unstack(x).concat(),
+            r"\(TensorListConcat",
+        ),
     ],
 )
 def test_an_op_with_no_rule_is_compiled_for_each_size_and_named(body, node):
