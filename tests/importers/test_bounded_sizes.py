@@ -54,6 +54,29 @@ CASES = {
         "<~6xf32>",
         lambda x: -X[: max(len(x), 5)],
     ),
+    "push": (
+        """%seven = stablehlo.constant dense<7.0> : <1xf32>
+        %six = stablehlo.constant dense<6> : <i32>
+        %0 = stablehlo.dynamic_update_slice %cut, %seven, %n
+          : (<~6xf32>, <1xf32>, <i32>) -> <~6xf32>
+        %1 = stablehlo.add %n, %one : <i32>
+        %2 = stablehlo.minimum %1, %six : <i32>
+        %r = stablehlo.set_dimension_size %0, %2, dim = 0 : (<~6xf32>, <i32>) -> <~6xf32>""",
+        "<~6xf32>",
+        lambda x: np.append(x[:5], np.float32(7)),
+    ),
+    "scatter": (
+        """%0 = stablehlo.iota dim = 0 : <6xi32>
+        %r = "stablehlo.scatter"(%x, %0, %cut) ({
+        ^bb0(%a: <f32>, %b: <f32>):
+          %1 = stablehlo.add %a, %b : <f32>
+          stablehlo.return %1 : <f32>
+        }) {scatter_dimension_numbers = #stablehlo.scatter<inserted_window_dims = [0],
+          scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}
+          : (<6xf32>, <6xi32>, <~6xf32>) -> <6xf32>""",
+        "<6xf32>",
+        lambda x: X + np.pad(x, (0, 6 - len(x))),
+    ),
     "callee": (
         "%r = call @drop_last(%cut) : (<~6xf32>) -> <~6xf32>",
         "<~6xf32>",

@@ -23,10 +23,7 @@ from xlapy.text.syntax import BoundedTensorType, DeclaredType, OpenTensorType, V
 _Axis: TypeAlias = tuple[int, int]
 
 #: Besides the elementwise ops, those whose operands go together axis by axis.
-_ALIGNED = (
-    *("clamp", "compare", "concatenate", "dynamic_update_slice", "map", "reduce"),
-    *("reduce_window", "select", "sort"),
-)
+_ALIGNED = ("clamp", "compare", "concatenate", "map", "reduce", "reduce_window", "select", "sort")
 #: What lies beyond a size is recovered through so many ops.
 _MAX_RECOVERY_DEPTH = 64
 
@@ -59,12 +56,7 @@ def at_bound(build: Builder, value: Value, axis: int, bound: int) -> Value:
         if x in found or is_same(x.shape[axis], bound):
             return found.get(x, x)
         op = x.op
-        if (
-            depth
-            and isinstance(op, ops.Slice)
-            and is_same(op.start[axis], 0)
-            and op.strides[axis] == 1
-        ):
+        if depth and isinstance(op, ops.Slice) and _keeps_front(op, axis):
             (source,) = x.operands
             is_enough = is_same(minimum(source.shape[axis], bound), bound)
             whole = source if is_enough else recovered(source, depth - 1)
@@ -78,6 +70,22 @@ def at_bound(build: Builder, value: Value, axis: int, bound: int) -> Value:
         return found[x]
 
     return recovered(value, _MAX_RECOVERY_DEPTH)
+
+
+def _keeps_front(op: ops.Slice, axis: int) -> bool:
+    return is_same(op.start[axis], 0) and op.strides[axis] == 1
+
+
+def dynamic_update_slice(site: Site, operand: Value, update: Value, *starts: Value) -> Value:
+    """The window is clamped to the bound, so it may lie past the size, as a push on a stack does."""
+    build, whole = site.build, operand
+    bounds = bounded_axes(site.op.operands[0].type)
+    for axis, bound in bounds.items():
+        whole = at_bound(build, whole, axis, bound)
+    whole = build.apply(ops.DynamicUpdateSlice(), whole, update, *starts)
+    for axis in bounds:
+        whole = build.slice_axis(whole, axis, 0, operand.shape[axis])
+    return whole
 
 
 def set_dimension_size(site: Site, operand: Value, size: Value) -> Value:
@@ -138,6 +146,14 @@ def _same_axes(site: Site, name: str, operands: Sequence[Value]) -> list[list[_A
         )
         pairs = zip(lhs, rhs)
         return [[(0, a), (1, b)] for a, b in pairs if 0 <= a < ranks[0] and 0 <= b < ranks[1]]
+    if name == "scatter" and len(operands) >= 3:
+        count, numbers = len(operands) // 2, "scatter_dimension_numbers"
+        vector = site.get(f"{numbers}.index_vector_dim", int, 0)
+        window = site.ints(f"{numbers}.update_window_dims", ())
+        points = [axis for axis in range(ranks[count]) if axis != vector]
+        rows = [axis for axis in range(min(ranks[count + 1 :])) if axis not in window]
+        updates = range(count + 1, len(operands))
+        return [[(count, a), *[(at, b) for at in updates]] for a, b in zip(points, rows)]
     if name not in _ALIGNED and not issubclass(
         native_ops().get(site.op.name, object), ops.Elementwise
     ):

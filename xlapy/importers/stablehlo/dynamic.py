@@ -137,6 +137,7 @@ CONVERTERS: dict[str, Converter] = {
     "stablehlo.dynamic_iota": _iota,
     "stablehlo.dynamic_pad": _pad,
     "stablehlo.dynamic_reshape": _reshape,
+    "stablehlo.dynamic_update_slice": bounded.dynamic_update_slice,
     "stablehlo.get_dimension_size": _get_dimension_size,
     "stablehlo.real_dynamic_slice": _real_dynamic_slice,
     "stablehlo.select": _select,

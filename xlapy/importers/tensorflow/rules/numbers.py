@@ -119,9 +119,8 @@ def _local_response_norm(step: Step, x: Tensor) -> Tensor:
     wide, ones, reach = x.widened(), [1] * 4, [0, 0, 0, step["depth_radius"]]
     sizes = [2 * each + 1 for each in reach]
     energy = fold_windows(wide * wide, ops.Add(), 0, sizes, ones, ones, reach, reach)
-    return (wide * (energy * step["alpha"] + step["bias"]).apply(ops.Power(), -step["beta"])).to(
-        x.element
-    )
+    base: Tensor = energy * step["alpha"] + step["bias"]
+    return (wide * base.apply(ops.Power(), -step["beta"])).to(x.element)
 
 
 @rule("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
@@ -132,5 +131,5 @@ def _batch_norm(step: Step, x: Tensor, *statistics: Tensor) -> Tensor:
         others = [each for each in range(x.rank) if each != axis]
         mean = wide.mean(others)
         variance = ((wide - mean) * (wide - mean)).mean(others)
-    factor = scale * (variance + step["epsilon"]).op(ops.Rsqrt())
+    factor: Tensor = scale * (variance + step["epsilon"]).op(ops.Rsqrt())
     return ((wide - mean) * factor + offset).to(x.element)

@@ -42,18 +42,14 @@ def _convolve(
     step: Step, x: Tensor, kernel: Tensor, padding: Sequence[tuple[int, int]], is_transposed: bool
 ) -> Tensor:
     layout, count = _layout(step), x.rank - 2
-    strides, gaps, sides = (
-        [each[axis] for axis in layout[2:]]
-        for each in (step["strides"], step["dilations"], padding)
-    )
+    strides, gaps = ([step[name][axis] for axis in layout[2:]] for name in ("strides", "dilations"))
+    low, high = ([padding[axis][side] for axis in layout[2:]] for side in (0, 1))
     moves, spread = ([1] * count, strides) if is_transposed else (strides, [1] * count)
     features = (count, count + 1) if is_transposed else (count + 1, count)
     groups = x.shape[layout[1]] // kernel.shape[features[1]]
-    window = moves, [low for low, _ in sides], [high for _, high in sides], spread, gaps
+    window = moves, low, high, spread, gaps, [is_transposed] * count
     axes = layout, (*features, *range(count)), layout
-    return x.op(
-        ops.Convolution(*window, [is_transposed] * count, *axes, groups, 1, x.element), kernel
-    )
+    return x.op(ops.Convolution(*window, *axes, groups, 1, x.element), kernel)
 
 
 @rule("Conv2D", "Conv3D", "DepthwiseConv2dNative")
