@@ -225,7 +225,7 @@ COMPUTED = {
     "ConstantOfShape": "y = ConstantOfShape(ns)",
     "TopK": "y, at = TopK(x, ns)",
     "Tile": "y = Tile(x, ns)",
-    "OneHot": "pair = Constant<value_floats=[0.0, 1.0]>() at = Constant<value_int=1>() y = OneHot(at, n, pair)",
+    "OneHot": "pair = Constant<value_floats=[0.0, 1.0]>() at = Constant<value_ints=[1]>() r = OneHot(at, n, pair) y = Squeeze(r, axes)",
 }
 
 

@@ -12,7 +12,7 @@ from attrs import frozen
 from xlapy.errors import XlapyError
 from xlapy.importers.tracing.tracer import Tracer
 from xlapy.ir import BOOL, F32, I32, I64, Array, Builder, ElementType, Op, Value, extremes, ops
-from xlapy.ir.sizes import example, is_same, maximum, minimum
+from xlapy.ir.sizes import example, is_open, is_same, maximum, minimum
 from xlapy.passes import eliminate_dead_code
 from xlapy.passes.operators import Operators
 
@@ -77,7 +77,7 @@ class Tensor(Operators):
     def is_constant(self, number: float) -> bool:
         """Whether it is a single element that has this value whatever the inputs are."""
         array = self.build.frame.folded(self.value) if is_same(self.size, 1) else None
-        return array is not None and bool(array.item() == number)
+        return array is not None and not is_open(array.item()) and bool(array.item() == number)
 
     def axis(self, axis: int, extra: int = 0) -> int:
         """A non-negative axis of this tensor, or of one with `extra` more axes."""
