@@ -143,8 +143,9 @@ class Programs:
             if found and found[0].types == call.types:
                 return self._use(found[0])
             made = self._compile(call, is_exact=is_exact)
-            if made.recipe and made.recipe.error:
-                raise made.recipe.error
+            if made.recipe and (error := made.recipe.error):
+                # Only a call can tell whether the guess was at fault.
+                raise NeedsValueError(f"{error}\n  that is for a guess at a size from data, which")
             return made
 
     def recipe(self, request: Request) -> Recipe:
