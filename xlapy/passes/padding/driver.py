@@ -19,6 +19,8 @@ from xlapy.passes.padding.scope import Restart, Scope, capacity, pin
 
 #: A size from data is cut to this, so that no arithmetic on it wraps around.
 _HUGE = 1 << 40
+#: A size from data that a guard keeps to this, or less, needs no capacity of its own.
+_TIGHT = 512
 #: Positions are i32.
 _MAX_CAPACITY = (1 << 31) - 1
 
@@ -35,11 +37,15 @@ def _key(type_: TensorType) -> object:
 
 
 def unbounded_symbols(function: Function, symbols: Symbols) -> set[int]:
-    """Those without whose capacities some tensor has none."""
-    sizes = (size for type_ in tensor_types(function) for size in type_.shape)
-    formulas_ = (formula_of(settled(x), symbols) for x in sizes if range_of(x)[1] == math.inf)
-    found = {symbol for each in formulas_ for symbol in symbols.symbols_of(each)}
-    return {each for each in found if symbols.atoms[each].bound is None}
+    """Those without whose capacities some tensor has none, or only what a loose guard gives it."""
+    found = set()
+    for size in (settled(size) for type_ in tensor_types(function) for size in type_.shape):
+        for symbol in symbols.symbols_of(formula_of(size, symbols)):
+            atom = symbols.atoms[symbol]
+            loose = atom.high if atom.high > _TIGHT else math.inf
+            if atom.bound is None and range_of(size)[1] >= loose:
+                found.add(symbol)
+    return found
 
 
 def pad_to_capacities(
