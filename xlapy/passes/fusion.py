@@ -309,7 +309,7 @@ def _outline(group: _Group, demand: Demand) -> tuple[ops.Fusion, tuple[Value, ..
     root, bounds = group.root, Bounds(build, read)
     space = next((x for x in group.members if isinstance(x.op, _CONTRACTIONS)), root)
     prefix = _prefix_over(space, root, demand)
-    for node in reversed(group.members):
+    for node in _in_order_of_use(group):
         build.location = node.location
         given = bounds.masked(list(arguments(node)), demand.stops.get(node, ()))
         for slot, copied in demand.copied.get(node, {}).items():
@@ -321,3 +321,19 @@ def _outline(group: _Group, demand: Demand) -> tuple[ops.Fusion, tuple[Value, ..
         )
     body = build.finish(*[inner[result] for result in group.root.results])
     return ops.Fusion(group.kind, body), tuple(operands)
+
+
+def _in_order_of_use(group: _Group) -> Iterator[Node]:
+    """Depth first from the root, so that repeated layers give equal fusions, and share a kernel.
+
+    In the graph's order, what the layers share comes earlier in the others than in the first.
+    """
+    unseen, pending = set(group.members), [(group.root, False)]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            yield node
+        elif node in unseen:
+            unseen.remove(node)
+            pending.append((node, True))
+            pending.extend((operand.node, False) for operand in reversed(node.operands))

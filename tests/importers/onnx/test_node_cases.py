@@ -1,4 +1,4 @@
-"""ONNX's own node cases: each gives the right value or a clear refusal."""
+"""ONNX's own node cases: each gives the right value, or is named here with its reason."""
 
 import os
 import random
@@ -6,10 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from tests.support.misses import assert_only_known_misses, read_misses
 from tests.support.onnx_cases import check_case, node_cases
 from xlapy import onnx_backend
-from xlapy.errors import UnsupportedError
+from xlapy.errors import XlapyError
 
 pytestmark = pytest.mark.integration
 
@@ -22,21 +21,17 @@ DRAWN = (
 )
 
 
-def test_each_passes_on_cpu_but_for_the_known_refusals():
-    known = read_misses(__file__, "refused_cases.txt")
+def test_each_other_case_passes_on_cpu():
     names = sorted(node_cases().keys() - {*NOISY, *DRAWN})
     if os.environ.get("XLAPY_FULL") != "1":
-        names = sorted({*random.Random(0).sample(names, 200), *known.intersection(names)})
-    refused, wrong = {}, {}
+        names = random.Random(0).sample(names, 200)
+    failed = {}
     for name in names:
         try:
             check_case(node_cases()[name], "cpu")
-        except UnsupportedError as error:
-            refused[name] = str(error)
-        except AssertionError as error:
-            wrong[name] = str(error)
-    assert not wrong
-    assert_only_known_misses(refused, known)
+        except (AssertionError, XlapyError) as error:
+            failed[name] = str(error)
+    assert not failed
 
 
 @pytest.mark.parametrize("name", NOISY)

@@ -197,7 +197,12 @@ def test_suppression_at_any_number_of_boxes(is_centred):
 
 @pytest.mark.parametrize(
     ("attributes", "backend"),
-    [("sorted=1", "cpu"), ("sorted=0", "npu"), ("axis=0", "reference"), ("axis=1, sorted=0", "cpu")],
+    [
+        ("sorted=1", "cpu"),
+        ("sorted=0", "npu"),
+        ("axis=0", "reference"),
+        ("axis=1, sorted=0", "cpu"),
+    ],
 )
 def test_unique_at_any_length(attributes, backend):
     shape = "N, 2" if "axis" in attributes else "N"
@@ -239,8 +244,9 @@ def of_computed_size(name):
 @on_devices
 @pytest.mark.parametrize("name", COMPUTED)
 def test_a_computed_size(name, backend):
+    """The first guess is too large for `TopK`, so its first program only measures `k`."""
     calls = [[np.linspace(0, top, 12, dtype="f4")] for top in (9, 3, 12, 2, 5)]
-    assert compiles_for(of_computed_size(name), calls, backend) == 1
+    assert compiles_for(of_computed_size(name), calls, backend) == 1 + (name == "TopK")
 
 
 @pytest.mark.parametrize("name", ["Expand", "ConstantOfShape", "TopK", "Tile"])
