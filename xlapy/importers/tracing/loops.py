@@ -9,7 +9,7 @@ from xlapy.errors import UnsupportedError
 from xlapy.importers.tracing.tensor import Tensor
 from xlapy.importers.tracing.tracer import Tracer
 from xlapy.ir import I32, TensorType, Value, ops
-from xlapy.ir.sizes import Size, example, is_open, is_same, maximum, range_of
+from xlapy.ir.sizes import Size, example, is_same, maximum, range_of
 from xlapy.passes.lowering.complex_numbers import PAIRS
 
 #: From the step's number and the state, to the next state and this step's row of each output.
@@ -24,7 +24,7 @@ class ChangingStateError(UnsupportedError):
 
 
 def row(table: Tensor, index: Tensor) -> Tensor:
-    if is_open(table.shape[0]) and range_of(table.shape[0])[0] < 1:
+    if range_of(table.shape[0])[0] < 1:
         return table.take(0, index)  # Unlike a slice, this fits an empty table too.
     window = ops.DynamicSlice((1, *table.shape[1:]))
     return table.op(window, index, *[index.like(0)] * (table.rank - 1)).squeeze(0)
