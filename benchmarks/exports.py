@@ -6,6 +6,7 @@ Each is exported once, by a process of its own, into the user's cache folder.
 from __future__ import annotations
 
 import io
+import itertools
 import subprocess
 import sys
 import warnings
@@ -160,12 +161,42 @@ def _minilm_f16() -> bytes:
     return model.model.SerializeToString()
 
 
+def _detector() -> bytes:
+    """Shaped like a small YOLO, with random weights: 8,400 boxes of 80 classes, and NMS."""
+    import numpy as np
+    import onnx
+
+    random, weights, lines = np.random.default_rng(0), {}, []
+    for at, (taken, made) in enumerate(itertools.pairwise((3, 16, 32, 64, 128, 256))):
+        weights[f"w{at}"] = random.normal(0, (2 / 9 / taken) ** 0.5, (made, taken, 3, 3))
+        lines.append(f"c{at} = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(x{at}, w{at})")
+        lines.append(f"x{at + 1} = Relu(c{at})")
+        if at >= 2:
+            weights[f"v{at}"] = random.normal(0, made**-0.5, (84, made, 1, 1))
+            lines.append(f"h{at} = Conv(x{at + 1}, v{at}) f{at} = Reshape(h{at}, flat)")
+    text = f"""<ir_version: 10, opset_import: ["": 21]>
+    detector (float[1, 3, 640, 640] x0) => (float[N, 4] found)
+    <int64[3] flat = {{1, 84, -1}}, int64[2] parts = {{4, 80}}, int64 most = {{100}},
+     int64 last = {{2}}, float overlap = {{0.45}}, float least = {{0.97}}> {{
+        {" ".join(lines)}
+        heads = Concat<axis=2>(f2, f3, f4) unit = Sigmoid(heads)
+        edges, scores = Split<axis=1>(unit, parts) boxes = Transpose<perm=[0, 2, 1]>(edges)
+        kept = NonMaxSuppression<center_point_box=1>(boxes, scores, most, overlap, least)
+        which = Gather<axis=1>(kept, last) rows = Squeeze(boxes) found = Gather(rows, which)
+    }}"""
+    model = onnx.parser.parse_model(text)
+    for name, array in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype("f4"), name))
+    return model.SerializeToString()
+
+
 EXPORTS: dict[str, Callable[[], bytes]] = {
     "smollm2": _smollm2,
     "whisper_tiny": _whisper_tiny,
     "t5_small": _t5_small,
     "dinov2_small": _dinov2_small,
     "minilm_f16": _minilm_f16,
+    "detector": _detector,
 }
 
 if __name__ == "__main__":

@@ -140,7 +140,7 @@ def _speak(setup: Setup, title: str, path: str, calls: list[Inputs]) -> bool:
     )
     if error <= _SPEECH_TOLERANCE:
         return True
-    # Kokoro adds up phases, so rounding alone gives another waveform of the same sound.
+    # Kokoro takes the phase of values that are only rounding noise, so no two builds agree.
     plain = attrs.evolve(setup.theirs, optimizes=False)
     again = in_new_process(call_each, plain, path, calls[:_REPEATED_SENTENCES])
     error, own = (spectral_error(each.results, theirs.results) for each in (ours, again))
@@ -162,7 +162,24 @@ def spectral_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray])
     return float(np.mean([np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in pairs]))
 
 
-ROWS = {"minilm": _minilm, "smollm2": _smollm2, "piper": _piper, "kokoro": _kokoro}
+def _detector(setup: Setup) -> bool:
+    random = np.random.default_rng(0)
+    calls = [[random.standard_normal((1, 3, 640, 640), np.float32)] for _ in range(6)]
+    both = ours, theirs = setup.run_both(call_each, exports.exported("detector"), calls)
+    error, counts = relative_error(ours.results, theirs.results), list(map(len, theirs.results))
+    click.echo(f"A detector that ends in NonMaxSuppression, which keeps {counts} boxes")
+    click.echo(f"  compiles: {ours.compilations[-1]}, error: {error:.0e}")
+    _compare("median image", both, lambda each: 1e3 * statistics.median(each.seconds), "ms")
+    return error <= TOLERANCE
+
+
+ROWS = {
+    "minilm": _minilm,
+    "smollm2": _smollm2,
+    "piper": _piper,
+    "kokoro": _kokoro,
+    "detector": _detector,
+}
 _COUNT = {"type": click.IntRange(min=1), "show_default": True}
 
 
@@ -175,7 +192,7 @@ _COUNT = {"type": click.IntRange(min=1), "show_default": True}
 @click.option("--warm-up", default=10, help="Sentences before the timed ones.", **_COUNT)
 @click.option("--sentences", default=10, help="Timed sentences.", **_COUNT)
 def main(names: Sequence[str], threads: int, cpu_time: bool, **counts: int) -> None:
-    """Run minilm, smollm2, piper or kokoro, or all. The exit status is 1 if results differ.
+    """Run minilm, smollm2, piper, kokoro or detector, or all. It exits with 1 if results differ.
 
     Each engine has a new process, and the disk cache is off. A figure is xlapy's over ONNX
     Runtime's. The clock starts once the engine's package is imported.

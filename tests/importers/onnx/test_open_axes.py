@@ -17,15 +17,20 @@ from xlapy.importers.onnx import from_onnx
 pytestmark = pytest.mark.integration
 
 IS_FULL = os.environ.get("XLAPY_FULL") == "1"
-WEIGHTS = """<float[1, 8, 3] w = {1,0,2,1,1,0,2,1,0,1,1,2,0,1,1,1,0,2,0,0,1,2,1,1},
-    float[1, 8, 2] r = {1,0,0,1,1,1,0,0,1,0,1,1,0,1,0,1}, float[2, 2, 3] k = {1,2,3,4,5,6,7,8,9,0,1,2},
-    int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64 four = {4}, int64[1] first = {0},
-    int64[1] last = {-1}, int64[1] back = {-3}, int64[1] end = {9999999999}, float third = {0.33333334},
+WEIGHTS = """<
+    float[1, 8, 3] w = {1,0,2,1,1,0,2,1,0,1,1,2,0,1,1,1,0,2,0,0,1,2,1,1},
+    float[1, 8, 2] r = {1,0,0,1,1,1,0,0,1,0,1,1,0,1,0,1},
+    float[2, 2, 3] k = {1,2,3,4,5,6,7,8,9,0,1,2},
+    int64 one = {1}, int64 two = {2}, int64 four = {4}, int64[1] first = {0}, int64[1] last = {-1},
+    int64[1] back = {-3}, int64[1] end = {9999999999}, float third = {0.33333334}, float five = {5},
     float[3] thrice = {1, 1, 3}, float[3] shrink = {1, 1, 0.6}, float[3] grow = {1, 1, 1.7},
-    int64[3] fixed = {1, 2, 5}, int64[6] pads = {0, 0, 2, 0, 0, 1}, int64[3] reps = {1, 2, 3},
-    float[2] pair = {0, 1}>"""
+    int64[3] fixed = {1, 2, 5}, int64[3] reps = {1, 2, 3}, float[2] pair = {0, 1},
+    int64[6] pads = {0, 0, 2, 0, 0, 1}, int64[6] grown = {0, 0, 0, 0, 0, 1}
+>"""
 LENGTH = "n = Shape<start=2>(x) "
-CROPPED = "y = Slice(x, first, m, last)"
+CROPPED = LENGTH + "f = Cast<to=1>(n) {} m = Cast<to=7>(h) y = Slice(x, first, m, last)"
+TURNED = "s = Transpose<perm=[2, 0, 1]>(x) "
+NEGATING = "body=b (float[1, 2] v) => (float[1, 2] u) { u = Neg(v) }"
 RESIZE = 'y = Resize<mode="{}", coordinate_transformation_mode="{}">(x, , {})'
 
 #: The least length that ONNX Runtime takes, and nodes from `x`, of shape [1, 2, N], to `y`.
@@ -38,8 +43,8 @@ CASES = [
     (0, 'y = Einsum<equation="bci,bcj->ij">(x, x)'),
     (0, "y = Pad(x, pads)"),
     (0, "m = Cast<to=9>(x) y = NonZero(m)"),
-    (0, LENGTH + "f = Cast<to=1>(n) g = Mul(f, third) h = Floor(g) m = Cast<to=7>(h) " + CROPPED),
-    (0, LENGTH + "f = Cast<to=1>(n) d = Cast<to=1>(four) g = Div(f, d) h = Ceil(g) m = Cast<to=7>(h) " + CROPPED),
+    (0, CROPPED.format("g = Mul(f, third) h = Floor(g)")),
+    (0, CROPPED.format("g = Div(f, five) h = Ceil(g)")),
     (1, LENGTH + "y = OneHot(first, n, pair)"),
     (3, 'y = Pad<mode="reflect">(x, pads)'),
     (5, "a, b, y = Split<axis=2, num_outputs=3>(x)"),
@@ -53,20 +58,16 @@ CASES = [
     (2, RESIZE.format("linear", "pytorch_half_pixel", "shrink")),
     (1, RESIZE.format("linear", "align_corners", ", fixed")),
     (4, "s = Transpose<perm=[1, 2, 0]>(x) y = STFT(s, two, , four)"),
-    (1, 's = Transpose<perm=[2, 0, 1]>(x) t = Pad(s, grown) y = LSTM<direction="reverse", hidden_size=2>(t, w, r)'),
-    (0, "y = Scan<num_scan_inputs=1, scan_input_axes=[2], body=b (float[1, 2] v) => (float[1, 2] u) { u = Neg(v) }>(x)"),
-    (1, "s = Transpose<perm=[0, 2, 1]>(x) q = Unsqueeze(s, first) y = Attention<is_causal=1>(q, q, q)"),
-]  # fmt: skip
-
-
-def model_of(nodes):
-    weights = WEIGHTS.replace("<", "<int64[6] grown = {0, 0, 0, 0, 0, 1}, ")
-    return parse_model(f"f (float[1, 2, N] x) => (y) {weights} {{ {nodes} }}", 23)
+    (1, TURNED + 't = Pad(s, grown) y = LSTM<direction="reverse", hidden_size=2>(t, w, r)'),
+    (0, TURNED + f"y = Scan<num_scan_inputs=1, {NEGATING}>(s)"),
+    (1, "t = Transpose<perm=[0, 2, 1]>(x) q = Unsqueeze(t, first) y = Attention(q, q, q)"),
+]
 
 
 @pytest.mark.parametrize(("least", "nodes"), CASES)
 def test_one_program_runs_every_length(least, nodes):
-    model, random = model_of(nodes), np.random.default_rng(0)
+    model = parse_model(f"f (float[1, 2, N] x) => (y) {WEIGHTS} {{ {nodes} }}", 23)
+    random = np.random.default_rng(0)
     backend = "cpu" if IS_FULL else "reference"
     options = {"buckets": {"N": [16]}, "poison": True, "compile_on_call": False}
     run = xlapy.compile(from_onnx(model), backend, fallback=False, **options)
@@ -79,7 +80,8 @@ def test_one_program_runs_every_length(least, nodes):
 
 
 def test_attention_starts_from_an_empty_cache():
-    text = """f (float[1, 2, S, 4] q, float[1, 1, S, 4] k, float[1, 1, P, 4] past) => (y, keys, values) {
+    text = """f (float[1, 2, S, 4] q, float[1, 1, S, 4] k, float[1, 1, P, 4] past) =>
+            (y, keys, values) {
         y, keys, values = Attention(q, k, k, , past, past)
     }"""
     model, random = parse_model(text, 23), np.random.default_rng(0)

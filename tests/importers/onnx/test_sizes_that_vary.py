@@ -53,13 +53,29 @@ def test_a_slice_at_the_greatest_element_is_one_compile(length):
 def test_a_slice_at_a_loops_counter_stays_in_the_loop(ends):
     text = f"""f (float[2100] x) => (float[N, 2] y) {{
         steps = Constant<value_int=2000>() two = Constant<value_ints=[2]>()
-        y = Loop(steps, ) <body = step (int64 i, bool c) => (bool again, float[2] window) {{
+        y = Loop(steps, "") <body = step (int64 i, bool c) => (bool again, float[2] window) {{
             again = Identity(c)
             start = Add(i, two) end = Add(start, two) before = Sub(start, two)
             window = Slice(x, {ends})
         }}>
-    }}""".replace("Loop(steps, )", 'Loop(steps, "")')
+    }}"""
     assert compiles_for(text, [[np.arange(2100, dtype="f4")]], "cpu") == 1
+
+
+def test_a_crop_is_not_compiled_in():
+    text = """f (float[1, 1, 9] x, float[6] roi) => (y) <int64[3] sizes = {1, 1, 4}> {
+        y = Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize">(
+            x, roi, , sizes)
+    }"""
+    x = np.arange(9, dtype="f4").reshape(1, 1, 9)
+    assert compiles_for(text, [(x, f32(0, 0, at, 1, 1, at + 0.5)) for at in (0, 0.2, 0.7)]) == 1
+
+
+def test_a_quantizers_scale_is_not_compiled_in():
+    text = """f (float[3] x) => (y) {
+        scale = ReduceMax<keepdims=0>(x) q = QuantizeLinear(x, scale) y = DequantizeLinear(q, scale)
+    }"""
+    assert compiles_for(text, [[f32(0, 1, top)] for top in (3, 4, 5)]) == 1
 
 
 def test_related_sizes_share_one_program():
@@ -141,6 +157,7 @@ def test_a_loops_state_grows(backend):
     assert compiles_for(GROWING, [(f32(0, 1), np.float32(x)) for x in (4, 0, 30)], backend) == 1
 
 
+@pytest.mark.integration
 def test_a_loops_state_outgrows_its_room():
     calls = [(np.zeros(n, "f4"), np.float32(goal)) for n, goal in ((2, 300), (5, 9), (7, 400))]
     assert compiles_for(GROWING, calls, "cpu") <= 4
@@ -153,12 +170,14 @@ def test_a_loop_that_constants_stop_has_a_static_module():
 
 
 @on_devices
-@pytest.mark.parametrize("other", ["Concat<axis=0>(x, x)", "Compress(x, m)"])
+@pytest.mark.parametrize("other", ["Concat<axis=0>(x, x)", "Compress(x, m)", "Slice(x, i, end)"])
 def test_branches_differ_in_shape(backend, other):
     text = f"""f (float[N] x) => (float[M] y, float mean) {{
         zero = Constant<value_float=0.0>() sum = ReduceSum<keepdims=0>(x) c = Greater(sum, zero)
-        y = If(c) <
-            then_branch = a () => (float[A] r) {{ m = Greater(x, zero) r = {other} }},
+        end = Shape(x) y = If(c) <
+            then_branch = a () => (float[A] r) {{
+                m = Greater(x, zero) i = ArgMax(x) r = {other}
+            }},
             else_branch = b () => (float[B] s) {{ s = ReduceMin(x) }}
         >
         mean = ReduceMean<keepdims=0>(y)
@@ -174,10 +193,11 @@ def test_suppression_keeps_the_best_of_overlapping_boxes(backend):
     model = from_onnx(node_model("NonMaxSuppression", inputs))
     run = xlapy.compile(model, backend, fallback=False)
     assert run(*inputs)[0].tolist() == [[0, 0, 0], [0, 0, 2]]
-    with pytest.raises(XlapyError, match="iou_threshold must be from 0 to 1, but got 1.5"):
+    with pytest.raises(XlapyError, match=r"iou_threshold must be from 0 to 1, but got 1\.5"):
         run(*inputs[:3], f32(1.5))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("is_centred", [0, 1])
 def test_suppression_at_any_number_of_boxes(is_centred):
     text = f"""f (float[B, N, 4] boxes, float[B, 3, N] scores, int64 most, float least) =>
@@ -195,6 +215,7 @@ def test_suppression_at_any_number_of_boxes(is_centred):
     assert compiles_for(text, calls, "cpu") == 2
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("attributes", "backend"),
     [
@@ -223,24 +244,26 @@ def test_unique_joins_the_zeros_and_the_nans():
 
 
 COMPUTED = {
-    "Range": "zero = Sub(n, n) one = Constant<value_int=1>() r = Range(zero, n, one) y = Cast<to=1>(r)",
-    "Range by steps": "zero = Sub(n, n) top = Constant<value_int=40>() r = Range(zero, top, n) y = Cast<to=1>(r)",
-    "Range of floats": "one = Constant<value_float=0.75>() y = Range(one, top_, one)",
+    "Range": "r = Range(one, n, one) y = Cast<to=1>(r)",
+    "Range by steps": "r = Range(one, forty, n) y = Cast<to=1>(r)",
+    "Range of floats": "y = Range(step, top_, step)",
     "Expand": "y = Expand(top_, ns)",
     "ConstantOfShape": "y = ConstantOfShape(ns)",
     "TopK": "y, at = TopK(x, ns)",
     "Tile": "y = Tile(x, ns)",
-    "OneHot": "pair = Constant<value_floats=[0.0, 1.0]>() at = Constant<value_ints=[1]>() r = OneHot(at, n, pair) y = Squeeze(r, axes)",
+    "OneHot": "r = OneHot(axes, n, pair) y = Squeeze(r, axes)",
 }
 
 
 def of_computed_size(name):
-    return f"""f (float[12] x) => (float[N] y) {{
+    return f"""f (float[12] x) => (float[N] y)
+    <int64 one = {{1}}, int64 forty = {{40}}, float step = {{0.75}}, float[2] pair = {{0, 1}}> {{
         top_ = ReduceMax<keepdims=0>(x) n = Cast<to=7>(top_)
         axes = Constant<value_ints=[0]>() ns = Unsqueeze(n, axes) {COMPUTED[name]}
     }}"""
 
 
+@pytest.mark.integration
 @on_devices
 @pytest.mark.parametrize("name", COMPUTED)
 def test_a_computed_size(name, backend):

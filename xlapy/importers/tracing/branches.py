@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import TypeAlias
 
+from xlapy.errors import XlapyError
 from xlapy.importers.tracing.loops import is_inner
 from xlapy.importers.tracing.tensor import Tensor, require
 from xlapy.ir import I32, Function, Value, formulas
-from xlapy.ir.sizes import Size, are_same, is_same, maximum, range_of, settled, size_of
+from xlapy.ir.sizes import Size, are_same, is_same, maximum, minimum, range_of, settled, size_of
 
 _Branch: TypeAlias = Callable[[], Sequence[Tensor]]
 
@@ -33,7 +34,7 @@ def either(condition: Tensor, if_true: _Branch, if_false: _Branch) -> list[Tenso
                 places[at, axis] = [are_same(pair, other) for other in pairs].index(True)
     # A flag among the inputs picks one of two models, and each is quicker on its own.
     require(not pairs or condition.value not in frame.inputs, "the branches differ in shape")
-    bounds = [maximum(*[_outer_bound(size, first_inner) for size in pair]) for pair in pairs]
+    bounds = [_room_for(pair, first_inner) for pair in pairs]
 
     def padded(side: int, region: Function) -> list[Value]:
         results = list(map(condition.wrap, region.results))
@@ -54,27 +55,43 @@ def _values(branch: _Branch) -> list[Value]:
     return [each.value for each in branch()]
 
 
-def _outer_bound(size: int, first_inner: int) -> int:
-    """A size that it never exceeds, and that is known outside its branch."""
+def _outer_bound(size: int, first_inner: int) -> int | None:
+    """A size that it never exceeds, and that is known outside its branch, if there is one."""
     size = settled(size)
     if type(size) is not Size or not is_inner(size, first_inner):
         return size
     symbols, total = size.symbols, 0
 
-    def bound_of(number: int) -> int:
-        atom = symbols.atoms[number]
-        if atom.bound is not None and number >= first_inner:
-            return _outer_bound(size_of(atom.bound, symbols), first_inner)
-        alone = size_of(formulas.atom(number), symbols)
+    def bound_of(number: int) -> int | None:
+        atom, alone = symbols.atoms[number], size_of(formulas.atom(number), symbols)
         if not is_inner(alone, first_inner):
             return alone
-        require(range_of(alone)[1] < math.inf, f"the size {size} has no bound")
-        return int(range_of(alone)[1])
+        if atom.bound is not None:
+            return _outer_bound(size_of(atom.bound, symbols), first_inner)
+        if atom.definition and atom.definition[0] in ("min", "max"):
+            sides = [_outer_bound(size_of(x, symbols), first_inner) for x in atom.definition[1:]]
+            found = [each for each in sides if each is not None]
+            if atom.definition[0] == "min" and found:
+                return reduce(minimum, found)
+            if len(found) == 2:
+                return maximum(*found)
+        return None if (high := range_of(alone)[1]) == math.inf else int(high)
 
     for term, scale in size.formula:
         factors = [size_of(formulas.atom(number), symbols) for number in term]
         if any(is_inner(each, first_inner) for each in factors):
-            require(all(range_of(x)[0] >= 0 for x in factors), f"the size {size} has no bound")
-            factors = list(map(bound_of, term)) if scale > 0 else [0]
+            if any(range_of(each)[0] < 0 for each in factors):
+                return None
+            bounds = list(map(bound_of, term)) if scale > 0 else [0]
+            factors = [each for each in bounds if each is not None]
+            if len(factors) < len(bounds):
+                return None
         total += scale * math.prod(factors)
     return total
+
+
+def _room_for(pair: Sequence[int], first_inner: int) -> int:
+    first, second = (_outer_bound(size, first_inner) for size in pair)
+    if first is None or second is None:
+        raise XlapyError(f"one of the sizes {pair[0]} and {pair[1]} has no bound")
+    return maximum(first, second)

@@ -65,6 +65,10 @@ class Frame:
         array = self._fold(value)
         return None if has_data(array) else array
 
+    def constant(self, value: Value) -> Array | None:
+        """Its numbers, if they are the same in every call. Unlike `folded`, it may be large."""
+        return self._compute(value, MAX_KNOWN_SIZE, None, None)
+
     def known(self, value: Value) -> Array:
         """Its numbers. The trace is then right only for the sizes and inputs that give those."""
         if (array := self._fold(value)) is not None and array.dtype != object:

@@ -51,14 +51,13 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     wide = I64 if start.element.is_integer else F64
     step = delta.to(wide).reshape(())
     distance = limit.to(wide).reshape(()) - start.to(wide).reshape(())
-    fixed = step.build.frame.folded(step.value)
-    if fixed is None or fixed.dtype == object:
+    if (fixed := step.build.frame.constant(step.value)) is None:
         step.differs(0).check("delta must not be zero")
-    require(not step.is_constant(0), "delta is zero")
+    require(fixed != 0, "delta is zero")
     if not start.element.is_integer:
         # In f64, as in ONNX Runtime and NumPy. A narrower quotient can round to a whole number.
         (count,) = read_sizes((distance / step).apply(ops.Ceil()).to(I64))
-    elif fixed is None or fixed.dtype == object:
+    elif fixed is None:
         (count,) = read_sizes((distance + step - step.apply(ops.Sign())) / step)
     else:
         count = -(read_sizes(distance)[0] * (-1 if fixed > 0 else 1) // abs(int(fixed)))

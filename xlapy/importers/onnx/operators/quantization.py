@@ -14,6 +14,7 @@ from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.onnx.weights import element_of
 from xlapy.importers.tracing.tensor import Tensor, where
 from xlapy.ir import F32, I8, I16, I32, U8, U16, ElementType, QuantizedType, ops
+from xlapy.ir.sizes import example
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -42,11 +43,16 @@ def _quantized_type(
     """For constant parameters of the usual kind. Backends then see which values are quantized."""
     if scale.element != F32 or scale.rank > 1 or storage not in (I8, U8, I16, U16, I32):
         return None
+    scales = x.build.frame.constant(scale.value)
+    zeros = (
+        np.zeros(example(scale.size), int) if zero is None else x.build.frame.constant(zero.value)
+    )
+    if scales is None or zeros is None:
+        return None
     try:
-        scales = scale.known().reshape(-1)
-        zeros = np.zeros(scales.size, int) if zero is None else zero.known().reshape(-1)
-        type_ = QuantizedType(storage, F32, scales, zeros, x.axis(axis) if scale.size > 1 else None)
-    except XlapyError:  # They are inputs, or a scale is not positive.
+        along = x.axis(axis) if scale.size > 1 else None
+        type_ = QuantizedType(storage, F32, scales.reshape(-1), zeros.reshape(-1), along)
+    except XlapyError:  # A scale is not positive.
         return None
     return type_ if type_.fits(x.shape) and not (storage == I32 and zeros.any()) else None
 

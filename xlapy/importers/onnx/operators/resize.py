@@ -1,6 +1,6 @@
 """Resizing, one axis at a time, by tables of positions and weights.
 
-The tables are worked out in advance, unless a size is open: then they are part of the graph.
+The tables are worked out in advance, unless a size is open or a crop is computed.
 """
 
 from __future__ import annotations
@@ -42,12 +42,14 @@ class _Stretch:
     size: int
     #: A fraction if the node gives sizes, or else the f32 that it gives. None if it is open.
     scale: Fraction | float | None
-    #: The part of the axis to read, as fractions of it.
-    region: tuple[float, float]
+    #: The part of the axis to read, as fractions of it in f64. None is all of it.
+    region: tuple[Tensor, Tensor] | None
 
     @property
     def is_open(self) -> bool:
-        return is_open(self.length) or is_open(self.size)
+        """Whether its tables differ from call to call."""
+        ends = [each.build.frame.folded(each.value) for each in self.region or ()]
+        return is_open(self.length) or is_open(self.size) or any(end is None for end in ends)
 
     def shrinkage(self) -> float:
         """The scale, if that is under 1, and otherwise 1."""
@@ -62,7 +64,8 @@ class _Stretch:
         """
         if example(self.size) > MAX_KNOWN_SIZE:
             raise LimitError(f"a resized axis may have at most {MAX_KNOWN_SIZE} elements")
-        index, (start, end) = x.iota(self.size, F64), self.region
+        index = x.iota(self.size, F64)
+        start, end = self.region or (index.like(0), index.like(1))
         ratio = (self.size, self.length) if self.scale is None else self.scale.as_integer_ratio()
         outputs, inputs = (index.like(x if is_open(x) else float(x)) for x in ratio)
         size, last = index.like(self.size), index.like(self.length - 1)
@@ -98,7 +101,7 @@ class _Stretch:
         )
         magnitude = places.like(self.length)
         if mode == "tf_crop_and_resize":
-            magnitude = magnitude * max(map(abs, self.region))
+            magnitude *= Tensor.maximum(*map(abs, self.region)) if self.region else 1
         elif is_exact or mode == "align_corners":
             return places
         elif mode != "half_pixel_symmetric":
@@ -120,7 +123,7 @@ def _floats(values: Tensor | Sequence[float] | None) -> list[float]:
 
 def _stretches(
     x: Tensor,
-    roi: list[float],
+    roi: list[Tensor],
     scales: list[float],
     sizes: list[int],
     axes: Sequence[int],
@@ -139,7 +142,7 @@ def _stretches(
         ratios, sizes = [ratio] * len(axes), [int(int(n) * ratio + Fraction(1, 2)) for n in lengths]
     else:
         ratios = list(map(_ratio, sizes, lengths))
-    regions = zip(roi, roi[len(axes) :]) if roi else [(0.0, 1.0)] * len(axes)
+    regions = zip(roi, roi[len(axes) :]) if roi else [None] * len(axes)
     stretches = map(_Stretch, axes, lengths, sizes, ratios, regions)
     # Shrinking first leaves less for the other axes to do.
     return sorted(stretches, key=lambda x: x.scale or example(x.size) / max(example(x.length), 1))
@@ -236,13 +239,15 @@ def _resize(
     crops = transform == "tf_crop_and_resize"
     chosen = [x.axis(axis) for axis in axes or range(x.rank)]
     wanted = read_sizes(sizes) if sizes is not None and sizes.size else []
-    region, factors = _floats(roi if crops else None), _floats(None if wanted else scales)
+    factors = _floats(None if wanted else scales)
+    region = [roi.to(F64).at(0, at) for at in range(roi.size)] if crops and roi is not None else []
     y = x if mode == "nearest" else x.widened()
     if mode != "nearest" and not x.element.is_float:
         y = x.to(F32 if x.element.bits <= 16 else F64)
     outside = []
     for stretch in _stretches(x, region, factors, wanted, chosen, keep_aspect_ratio_policy):
-        if stretch.scale == 1 and stretch.region == (0, 1):
+        is_whole = all(map(Tensor.is_constant, stretch.region or (), (0, 1)))
+        if stretch.scale == 1 and is_whole:
             continue
         if is_same(stretch.size, 0):
             y = y.slice(stretch.axis, 0, 0)
