@@ -19,6 +19,8 @@ from xlapy.passes.padding.scope import Restart, Scope, capacity, pin
 
 #: A size from data is cut to this, so that no arithmetic on it wraps around.
 _HUGE = 1 << 40
+#: A size from data that a guard keeps to this, or less, needs no capacity of its own.
+_TIGHT = 512
 #: Positions are i32.
 _MAX_CAPACITY = (1 << 31) - 1
 
@@ -35,18 +37,19 @@ def _key(type_: TensorType) -> object:
 
 
 def unbounded_symbols(function: Function, symbols: Symbols) -> set[int]:
-    """Those without whose capacities some tensor has none."""
-    sizes = (size for type_ in tensor_types(function) for size in type_.shape)
-    formulas_ = (formula_of(settled(x), symbols) for x in sizes if range_of(x)[1] == math.inf)
-    given = {
-        x for x in range(len(symbols.atoms)) if not symbols.atoms[x].definition
-    } - symbols.from_data
-    bounds, found = Bounds(symbols, dict.fromkeys(given, _MAX_CAPACITY)), set[int]()
-    for formula in formulas_:
-        # A position that is clamped to an input's axis needs no capacity of its own.
-        used = symbols.symbols_of(formula)
-        found |= used if bounds.of(formula)[1] == math.inf else used & given
-    return {each for each in found if symbols.atoms[each].bound is None}
+    """Those without whose capacities some tensor has none, or only what a loose guard gives it."""
+    # A position that is clamped to an input's axis needs no capacity of its own.
+    given = [x for x, atom in enumerate(symbols.atoms) if not atom.definition]
+    clamped = Bounds(symbols, {x: _MAX_CAPACITY for x in given if x not in symbols.from_data})
+    found = set()
+    for size in (settled(size) for type_ in tensor_types(function) for size in type_.shape):
+        for symbol in symbols.symbols_of(formula := formula_of(size, symbols)):
+            atom = symbols.atoms[symbol]
+            loose = atom.high if atom.high > _TIGHT else math.inf
+            _, high = clamped.of(formula) if symbol in symbols.from_data else range_of(size)
+            if atom.bound is None and high >= loose:
+                found.add(symbol)
+    return found
 
 
 def pad_to_capacities(

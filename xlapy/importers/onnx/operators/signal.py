@@ -5,8 +5,11 @@ from __future__ import annotations
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.onnx.weights import element_of
 from xlapy.importers.tracing.tensor import Tensor, integer, require, stack, where
-from xlapy.ir import F64, ops
+from xlapy.ir import F64, I32, ops
 from xlapy.ir.sizes import maximum
+
+#: Far below the rounding of any sum, but a normal f32.
+_ABOVE_ZERO = 2.0**-120
 
 
 @operator("DFT")
@@ -47,7 +50,14 @@ def stft(
     starts = x.iota(maximum((x.shape[1] - size) // stride + 1, 0)) * stride
     frames = x.take(1, starts.unsqueeze(1) + x.iota(size))
     frames = frames if window is None else frames.widened() * window.widened().unsqueeze(-1)
-    return dft(frames, onesided=onesided).to(x.element)
+    y = dft(frames, onesided=onesided).to(x.element)
+    if x.shape[-1] == 2:
+        return y
+    # A frame with a negative sum has the phase pi at frequency 0. Exporters write atan2 with
+    # `imaginary > 0`, which would make that -pi, and a vocoder such as Kokoro's hears the change.
+    is_lifted = y.positions(2, I32).equals(0) & y.positions(3, I32).equals(1)
+    total = y.slice(2, 0, 1).slice(3, 0, 1)
+    return where(is_lifted & (total < 0), _ABOVE_ZERO, y)
 
 
 @operator("MelWeightMatrix")

@@ -7,9 +7,9 @@ from attrs import frozen
 from xlapy.importers.tensorflow.graphs import Step
 from xlapy.importers.tensorflow.rules.registry import rule
 from xlapy.importers.tensorflow.rules.shapes import read_shape
-from xlapy.importers.tracing.loops import row
+from xlapy.importers.tracing.loops import row, with_row
 from xlapy.importers.tracing.tensor import Tensor, require
-from xlapy.ir import I32, ops
+from xlapy.ir import I32
 
 
 @frozen(eq=False)
@@ -67,5 +67,4 @@ def _gather(_: Step, items: Tensor | Unfilled, indices: Tensor, shape: Tensor) -
 def _set(_: Step, items: Tensor | Unfilled, index: Tensor, item: Tensor) -> Tensor:
     table = items.filled(item.shape) if isinstance(items, Unfilled) else items
     require(table.shape[1:] == item.shape, "the items of a list must have one shape")
-    starts = [index, *[index.like(0)] * item.rank]
-    return table.op(ops.DynamicUpdateSlice(), item.unsqueeze(0), *starts)
+    return with_row(table, index, item)
