@@ -77,7 +77,7 @@ def _keeps_front(op: ops.Slice, axis: int) -> bool:
 
 
 def dynamic_update_slice(site: Site, operand: Value, update: Value, *starts: Value) -> Value:
-    """The window is clamped to the bound, so it may lie past the size, as a push on a stack does."""
+    """The window is clamped to the bound, so it may lie past the size, as in a push."""
     build, whole = site.build, operand
     bounds = bounded_axes(site.op.operands[0].type)
     for axis, bound in bounds.items():
