@@ -1,38 +1,35 @@
-"""Proves from a graph that each row of its results depends only on that row of its inputs.
+"""Proves from a graph with open sizes that each row of its results depends on that row alone.
 
-It walks one model as built for two numbers of rows, side by side. An axis holds the rows if its
-length differs between the two, so no fixed size can be mistaken for it. Each node must run that
-axis as one of its op's loops, and be the same in both graphs in every other way.
+An axis holds the rows if its size has their symbol, so no fixed size can be mistaken for it. Each
+node must run that axis as one of its op's loops. The number of rows, and a row's own number, may
+pass through index arithmetic, but must not reach a result or a check.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import permutations
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
-import attrs
 import numpy as np
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from xlapy.errors import XlapyError
-from xlapy.ir import Array, Builder, Function, Node, TensorType, Value, ops
+from xlapy.ir import Builder, Function, Node, Op, Value, formulas, ops
 from xlapy.ir.axes import AxisLoop
+from xlapy.ir.ops.sizes import SizeValue, open_sizes_in
+from xlapy.ir.sizes import Size, formula_of, is_open, is_same, maximum, minimum, range_of, size_of
+from xlapy.ir.symbols import Symbols
 from xlapy.passes.dead_code import eliminate_dead_code
-from xlapy.passes.hidden import drop_checks
 from xlapy.passes.inlining import inline_calls
-from xlapy.passes.matching import number_of
-from xlapy.passes.rewrite import Replacement, rewrite
 from xlapy.passes.tuples import flatten_tuples
 
 BECOMES_A_VALUE = "uses an open size as a value"
-#: A tensor with more elements is data, and never a shape.
-MAX_SHAPE_ELEMENTS = 256
 _MIXES = "mixes rows"
-_DIFFERS = "changes with the number of rows"
 _FAILS = "fails its check at some number of rows"
 _COUNTS = "uses the position of a row"
+#: A longer vector is data, and never a shape or an index into several axes.
+_MAX_FOLLOWED = 64
 
 
 class NotProvenError(XlapyError):
@@ -48,335 +45,352 @@ class NotProvenError(XlapyError):
 
 
 @frozen
-class _Rows:
-    """Where the rows lie in a tensor. A tensor with no such axis cannot depend on them."""
+class _Spoiled:
+    """Of elements that may differ in a batch from what a request gets alone."""
 
-    axis: int
+    node: Node
+    problem: str
+    #: Whether it has met the rows' data. Until then, the blame moves on to each node that uses it.
+    is_placed: bool = True
+    #: Whether it says that all rows pass a test. If a batch fails that, it runs again in parts.
+    is_all: bool = False
+
+
+#: An integer, which may be a formula of the sizes and the row's number. None is ordinary data.
+_Element: TypeAlias = "int | _Spoiled | None"
+
+
+@frozen(eq=False)
+class Rows:
+    """Where the rows lie in a tensor. A tensor with no such axis cannot depend on their data."""
+
+    axis: int | None = None
     #: Position `p` belongs to row `p // run % rows`. None if all positions hold the same values.
-    run: int | None
-    #: The elements that hold their own row's number, as a mask with size 1 along `axis`.
-    numbered: Array | None = attrs.field(default=None, eq=False)
+    run: int | None = None
+    #: What it holds at each position of the axis `along`, or else everywhere.
+    elements: tuple[_Element, ...] = field(default=(None,), converter=tuple)
+    along: int | None = None
 
 
-_State: TypeAlias = Sequence[_Rows | None]
-#: A small tensor's value in each of the two graphs.
-_Pair: TypeAlias = tuple[Array, Array]
-_Numbers: TypeAlias = Sequence[_Pair | None]
-
-
-def for_proof(function: Function, keep_checks: bool = False) -> Function:
-    """With no calls and tuples, and by default no checks."""
+def flattened(function: Function) -> Function:
+    """With no calls and tuples."""
     whole = inline_calls(function, (ops.Call, ops.NamedComposite, ops.Fusion))
-    flat = flatten_tuples(whole if keep_checks else drop_checks(whole))
-    return eliminate_dead_code(rewrite(flat, [_plain_iota]))
+    return eliminate_dead_code(flatten_tuples(whole))
 
 
-def _plain_iota(node: Node, build: Builder) -> Replacement:
-    """A range is `0 + 1 * iota`, and indexing then adds the length wherever it is negative."""
-
-    def is_iota_with(operands: Sequence[Value], number: int) -> bool:
-        first, second = operands
-        is_iota = isinstance(first.op, ops.Iota) and _holds_any_row(first)
-        return is_iota and number_of(second) == number
-
-    if isinstance(node.op, ops.Add | ops.Multiply):
-        neutral, orders = int(isinstance(node.op, ops.Multiply)), permutations(node.operands)
-        return next((each[0] for each in orders if is_iota_with(each, neutral)), None)
-    if isinstance(node.op, ops.Select) and (test := node.operands[0]).op == ops.Compare("LT"):
-        return node.operands[2] if is_iota_with(test.operands, 0) else None
-    return None
+def symbols_in(size: int) -> frozenset[int]:
+    if type(size) is not Size:
+        return frozenset()
+    return size.symbols.symbols_of(size.symbols.normal(size.formula))
 
 
-def prove_rows(function: Function, twin: Function, rows: int) -> list[int | None]:
-    """Takes the graphs for `rows` and for `rows - 1`, which is at least 2.
+def prove_rows(function: Function, symbols: Symbols, symbol: int) -> dict[Value, Rows]:
+    """Of a `flattened` function, for every number of rows in the symbol's range.
 
-    Gives the axis of each result that has one position for each row, or raises `NotProvenError`.
+    Gives where the rows lie in each value, or raises `NotProvenError`.
     """
-    plain = for_proof(function)
-    states = _Prover(rows).walk(plain, for_proof(twin))
-    if function.has_effects:
-        # A batch that fails a check runs again in parts, so a check need only judge each row alone.
-        try:
-            checked = (for_proof(each, keep_checks=True) for each in (function, twin))
-            _Prover(rows, in_checks=True).walk(*checked)
-        except NotProvenError as error:
-            if error.problem in (_MIXES, _FAILS):
-                raise
-    for result, state in zip(plain.results, states):
-        if state and result.shape[state.axis] != rows:
-            raise NotProvenError(result.node, "gives more than one row for each")
-    return [state.axis if state else None for state in states]
+    _refuse_guards(symbols, symbol)
+    prover = _Prover(symbols, symbol)
+    given = [Rows(x, None if x is None else 1) for x in map(prover.axis_of, function.parameters)]
+    states = prover.visit(function, given)
+    for result in function.results:
+        prover.require_plain(result.node, states[result])
+    _refuse_guards(symbols, symbol)
+    return states
+
+
+def _refuse_guards(symbols: Symbols, symbol: int) -> None:
+    for (formula, _), place in symbols.guards.items():
+        if symbol in symbols.symbols_of(formula):
+            raise NotProvenError(f"the node at {place}" if place else "it", BECOMES_A_VALUE)
 
 
 class _Prover:
-    def __init__(self, rows: int, in_checks: bool = False) -> None:
-        self._rows, self._in_checks = rows, in_checks
+    def __init__(self, symbols: Symbols, symbol: int) -> None:
+        self._symbols, self._symbol = symbols, symbol
+        self._rows = size_of(formulas.atom(symbol), symbols)
+        self._position = symbols.new("row", 0)
+        symbols.atoms[self._position].bound = formula_of(self._rows - 1, symbols)
+        self._own_number = size_of(formulas.atom(self._position), symbols)
 
-    def walk(self, function: Function, twin: Function) -> _State:
-        axes = map(self.axis_of, function.parameters, twin.parameters)
-        return self.visit(function, twin, [x if x is None else _Rows(x, 1) for x in axes])
+    def _has_rows(self, size: int) -> bool:
+        return self._symbol in symbols_in(size)
 
-    def axis_of(self, value: Value, twin: Value) -> int | None:
-        if value.any_type == twin.any_type:
+    def axis_of(self, value: Value) -> int | None:
+        axes = [at for at, x in enumerate(getattr(value.any_type, "shape", ())) if self._has_rows(x)]
+        if not axes:
             return None
-        pairs = list(zip(value.shape, twin.shape))
-        axes = [axis for axis, (mine, other) in enumerate(pairs) if mine != other]
-        if len(axes) != 1 or value.type.rank != twin.type.rank:
-            raise NotProvenError(value.node, _MIXES)
-        mine, other = pairs[axes[0]]
-        if mine * (self._rows - 1) != other * self._rows:
+        per_row = self._quotient(value.shape[axes[0]], self._rows)
+        if len(axes) > 1 or per_row is None or self._has_rows(per_row):
             raise NotProvenError(value.node, _MIXES)
         return axes[0]
 
-    def visit(
-        self,
-        function: Function,
-        twin: Function,
-        given: _State,
-        numbers: _Numbers = (),
-        is_loop_body: bool = False,
-    ) -> _State:
-        states = dict(zip(function.parameters, given))
-        twins = dict(zip(function.parameters, twin.parameters))
-        known = {value: pair for value, pair in zip(function.parameters, numbers) if pair}
-        for node, other in zip(function.nodes, twin.nodes):
-            is_alike = type(node.op) is type(other.op) and len(node.results) == len(other.results)
-            if not is_alike or tuple(map(twins.get, node.operands)) != other.operands:
-                raise NotProvenError(node, _DIFFERS)
-            twins.update(zip(node.results, other.results))
-            if pair := _folded(node, other, known):
-                known[node.result], states[node.result] = pair, None
-                continue
-            pairs = [known.get(value) for value in node.operands]
-            operands = [states[value] for value in node.operands]
-            states.update(zip(node.results, self._step(node, other, operands, pairs), strict=True))
-            if isinstance(node.op, ops.While):
-                kept = zip(node.results, pairs, _stays(node.op.body))
-                known.update((value, pair) for value, pair, stays in kept if pair and stays)
-        is_alike = tuple(map(twins.get, function.results)) == twin.results
-        if not is_alike or len(function.nodes) != len(twin.nodes):
-            raise NotProvenError(function.nodes[-1] if function.nodes else "it", _DIFFERS)
-        for result in function.results:
-            _refuse_numbers(result.node, [states[result]])
-        for at, result in enumerate(function.results):
-            if not (is_loop_body and _stays(function)[at]):
-                _refuse_sizes(result.node, [known.get(result)])
-        return [states[result] for result in function.results]
+    def _quotient(self, dividend: int, divisor: int) -> int | None:
+        symbols = self._symbols
+        left, right = (symbols.normal(formula_of(each, symbols)) for each in (dividend, divisor))
+        whole = formulas.divide_exactly(left, right) if right else None
+        return None if whole is None else size_of(whole, symbols)
 
-    def _step(self, node: Node, twin: Node, operands: _State, numbers: _Numbers) -> _State:
+    def _spoiled(self, node: Node, elements: Sequence[_Element]) -> _Spoiled | None:
+        """What `node` makes of these elements, if it treats them as data."""
+        for each in elements:
+            if isinstance(each, _Spoiled):
+                return evolve(each, is_all=False, node=each.node if each.is_placed else node)
+            if each is not None and self._position in symbols_in(each):
+                return _Spoiled(node, _COUNTS, is_placed=False)
+            if each is not None and self._has_rows(each):
+                return _Spoiled(node, BECOMES_A_VALUE, is_placed=False)
+        return None
+
+    def require_plain(self, node: Node, state: Rows) -> None:
+        if spoiled := self._spoiled(node, state.elements):
+            raise NotProvenError(spoiled.node, spoiled.problem)
+
+    def visit(self, function: Function, given: Sequence[Rows]) -> dict[Value, Rows]:
+        states = dict(zip(function.parameters, given))
+        for node in function.nodes:
+            self._symbols.move_to(node.location or node.op.name)
+            results = self._step(node, [states[each] for each in node.operands])
+            states.update(zip(node.results, results, strict=True))
+        return states
+
+    def _results(self, function: Function, given: Sequence[Rows]) -> list[Rows]:
+        return list(map(self.visit(function, given).__getitem__, function.results))
+
+    def _step(self, node: Node, operands: Sequence[Rows]) -> Sequence[Rows]:
         op = node.op
         if isinstance(op, ops.While):
-            return self._loop(node, twin, operands, numbers)
-        if isinstance(op, ops.Check):
-            if numbers[0] and not np.all(numbers[0]):
-                raise NotProvenError(node, _FAILS)
-            return ()
-        is_all = self._in_checks and isinstance(op, ops.Reduce) and op.combiner == ops.And()
-        if is_all and node.result_types == twin.result_types:
-            return [None]  # Whether every row passes.
-        _refuse_sizes(node, numbers)
+            return self._loop(node, op, operands)
         if isinstance(op, ops.Case):
-            if len(op.regions) != len(twin.op.regions):
-                raise NotProvenError(node, _DIFFERS)
-            pairs = zip(op.regions, twin.op.regions)
-            branches = [self.visit(mine, other, operands[1:]) for mine, other in pairs]
-            return [_common(node, column) for column in zip(*branches)]
+            self.require_plain(node, operands[0])
+            branches = [self._results(each, operands[1:]) for each in op.regions]
+            return [self._common(node, column) for column in zip(*branches)]
+        if isinstance(op, ops.Check):
+            tested = [x for x in operands[0].elements if not getattr(x, "is_all", False)]
+            if spoiled := self._spoiled(node, tested):
+                is_size = spoiled.problem == BECOMES_A_VALUE
+                raise NotProvenError(*((node, _FAILS) if is_size else (spoiled.node, spoiled.problem)))
+            return ()
         if isinstance(op, ops.OptimizationBarrier):
             return operands
         if isinstance(op, ops.FreshSeed):
             raise NotProvenError(node, "draws random numbers, which requests must not share")
         if op.has_effects or isinstance(op, ops.CustomCall):
             raise NotProvenError(node, "does what the graph does not show")
-        axes = list(map(self.axis_of, node.results, twin.results))
-        if not any(operands) and all(axis is None for axis in axes):
-            if op != twin.op:
-                raise NotProvenError(node, _DIFFERS)
-            return [None] * len(axes)
-        loops = op.axis_loops(*[value.type for value in node.operands])
-        if isinstance(op, ops.Composite) and not loops:
-            return self._composite(node, twin, operands)
-        if len(set(axes)) > 1 or (axis := axes[0]) is None:
-            raise NotProvenError(node, _MIXES)
-        if not _differ_only_in_length(node, twin, axis):
-            raise NotProvenError(node, _DIFFERS)
-        if isinstance(op, ops.Reshape):
-            run = self._run_after_reshape(node, operands[0], axis)
-        else:
-            loops, operands = self._numbers_as_batching(node, loops, operands)
-            held = {at: each.axis for at, each in enumerate(operands) if each}
-            loop = next((x for x in loops if x.result == axis and x.operands == held), None)
-            if loop is None:
-                raise NotProvenError(node, _MIXES)
-            if loop.reads_index:
-                return [self._row_numbers(node, axis)]
-            run = _common_run(node, operands)
-        return [_Rows(axis, run, _moved_numbers(node, operands, axis))] * len(axes)
-
-    def _loop(self, node: Node, twin: Node, state: _State, numbers: _Numbers) -> _State:
-        """The condition is a scalar, so it cannot depend on the rows."""
-        _refuse_numbers(node, state)
-        (condition, body), (other_condition, other_body) = node.op.regions, twin.op.regions
-        stays = _stays(body)
-        _refuse_sizes(node, [pair for pair, kept in zip(numbers, stays) if not kept])
-        numbers = [pair if kept else None for pair, kept in zip(numbers, stays)]
-        while True:
-            after = self.visit(body, other_body, state, numbers, is_loop_body=True)
-            joined = [_common(node, pair) for pair in zip(state, after)]
-            if joined == list(state):
-                self.visit(condition, other_condition, state, numbers)
-                return state
-            state = joined
-
-    def _composite(self, node: Node, twin: Node, operands: _State) -> _State:
-        assert isinstance(node.op, ops.Composite) and isinstance(twin.op, ops.Composite)
-        mine = for_proof(node.op.decomposition(node.operand_types))
-        other = for_proof(twin.op.decomposition(twin.operand_types))
         try:
-            return self.visit(mine, other, operands)
+            return self._pure(node, operands)
         except NotProvenError as error:
-            raise NotProvenError(node, f"is a composite in which {error}") from None
+            # It does no harm if only the message of a check needs it.
+            held = [each for operand in operands for each in operand.elements]
+            is_all = isinstance(op, ops.Reduce) and op.combiner == ops.And()
+            earlier = self._spoiled(node, [x for x in held if not getattr(x, "is_all", False)])
+            spoiled = earlier if earlier and earlier.is_placed else _Spoiled(node, error.problem)
+            return [Rows(elements=[evolve(spoiled, is_all=is_all and not earlier)])] * len(node.results)
 
-    def _run_after_reshape(self, node: Node, source: _Rows | None, axis: int) -> int | None:
-        if source is None:
-            raise NotProvenError(node, _MIXES)
-        old, new = node.operands[0].shape, node.type.shape
+    def _pure(self, node: Node, operands: Sequence[Rows]) -> Sequence[Rows]:
+        op, axes = node.op, set(map(self.axis_of, node.results))
+        if isinstance(op, SizeValue | ops.Constant):
+            return [self._literal(node)]
+        held = {at: each.axis for at, each in enumerate(operands) if each.axis is not None}
+        inside = tuple(each.op for region in op.regions for each in region.walk())
+        uses = list(filter(self._has_rows, open_sizes_in((op, inside))))
+        with self._symbols.assuming_nothing():
+            loops = op.axis_loops(*[value.type for value in node.operands])
+        axis, run = axes.pop(), None
+        if held or axis is not None:
+            loops, operands = self._numbers_as_batching(node, loops, operands)
+            loop = next((x for x in loops if x.result == axis and x.operands == held), None)
+            if isinstance(op, ops.Composite) and not loops:
+                return self._composite(node, operands)
+            if axes or axis is None or not (loop or (isinstance(op, ops.Reshape) and held)):
+                raise NotProvenError(node, _MIXES)
+            size = node.results[0].shape[axis]
+            uses = uses[1:] if uses and is_same(uses[0], size) else uses
+            if loop and loop.reads_index:
+                counts = isinstance(op, ops.Iota) and _is_wide(node.result)
+                if not (counts and is_same(size, self._rows)):
+                    raise NotProvenError(node, _COUNTS)
+                return [Rows(axis, 1, [self._own_number])]
+            run = _common_run(node, operands) if loop else self._reshaped(node, operands[0], axis)
+        if uses:
+            raise NotProvenError(node, BECOMES_A_VALUE)
+        return [Rows(axis, run, *self._elements(node, loops, operands))] * len(node.results)
+
+    def _literal(self, node: Node) -> Rows:
+        op, type_ = node.op, node.type
+        is_followed = type_.size <= _MAX_FOLLOWED and max(type_.shape, default=1) == type_.size
+        is_whole = _is_wide(node.result) or (type_.element.is_bool and isinstance(op, ops.Constant))
+        sizes = op.sizes if isinstance(op, SizeValue) else ()
+        if not (is_followed and is_whole and type_.size):
+            return Rows(elements=[self._spoiled(node, sizes)])
+        numbers = sizes or list(map(int, np.ravel(op.value)))  # type: ignore[attr-defined]
+        return Rows(None, None, numbers, type_.shape.index(type_.size) if numbers[1:] else None)
+
+    def _elements(
+        self, node: Node, loops: Sequence[AxisLoop], operands: Sequence[Rows]
+    ) -> tuple[Sequence[_Element], int | None]:
+        op, held = node.op, [each for operand in operands for each in operand.elements]
+        if all(each is None for each in held):
+            return [None], None
+        if isinstance(op, ops.Concatenate) and all(x.along in (None, op.axis) for x in operands):
+            sizes = [each.shape[op.axis] for each in node.operands]
+            if not any(map(is_open, sizes)) and 0 < sum(sizes) <= _MAX_FOLLOWED:
+                parts = (x.elements * (n if x.along is None else 1) for x, n in zip(operands, sizes))
+                return [each for part in parts for each in part], op.axis
+        first, listed = operands[0], {at: x.along for at, x in enumerate(operands) if x.elements[1:]}
+        if isinstance(op, ops.Slice) and first.along is not None:
+            picks = op.start[first.along], op.limit[first.along], op.strides[first.along]
+            if not any(map(is_open, picks)):
+                return first.elements[slice(*picks)] or [None], first.along
+        along = next((x.result for x in loops if listed.items() <= x.operands.items()), None)
+        if along is not None or not listed:
+            if isinstance(op, ops.Reshape | ops.BroadcastInDim | ops.Transpose | ops.Slice):
+                return first.elements, along if listed else None
+            if isinstance(op, ops.Elementwise | ops.Compare | ops.Select | ops.Convert | ops.Clamp):
+                count = max(len(each.elements) for each in operands)
+                columns = zip(*[x.elements * (count // len(x.elements)) for x in operands])
+                return [self._computed(node, operands, x) for x in columns], along if listed else None
+        return [self._placed(node, operands, held)], None
+
+    def _placed(self, node: Node, operands: Sequence[Rows], held: Sequence[_Element]) -> _Element:
+        spoiled = self._spoiled(node, held)
+        meets_data = any(x is None for each in operands if each.run is not None for x in each.elements)
+        return evolve(spoiled, is_placed=True) if spoiled and meets_data else spoiled
+
+    def _computed(self, node: Node, operands: Sequence[Rows], given: Sequence[Any]) -> _Element:
+        op = node.op
+        if isinstance(op, ops.Select) and type(given[0]) is int:
+            return given[1 if given[0] else 2]  # type: ignore[no-any-return]
+        if isinstance(op, ops.And):
+            rest = [each for each in given if not getattr(each, "is_all", False)]
+            if len(rest) < len(given) and not self._spoiled(node, rest):
+                return next(each for each in given if isinstance(each, _Spoiled))
+        if all(type(each) in (int, Size) for each in given):
+            if (number := _arithmetic(op, node.result, given)) is not None:
+                return number
+        return self._placed(node, operands, given)
+
+    def _common(self, node: Node, states: Sequence[Rows]) -> Rows:
+        """Of values of one type, any of which may be the one that is taken."""
+        spoiled = self._spoiled(node, [each for state in states for each in state.elements])
+        return Rows(states[0].axis, _common_run(node, states), [spoiled])
+
+    def _loop(self, node: Node, op: ops.While, given: Sequence[Rows]) -> Sequence[Rows]:
+        stays = [old is new for old, new in zip(op.body.parameters, op.body.results)]
+
+        def joined(before: Sequence[Rows], after: Sequence[Rows]) -> list[Rows]:
+            pairs = zip(before, after, stays)
+            return [old if kept else self._common(node, (old, new)) for old, new, kept in pairs]
+
+        def progress(states: Sequence[Rows]) -> list[tuple[bool, bool]]:
+            return [(each.run is None, each.elements[0] is None) for each in states]
+
+        state = joined(given, given)
+        while progress(after := joined(state, self._results(op.body, state))) != progress(state):
+            state = after
+        self.require_plain(node, self._results(op.condition, state)[0])
+        return state
+
+    def _composite(self, node: Node, operands: Sequence[Rows]) -> list[Rows]:
+        results = self._results(flattened(decomposed(node)), operands)
+        held = [each for result in results for each in result.elements]
+        if spoiled := self._spoiled(node, held):
+            inner = NotProvenError(spoiled.node, spoiled.problem)
+            raise NotProvenError(node, f"is a composite in which {inner}")
+        return results
+
+    def _reshaped(self, node: Node, source: Rows, axis: int) -> int | None:
+        """The run after a reshape that merges or splits the axis of the rows."""
+        assert source.axis is not None
+        old, new, divide = node.operands[0].shape, node.type.shape, self._quotient
         old_stride, stride = math.prod(old[source.axis + 1 :]), math.prod(new[axis + 1 :])
-        if not stride or not old_stride:
+        if is_same(stride, 0) or is_same(old_stride, 0):
             return None
         old_span, span = old_stride * old[source.axis], stride * new[axis]
-        if source.run is None and stride % old_stride == 0 and old_span % span == 0:
+        is_within = divide(stride, old_stride) is not None and divide(old_span, span) is not None
+        if source.run is None and is_within:
             return None
-        per_row = old[source.axis] // self._rows
-        runs = [source.run] if source.run else [x for x in range(1, per_row + 1) if not per_row % x]
-        for run in runs:
+        per_row = divide(old[source.axis], self._rows)
+        runs = [source.run] if source.run is not None else [divide(stride, old_stride), 1, per_row]
+        for run in (each for each in runs if each is not None):
             # In the flat order, the row changes after this many elements.
             elements = run * old_stride
-            if elements % stride == 0 and span % (elements * self._rows) == 0:
-                return elements // stride
+            spans = (divide(each, elements * self._rows) for each in (span, old_span))
+            if all(x is not None for x in spans) and (result := divide(elements, stride)) is not None:
+                return result
         raise NotProvenError(node, _MIXES)
 
-    def _row_numbers(self, node: Node, axis: int) -> _Rows:
-        counts = isinstance(node.op, ops.Iota) and _holds_any_row(node.result)
-        if not counts or node.type.shape[axis] != self._rows:
-            raise NotProvenError(node, _COUNTS)
-        return _Rows(axis, 1, np.broadcast_to(True, _one_row(node.type.shape, axis)))
-
     def _numbers_as_batching(
-        self, node: Node, loops: Sequence[AxisLoop], operands: _State
-    ) -> tuple[Sequence[AxisLoop], _State]:
+        self, node: Node, loops: Sequence[AxisLoop], operands: Sequence[Rows]
+    ) -> tuple[Sequence[AxisLoop], Sequence[Rows]]:
         """In `x[arange(len(x)), i]` each row indexes itself, just as along a batching axis."""
         op = node.op
         if not isinstance(op, ops.Gather | ops.Scatter):
             return loops, operands
         at, addressing = len(operands) // 2, op.addressing
-        indices, table = operands[at], operands[0]
-        if indices is None or indices.numbered is None:
+        indices, axis = operands[at], operands[0].axis
+        if axis not in addressing.dropped_axes or axis not in addressing.index_map:
             return loops, operands
-        if table is None or table.axis not in addressing.dropped_axes:
-            raise NotProvenError(node, _COUNTS)
-        mask = indices.numbered
-        vectors = mask[..., None] if addressing.vector_axis == mask.ndim else mask
-        own_entry = np.equal(addressing.index_map, table.axis)
-        is_own = np.all(np.moveaxis(vectors, addressing.vector_axis, -1) == own_entry)
-        if not is_own or node.operands[0].shape[table.axis] != self._rows:
-            raise NotProvenError(node, _COUNTS)
-        tables = dict.fromkeys(range(at), table.axis)
+        entry, elements = addressing.index_map.index(axis), list(indices.elements)
+        is_listed = len(elements) == len(addressing.index_map)
+        if not is_listed or (elements[1:] and indices.along != addressing.vector_axis):
+            return loops, operands
+        own, elements[entry] = elements[entry], None
+        is_own = type(own) is Size and is_same(own, self._own_number)
+        if not is_own or not is_same(node.operands[0].shape[axis], self._rows):
+            return loops, operands
+        tables = dict.fromkeys(range(at), axis)
         paired = [
-            AxisLoop({**x.operands, **tables}, table.axis if x.result is None else x.result)
+            AxisLoop({**x.operands, **tables}, axis if x.result is None else x.result)
             for x in loops
             if x.operands.get(at) == indices.axis and 0 not in x.operands
         ]
-        return paired, [*operands[:at], evolve(indices, numbered=None), *operands[at + 1 :]]
+        return paired, [*operands[:at], evolve(indices, elements=elements), *operands[at + 1 :]]
 
 
-def is_shape_arithmetic(node: Node) -> bool:
-    """Whether it is small and plain enough to work out, given its operands."""
-    op, types = node.op, node.result_types
-    if op.has_effects or op.takes_any_type or isinstance(op, ops.Resharding) or len(types) != 1:
-        return False
-    return node.type.size <= MAX_SHAPE_ELEMENTS
+def decomposed(node: Node) -> Function:
+    """Not through the op's own cache, whose keys cannot be open sizes."""
+    return Builder.trace(node.operand_types, node.op.decompose)  # type: ignore[attr-defined]
 
 
-def _stays(body: Function) -> list[bool]:
-    """For each part of a loop's state, whether the body passes it through."""
-    return [old is new for old, new in zip(body.parameters, body.results)]
-
-
-def _folded(node: Node, twin: Node, known: Mapping[Value, _Pair]) -> _Pair | None:
-    """A shape may hold the number of rows, so long as only its other elements are used."""
-    if not is_shape_arithmetic(node) or node.result_types != twin.result_types:
-        return None
-    if not all(value in known for value in node.operands):
-        return None
-    with np.errstate(all="ignore"):
-        (mine,) = node.op.compute([known[value][0] for value in node.operands])
-        (other,) = twin.op.compute([known[value][1] for value in node.operands])
-    return np.asarray(mine), np.asarray(other)
-
-
-def _refuse_sizes(node: Node, operands: Iterable[_Pair | None]) -> None:
-    if any(each and each[0].tobytes() != each[1].tobytes() for each in operands):
-        raise NotProvenError(node, BECOMES_A_VALUE)
-
-
-def _common_run(node: Node, states: _State) -> int | None:
-    runs = {each.run for each in states if each and each.run}
-    if len(runs) > 1:
+def _common_run(node: Node, states: Sequence[Rows]) -> int | None:
+    runs = [each.run for each in states if each.axis is not None and each.run is not None]
+    if not all(is_same(each, runs[0]) for each in runs):
         raise NotProvenError(node, _MIXES)
-    return runs.pop() if runs else None
+    return runs[0] if runs else None
 
 
-def _common(node: Node, states: _State) -> _Rows | None:
-    """Of values of one type, any of which may be the one that is taken."""
-    return states[0] and _Rows(states[0].axis, _common_run(node, states))
-
-
-def _differ_only_in_length(node: Node, twin: Node, axis: int) -> bool:
-    """Whether the attributes are the same, but for those that give the length of `axis`."""
-    lengths = node.type.shape[axis], twin.type.shape[axis]
-
-    def agree(mine: object, other: object) -> bool:
-        if isinstance(mine, TensorType) and isinstance(other, TensorType):
-            return mine.element == other.element
-        if isinstance(mine, tuple) and isinstance(other, tuple) and len(mine) == len(other):
-            return all(a == b or (a, b) == lengths for a, b in zip(mine, other))
-        return mine == other
-
-    if isinstance(node.op, ops.Constant):
-        return False
-    names = [field.name for field in attrs.fields(type(node.op))]
-    return all(agree(getattr(node.op, name), getattr(twin.op, name)) for name in names)
-
-
-def _one_row(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
-    return (*shape[:axis], 1, *shape[axis + 1 :])
-
-
-def _holds_any_row(value: Value) -> bool:
+def _is_wide(value: Value) -> bool:
+    """Whether it can hold any size."""
     return value.element.is_integer and value.element.bits >= 32
 
 
-def _refuse_numbers(node: Node, states: _State) -> None:
-    if any(each and each.numbered is not None for each in states):
-        raise NotProvenError(node, _COUNTS)
+_ARITHMETIC: dict[type[Op], Callable[..., int]] = {
+    ops.Add: lambda a, b: a + b,
+    ops.Subtract: lambda a, b: a - b,
+    ops.Multiply: lambda a, b: a * b,
+    ops.Negate: lambda a: -a,
+    ops.Minimum: minimum,
+    ops.Maximum: maximum,
+    ops.Clamp: lambda low, a, high: minimum(maximum(a, low), high),
+    ops.Convert: lambda a: a,
+}
+_LOGIC: dict[type[Op], Callable[..., int]] = {ops.And: min, ops.Or: max, ops.Not: lambda a: 1 - a}
+#: The signs of `left - right` for which each comparison holds.
+_SIGNS = {"EQ": {0}, "NE": {-1, 1}, "LT": {-1}, "LE": {-1, 0}, "GT": {1}, "GE": {0, 1}}
 
 
-def _moved_numbers(node: Node, operands: _State, axis: int) -> Array | None:
-    """Row numbers may be moved about on their way to a gather or scatter, and no more."""
-    rows = [each for each in operands if each]
-    if all(each.numbered is None for each in rows):
+def _arithmetic(op: Op, result: Value, given: Sequence[int]) -> int | None:
+    """None unless the ranges of the sizes settle it."""
+    if isinstance(op, ops.Compare):
+        low, high = range_of(given[0] - given[1])
+        signs = {x for x, may in ((-1, low < 0), (0, low <= 0 <= high), (1, high > 0)) if may}
+        holding = signs & _SIGNS[op.direction]
+        return 1 if holding == signs else None if holding else 0
+    if result.element.is_bool:
+        return _LOGIC[type(op)](*given) if type(op) in _LOGIC else None
+    if type(op) not in _ARITHMETIC or not _is_wide(result):
         return None
-    op, shape = node.op, _one_row(node.type.shape, axis)
-    masks = [
-        np.zeros(_one_row(value.shape, each.axis), bool) if each.numbered is None else each.numbered
-        for value, each in zip(node.operands, rows)
-    ]
-    if isinstance(op, ops.Convert) and _holds_any_row(node.result):
-        return masks[0]
-    if isinstance(op, ops.Concatenate | ops.Transpose):
-        return np.asarray(op.evaluate(*masks))
-    if isinstance(op, ops.Reshape | ops.BroadcastInDim):
-        is_merged = node.type.shape[axis] != node.operands[0].shape[rows[0].axis]
-        if not is_merged:
-            return np.asarray(evolve(op, shape=shape).evaluate(masks[0]))
-    raise NotProvenError(node, _COUNTS)
+    number, (least, most) = _ARITHMETIC[type(op)](*given), result.element.integer_range
+    low, high = range_of(number)
+    return number if least <= low and high <= most else None
