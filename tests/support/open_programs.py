@@ -8,8 +8,7 @@ import numpy as np
 
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.ir import F32, I32, Builder, Module, TensorType, ops
-from xlapy.passes.rows import NotProvenError
-from xlapy.runtime.open_sizes import prove_batchable
+from xlapy.runtime.batchable import judge
 from xlapy.text.syntax import OpenTensorType
 
 WIDTH = 4
@@ -214,7 +213,4 @@ def objection(model, largest=32):
     """Why it is not batched, or None."""
     shapes = [(each.type.element, each.type.shape) for each in model.signature.inputs]
     types = [TensorType([size or 5 for size in shape], element) for element, shape in shapes]
-    try:
-        return prove_batchable(model, types, largest)
-    except NotProvenError as error:
-        return str(error)
+    return judge(model, types, largest)[0].problem or None

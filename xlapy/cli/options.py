@@ -120,9 +120,7 @@ def compile_to_run(
         backend = model.backend.spec
     with progress(f"compiling for {backend}"):
         compiled = runtime.compile(model, backend, fallback, passes=passes, lazy=True)
-        types = inputs.types()
-        types = compiled.buckets.padded_types(types) if compiled.buckets else types
-        compiled.prepare(*types, static_values=inputs.static_values())
+        compiled.prepare(*inputs.types(), static_values=inputs.static_values())
     report = compiled.report
     for step in report.host_steps:
         if step.op in ("infeed", "outfeed"):

@@ -152,10 +152,13 @@ class Model:
                 values[index] = self._static_value(index, type_, static_values[index])
         return Request(chosen, values=values)
 
-    def trace(self, request: Request) -> Trace:
-        """The module with the request's axes open, and all that it then assumes."""
+    def trace(self, request: Request, *, into: Trace | None = None) -> Trace:
+        """The module with the request's axes open, and all that it then assumes.
+
+        If it fails, `into` holds what it had assumed by then.
+        """
         try:
-            return self._attempt(request)
+            return self._attempt(request, into)
         except NeedsValueError:
             raise
         except XlapyError as error:
@@ -166,13 +169,15 @@ class Model:
 
     def _attempt(self, request: Request, trace: Trace | None = None) -> Trace:
         trace, signature = trace or Trace(request, self.signature.describe_input), self.signature
-        types, shared = list(request.types), dict[tuple[str, int], int]()
+        types, shared = list(request.types), dict[object, int]()
         for index, axis in sorted(request.open_axes):
             type_ = types[index]
             assert isinstance(type_, TensorType)
             # Exporters give one name to axes that need not agree, so a name is only a hint.
-            key = signature.name_of((index, axis)), type_.shape[axis]
-            shared[key] = shared[key] if key in shared else trace.symbols.new(*key)
+            label = signature.name_of((index, axis)), type_.shape[axis]
+            group = next((each for each in request.ranges if (index, axis) in each), None)
+            if (key := group or label) not in shared:
+                shared[key] = trace.symbols.new(*label, *request.ranges[group] if group else ())
             trace.places[index, axis] = shared[key]
             size = size_of(formulas.atom(shared[key]), trace.symbols)
             types[index] = type_.with_shape((*type_.shape[:axis], size, *type_.shape[axis + 1 :]))

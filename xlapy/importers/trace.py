@@ -12,7 +12,7 @@ from attrs import field, frozen
 
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.ir import Array, Builder, Module, Type
-from xlapy.ir.symbols import Symbols
+from xlapy.ir.symbols import Range, Symbols
 
 #: The position of an input or output, and one of its axes.
 Place: TypeAlias = tuple[int, int]
@@ -24,6 +24,8 @@ class Request:
 
     types: tuple[Type, ...]
     open_axes: frozenset[Place] = field(default=frozenset(), kw_only=True)
+    #: Open axes that are known to have one size, with the least and the greatest that it can be.
+    ranges: Mapping[frozenset[Place], Range] = field(factory=dict, kw_only=True)
     #: By position, the values of small inputs, in case they decide a shape.
     values: Mapping[int, Array] = field(factory=dict, kw_only=True)
     #: The inputs that give another size in each call, and so are read on the device.

@@ -76,7 +76,9 @@ class _Masker:
 
     def _unlooped(self, node: Node) -> list[tuple[int, int]]:
         """The operands' axes that have a length, and whose positions it may combine."""
-        kept = {place for x in self._loops(node) if x.result is not None for place in x.operands.items()}
+        kept = {
+            place for x in self._loops(node) if x.result is not None for place in x.operands.items()
+        }
         return [
             (at, axis)
             for at, operand in enumerate(node.operands)
@@ -106,7 +108,9 @@ class _Masker:
         op, build = node.op, self._build
         operands = [self._values[each] for each in node.operands]
         inside = tuple(each.op for region in op.regions for each in region.walk())
-        if self._lifted.intersection(node.operands) or (isinstance(op, SizeValue) and self._varies(op)):
+        if self._lifted.intersection(node.operands) or (
+            isinstance(op, SizeValue) and self._varies(op)
+        ):
             return self._with_rows(node, operands)
         if not self._varies((op, inside, node.operand_types, node.result_types)):
             return build.apply_all(op, *operands)
@@ -150,7 +154,9 @@ class _Masker:
             fill = -math.inf
         elif isinstance(op, ops.Pad):
             fill, others = operands[1], (op.low, op.interior)
-        elif isinstance(op, ops.Convolution) and not self._varies(node.operand_types[1]):
+        elif isinstance(op, ops.Convolution) and all(
+            at == 0 and axis in op.input_axes[2:] for at, axis in unlooped
+        ):
             fill, others = 0, (op.padding_low, op.window_strides, op.lhs_dilation, op.rhs_dilation)
         elif isinstance(op, ops.ReduceWindow) and len(operands) == 2:
             fill, others = operands[1], evolve(op, padding_high=op.padding_low)
@@ -180,7 +186,9 @@ class _Masker:
             vector, columns = op.index_vector_dim, []
             for entry, axis in enumerate(op.start_index_map):
                 is_listed = vector < indices.type.rank
-                column = build.slice_axis(indices, vector, entry, entry + 1) if is_listed else indices
+                column = (
+                    build.slice_axis(indices, vector, entry, entry + 1) if is_listed else indices
+                )
                 if (0, axis) in unlooped:
                     last = self._spread(node, 1, table[axis] - op.slice_sizes[axis], column.shape)
                     column = build.minimum(column, build.convert(last, column.element))
@@ -239,14 +247,16 @@ class _Masker:
                 return [build.broadcast_in_dim(operands[0], op.shape, (axis, *op.axes))]
             if axis is not None and is_same(op.shape[axis], rows):
                 rest = [x for x in range(len(op.axes)) if op.axes[x] != axis]
-                flat = build.reshape(operands[0], (rows, *[node.operands[0].shape[x] for x in rest]))
+                flat = build.reshape(
+                    operands[0], (rows, *[node.operands[0].shape[x] for x in rest])
+                )
                 return [build.broadcast_in_dim(flat, op.shape, (axis, *[op.axes[x] for x in rest]))]
             op = ops.BroadcastInDim((rows, *op.shape), (0, *[each + 1 for each in op.axes]))
         elif isinstance(op, ops.Reshape) and not self._varies(op):
             op = ops.Reshape((rows, *op.shape))
         elif isinstance(op, ops.Slice) and not self._varies(op):
             op = ops.Slice((0, *op.start), (rows, *op.limit), (1, *op.strides))
-        elif not isinstance(op, ops.Elementwise | ops.Compare | ops.Convert | ops.Check):
+        elif not isinstance(op, ops.Elementwise | ops.Check):
             raise NotProvenError(node, _NEEDS_ONE)
         self._lifted.update(node.results)
         return build.apply_all(op, *operands)
@@ -269,7 +279,9 @@ class _Masker:
 
     def _reshape(self, node: Node) -> None:
         (source,), shape, start = node.operands, node.type.shape, 0
-        parts = [x for at, size in enumerate(source.shape) for x in self._layout(source, at) or [size]]
+        parts = [
+            x for at, size in enumerate(source.shape) for x in self._layout(source, at) or [size]
+        ]
         for old, new in regrouping(parts, shape):
             before, after = ([x for x in side if not is_same(x, 1)] for side in (old, new))
             is_prefix = not self._varies((*before[1:], *after[1:]))

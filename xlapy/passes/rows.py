@@ -117,7 +117,9 @@ class _Prover:
         return self._symbol in symbols_in(size)
 
     def axis_of(self, value: Value) -> int | None:
-        axes = [at for at, x in enumerate(getattr(value.any_type, "shape", ())) if self._has_rows(x)]
+        axes = [
+            at for at, x in enumerate(getattr(value.any_type, "shape", ())) if self._has_rows(x)
+        ]
         if not axes:
             return None
         per_row = self._quotient(value.shape[axes[0]], self._rows)
@@ -169,7 +171,9 @@ class _Prover:
             tested = [x for x in operands[0].elements if not getattr(x, "is_all", False)]
             if spoiled := self._spoiled(node, tested):
                 is_size = spoiled.problem == BECOMES_A_VALUE
-                raise NotProvenError(*((node, _FAILS) if is_size else (spoiled.node, spoiled.problem)))
+                raise NotProvenError(
+                    *((node, _FAILS) if is_size else (spoiled.node, spoiled.problem))
+                )
             return ()
         if isinstance(op, ops.OptimizationBarrier):
             return operands
@@ -185,7 +189,9 @@ class _Prover:
             is_all = isinstance(op, ops.Reduce) and op.combiner == ops.And()
             earlier = self._spoiled(node, [x for x in held if not getattr(x, "is_all", False)])
             spoiled = earlier if earlier and earlier.is_placed else _Spoiled(node, error.problem)
-            return [Rows(elements=[evolve(spoiled, is_all=is_all and not earlier)])] * len(node.results)
+            return [Rows(elements=[evolve(spoiled, is_all=is_all and not earlier)])] * len(
+                node.results
+            )
 
     def _pure(self, node: Node, operands: Sequence[Rows]) -> Sequence[Rows]:
         op, axes = node.op, set(map(self.axis_of, node.results))
@@ -235,9 +241,14 @@ class _Prover:
         if isinstance(op, ops.Concatenate) and all(x.along in (None, op.axis) for x in operands):
             sizes = [each.shape[op.axis] for each in node.operands]
             if not any(map(is_open, sizes)) and 0 < sum(sizes) <= _MAX_FOLLOWED:
-                parts = (x.elements * (n if x.along is None else 1) for x, n in zip(operands, sizes))
+                parts = (
+                    x.elements * (n if x.along is None else 1) for x, n in zip(operands, sizes)
+                )
                 return [each for part in parts for each in part], op.axis
-        first, listed = operands[0], {at: x.along for at, x in enumerate(operands) if x.elements[1:]}
+        first, listed = (
+            operands[0],
+            {at: x.along for at, x in enumerate(operands) if x.elements[1:]},
+        )
         if isinstance(op, ops.Slice) and first.along is not None:
             picks = op.start[first.along], op.limit[first.along], op.strides[first.along]
             if not any(map(is_open, picks)):
@@ -246,15 +257,19 @@ class _Prover:
         if along is not None or not listed:
             if isinstance(op, ops.Reshape | ops.BroadcastInDim | ops.Transpose | ops.Slice):
                 return first.elements, along if listed else None
-            if isinstance(op, ops.Elementwise | ops.Compare | ops.Select | ops.Convert | ops.Clamp):
+            if isinstance(op, ops.Elementwise):
                 count = max(len(each.elements) for each in operands)
                 columns = zip(*[x.elements * (count // len(x.elements)) for x in operands])
-                return [self._computed(node, operands, x) for x in columns], along if listed else None
+                return [
+                    self._computed(node, operands, x) for x in columns
+                ], along if listed else None
         return [self._placed(node, operands, held)], None
 
     def _placed(self, node: Node, operands: Sequence[Rows], held: Sequence[_Element]) -> _Element:
         spoiled = self._spoiled(node, held)
-        meets_data = any(x is None for each in operands if each.run is not None for x in each.elements)
+        meets_data = any(
+            x is None for each in operands if each.run is not None for x in each.elements
+        )
         return evolve(spoiled, is_placed=True) if spoiled and meets_data else spoiled
 
     def _computed(self, node: Node, operands: Sequence[Rows], given: Sequence[Any]) -> _Element:
@@ -316,7 +331,10 @@ class _Prover:
             # In the flat order, the row changes after this many elements.
             elements = run * old_stride
             spans = (divide(each, elements * self._rows) for each in (span, old_span))
-            if all(x is not None for x in spans) and (result := divide(elements, stride)) is not None:
+            if (
+                all(x is not None for x in spans)
+                and (result := divide(elements, stride)) is not None
+            ):
                 return result
         raise NotProvenError(node, _MIXES)
 

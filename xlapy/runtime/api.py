@@ -20,6 +20,7 @@ from xlapy.passes import PassOptions
 from xlapy.runtime.arguments import InputError, as_array
 from xlapy.runtime.buckets import make_buckets
 from xlapy.runtime.compiled import CompiledModel
+from xlapy.runtime.coverage import MAX_EXTRA_PROGRAMS
 from xlapy.runtime.device import Device, DeviceArray, shared_device
 from xlapy.runtime.model_file import Precompiled
 from xlapy.runtime.parallel import ParallelModel
@@ -71,7 +72,9 @@ def compile(
         precision: "f16" or "bf16", to compute every float in that type. The signature stays.
         keep_precision: The ops or nodes, by name, that `precision` leaves as they are.
         buckets: The capacities to compile for, by the name of an open dimension or as INPUT:AXIS.
-        padding: What fills an input up to its bucket: one number for all, or a mapping by input.
+            The name `from_data` stands for every size that comes from data and has no bound.
+        padding: What `buckets.pad` fills an input with, as does a call where a dimension can have
+            no masks: one number for all, or a mapping by input.
         exact_shapes: Compile for each shape as it comes, and not for capacities.
         compile_on_call: If false, a call refuses any shape that is not compiled already.
         optimize: If false, run only the passes that the backend needs.
@@ -121,7 +124,7 @@ def compile(
         optimize=optimize,
         passes=passes or PassOptions(),
         custom_calls=dict(custom_calls or {}),
-        cache_size=cache_size + (sized.count if sized else 0),
+        cache_size=cache_size + (sized.count + MAX_EXTRA_PROGRAMS if sized else 0),
         feed_timeout=feed_timeout,
         poison=poison,
         seed=seed,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from attrs import evolve, field, frozen
 
@@ -92,14 +91,19 @@ def judge(model: Model, types: Sequence[TensorType], most_rows: int) -> tuple[Ve
             with allowing_larger(_EXAMPLE_ROWS):
                 trace = model.trace(request)
         except XlapyError as error:
-            with suppress(NeedsValueError):
-                model.trace(model.request(with_rows(types, 1)))
-            exact = Extents(types=with_rows(types, 1))
-            return refusal or Verdict(exact, problem=f"it cannot take more rows: {error}"), model
+            exact, problem = Extents(types=with_rows(types, 1)), str(error)
+            if not isinstance(error, NeedsValueError):
+                model.trace(model.request(exact.types))
+                problem = f"it fails with its rows open: {error}"
+            return refusal or Verdict(exact, problem=problem), model
+        # A refusal is safe for any number of rows, so it keeps only what was assumed of the rest.
+        assumed, symbol = assumptions(trace), trace.places[0, 0]
+        guards = tuple(x for x in assumed.guards if symbol not in trace.symbols.symbols_of(x[0]))
+        assumed = evolve(assumed, guards=guards)
         try:
             return _judge_trace(model, trace)
         except NotProvenError as error:
-            refusal = refusal or Verdict(assumptions(trace), problem=str(error))
+            refusal = refusal or Verdict(assumed, problem=str(error))
         if not groups:
             break
     assert refusal
@@ -112,7 +116,9 @@ def _judge_trace(model: Model, trace: Trace) -> tuple[Verdict, Model]:
         raise NotProvenError("it", "has a size that comes from data")
     states = prove_rows(function, symbols, symbol)
     for index, result in enumerate(function.results):
-        if states[result].axis != 0 or not is_same(result.shape[0], function.parameters[0].shape[0]):
+        if states[result].axis != 0 or not is_same(
+            result.shape[0], function.parameters[0].shape[0]
+        ):
             raise NotProvenError(f"output {index}", "does not have the rows on its first axis")
     shapes = {at: each.shape for at, each in enumerate(function.results)}
     extents = assumptions(trace, shapes)
@@ -120,7 +126,7 @@ def _judge_trace(model: Model, trace: Trace) -> tuple[Verdict, Model]:
         return Verdict(extents, why_one_shape="no other size is open"), model
     try:
         masked, lengths = with_row_lengths(function, symbols, symbol)
-    except NotProvenError as error:
+    except XlapyError as error:
         return Verdict(extents, why_one_shape=str(error)), model
     if lengths:
         model = evolve(Model.from_module(Module(masked, model.name)), name=model.name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,7 @@ from xlapy.compiler.stages import Stages
 from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Model, Signature
-from xlapy.importers.trace import SizeMismatchError
-from xlapy.ir import Array, TensorType, TupleType, Type
+from xlapy.ir import Array, TupleType, Type
 from xlapy.passes.fitting.precision import Overflow
 from xlapy.runtime.arguments import (
     InputError,
@@ -32,10 +32,11 @@ from xlapy.runtime.arguments import (
 from xlapy.runtime.buckets import Buckets
 from xlapy.runtime.device import Device, shared_device
 from xlapy.runtime.donation import consume
-from xlapy.runtime.model_file import ModelFile, Precompiled
+from xlapy.runtime.model_file import Precompiled
 from xlapy.runtime.padded_call import OutgrownError, PaddedRunner
 from xlapy.runtime.programs import Call, Programs, Specialization
 from xlapy.runtime.runner import Environment, Runner
+from xlapy.runtime.shipping import Shipment
 from xlapy.threads import fork_safe
 
 _Entry = Callable[[Sequence[Any]], tuple[Any, ...]]
@@ -63,6 +64,10 @@ class CompiledModel:
         self._environment: Environment | None = None
         self._lock = fork_safe(threading.Lock())
         self._programs = Programs(model, self._target, settings, buckets.sizes if buckets else {})
+        others = partial(
+            Programs, target=self._target, settings=evolve(settings, donate={}), buckets={}
+        )
+        self._shipment = Shipment(model, self._programs, buckets, others)
 
     @property
     def compilations(self) -> int:
@@ -110,49 +115,25 @@ class CompiledModel:
         self, *types: Type, static_values: Mapping[int, npt.ArrayLike] | None = None
     ) -> None:
         """Compile for these input types, by default the signature's or every bucket's, now."""
-        if types or not self.buckets:
-            given = types or (
-                self._declared_types() if isinstance(self.model, Precompiled) else None
-            )
-            request = self.model.request(given, static_values)
-            self._programs.prepare(Call(request.types, request.values), is_exact=not self.buckets)
-            return
-        for each in self.buckets.combinations(self.signature):
-            self._prepare_bucket(each, static_values)
-        left = self.buckets.left_open(self.signature)
-        if left and not self._is_derived(left):
-            raise XlapyError(f"the open dimension(s) {', '.join(left)} need buckets too")
-
-    def _is_derived(self, names: Sequence[str]) -> bool:
-        return False
-
-    def _prepare_bucket(
-        self, types: Sequence[Type], static_values: Mapping[int, npt.ArrayLike] | None
-    ) -> None:
-        """A size that follows from others takes what they give it, whatever its own buckets are."""
-        for _ in self.signature.open_axes(types):
-            request = self.model.request(types, static_values)
-            try:
-                self._programs.prepare(Call(request.types, request.values), is_exact=False)
-                return
-            except SizeMismatchError as error:
-                if not error.mended or min(error.mended.values()) < 0:
-                    raise
-                types = [
-                    x.with_shape(error.mended.get((at, axis), n) for axis, n in enumerate(x.shape))
-                    if isinstance(x, TensorType)
-                    else x
-                    for at, x in enumerate(types)
-                ]
-        raise XlapyError("no sizes of the buckets agree with one another")
+        is_file, has_buckets = isinstance(self.model, Precompiled), bool(self.buckets)
+        if is_file and has_buckets and not types:
+            return self._programs.load_all()
+        if has_buckets and not types:
+            return self._shipment.prepare_buckets(static_values)
+        request = self.model.request(
+            types or (self._declared_types() if is_file else None), static_values
+        )
+        self._programs.prepare(Call(request.types, request.values), is_exact=not has_buckets)
+        return None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.xlapy` file with every bucket, and each shape that is compiled so far."""
         if isinstance(self.model, Precompiled):
             return self.model.file.write(path)
-        if self.buckets or not self._programs:
+        has_sizes = self.buckets and self.buckets.dimensions
+        if not self._programs or (has_sizes and not self._shipment.has_buckets_ready):
             self.prepare()
-        return ModelFile.of(self.model, self.buckets, self._programs.all()).write(path)
+        return self._shipment.file().write(path)
 
     def overflows(self, /, *arrays: Any, **named_arrays: Any) -> list[Overflow]:
         """The nodes whose values on this sample are beyond `precision`, in the order they run."""
@@ -273,9 +254,9 @@ class CompiledModel:
     def _runner(self, specialization: Specialization) -> Runner | PaddedRunner:
         environment = self._open()
         if (runner := specialization.runner) is None:
-            program, fills = specialization.program, self.buckets.padding if self.buckets else {}
+            program, buckets = specialization.program, self.buckets or Buckets((), {})
             runner = specialization.runner = (
-                PaddedRunner(program, environment, fills)
+                PaddedRunner(program, environment, buckets.padding, buckets.repeated)
                 if program.extents
                 else Runner(program, environment)
             )

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import NoReturn, Self, cast
 
@@ -23,34 +22,45 @@ from xlapy.files import write_atomically
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.ir import TensorType, Type, formulas, ops
 from xlapy.passes.padding.extents import Extents
-from xlapy.passes.rows import NotProvenError
 from xlapy.runtime.arguments import InputError
-from xlapy.runtime.buckets import Buckets, Dimension
+from xlapy.runtime.batchable import Verdict
+from xlapy.runtime.buckets import Buckets, Dimension, pad_by_promise
 from xlapy.runtime.capacities import axes_of
-from xlapy.runtime.open_sizes import common_rows, has_open_rows, prove_batchable
+from xlapy.runtime.stored_extents import check_extents, check_program
 
 SUFFIX = ".xlapy"
-#: A server may split a request of more rows than any saved shape has. This is its default limit.
-_MANY_ROWS = 10_000
 _NO_VERDICT = "its file was saved before xlapy proved rows independent: compile it again"
 #: The input types, and then whatever tells apart the programs that have the same.
 Key = tuple[object, ...]
 
 
 def refuse_shape(
-    subject: str, signature: Signature, types: Sequence[Type], compiled: Sequence[Sequence[Type]]
+    subject: str, signature: Signature, types: Sequence[Type], programs: Sequence[CompiledProgram]
 ) -> NoReturn:
-    """`compiled` holds the input types of each program, at their capacities."""
     given = ", ".join(map(str, types)) or "these inputs"
     problem = f"{subject} would need a compile for {given}"
-    capacities = [dict(axes_of(each)) for each in compiled]
+    capacities = list(map(_capacities, programs))
     for place, size in axes_of(types):
         if size > (largest := max((each.get(place, 0) for each in capacities), default=size)):
             name = signature.name_of(place)
             problem += f": {name} is {size}, and its largest capacity is {largest}"
             break
-    ready = "; ".join(dict.fromkeys(str(tuple(each)) for each in compiled)) or "nothing"
-    raise InputError(f"{problem}. It is compiled for: {ready}")
+    compiled = (each.extents.types if each.extents else each.parameter_types for each in programs)
+    ready = "; ".join(dict.fromkeys(map(str, compiled))) or "nothing"
+    causes = dict.fromkeys(cause for each in programs for cause in each.report.specialized)
+    raise InputError("\n  ".join([f"{problem}. It is compiled for: {ready}", *causes]))
+
+
+def _capacities(program: CompiledProgram) -> dict[tuple[int, int], int]:
+    """An input that is appended to has more room than a call may fill."""
+    extents = program.extents or Extents(types=program.parameter_types)
+    sizes = dict(axes_of(extents.types))
+    for place, symbol in extents.places.items():
+        for formula, relation in extents.guards:
+            limit = formulas.as_number(formulas.add(formula, formulas.atom(symbol)))
+            if relation == ">=" and limit is not None:
+                sizes[place] = min(sizes[place], limit)
+    return sizes
 
 
 @frozen(eq=False)
@@ -63,70 +73,49 @@ class ModelFile:
     batchable_rows: int = field(default=0, kw_only=True)
     why_not_batchable: str = field(default=_NO_VERDICT, kw_only=True)
 
-    @classmethod
-    def of(
-        cls, model: Model, buckets: Buckets | None, programs: Mapping[Key, CompiledProgram]
-    ) -> Self:
-        """A file has no graph, so whether it may be batched is settled now."""
-        rows, problem = _batchable_rows(model, [cast("tuple[Type, ...]", x[0]) for x in programs])
-        inputs = tuple(evolve(each, is_static=each.is_static) for each in model.signature.inputs)
-        parts = model.name, evolve(model.signature, inputs=inputs), buckets, programs
-        return cls(*parts, batchable_rows=rows, why_not_batchable=problem)
+    #: If not, its programs have exact shapes, and `buckets` pads a call by the user's promise.
+    has_masks: bool = field(default=False, kw_only=True)
+    #: With masks, a request may share a batch only if one of these says so.
+    verdicts: tuple[Verdict, ...] = field(default=(), kw_only=True)
+    #: By the position of a verdict, the model that takes a length for each row.
+    ragged: Mapping[int, ModelFile] = field(factory=dict, kw_only=True)
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        programs = {key: each.serialized() for key, each in self.programs.items()}
-        tree = (encoder := Encoder()).encode(evolve(self, programs=programs))
+        tree = (encoder := Encoder()).encode(self._serialized())
         write_atomically(path, container.pieces(tree, encoder.blobs))
 
-
-def _batchable_rows(model: Model, shapes: Iterable[tuple[Type, ...]]) -> tuple[int, str]:
-    if not has_open_rows(model.signature):
-        return 0, "its inputs and outputs do not all have an open first axis"
-    # One proof serves the shapes that differ only in their rows.
-    families, most = {}, 1
-    for types in cast("Iterable[Sequence[TensorType]]", shapes):
-        if rows := common_rows(types):
-            families[tuple(each.shape[1:] for each in types)], most = types, max(most, rows)
-    for rows in dict.fromkeys((max(most, _MANY_ROWS), most)):
-        try:
-            for types in families.values():
-                prove_batchable(model, types, rows)
-        except NotProvenError as error:
-            problem = str(error)
-        else:
-            return rows, ""
-    return 0, problem
+    def _serialized(self) -> ModelFile:
+        programs = {key: each.serialized() for key, each in self.programs.items()}
+        ragged = {at: each._serialized() for at, each in self.ragged.items()}
+        return evolve(self, programs=programs, ragged=ragged)
 
 
-def _with_extents(
-    file: ModelFile, entry: tuple[Key, CompiledProgram]
-) -> tuple[Key, CompiledProgram]:
-    """Version 1 has no masks. Its buckets were padded by the user's promise, and still are."""
-    key, program = entry
-    types = cast("tuple[TensorType, ...]", program.parameter_types)
-    padded = [x for x in file.buckets.dimensions if file.buckets.can_pad(x)] if file.buckets else []
-    padded = [x for x in padded if types[x.inputs[0][0]].shape[x.inputs[0][1]] in x.sizes]
-    if program.extents or not (padded or key[1:]):
-        return entry
-    shapes, guards = {}, []
-    for symbol, dimension in enumerate(padded):
-        size, (index, axis) = formulas.atom(symbol), dimension.inputs[0]
-        guards.append((formulas.add(formulas.constant(types[index].shape[axis]), size, -1), ">="))
-        for index, axis in dimension.outputs:
-            whole = cast("TensorType", program.result_types[index]).shape
-            shapes.setdefault(index, list(map(formulas.constant, whole)))[axis] = size
-    values = cast("Iterable[tuple[int, bytes]]", key[1:])
-    extents = Extents(
-        types=types,
-        places={place: symbol for symbol, each in enumerate(padded) for place in each.inputs},
-        values={index: np.frombuffer(data, types[index].dtype) for index, data in values},
-        guards=tuple(guards),
-        shapes={index: tuple(shape) for index, shape in shapes.items()},
-    )
-    return key, evolve(program, extents=extents)
+def _with_extents(file: ModelFile, key: Key, program: CompiledProgram) -> CompiledProgram:
+    """A file with no masks was padded by the user's promise, and still is."""
+    if file.has_masks or program.extents:
+        return program
+    if values := cast("Sequence[tuple[int, bytes]]", key[1:]):
+        types = cast("tuple[TensorType, ...]", program.parameter_types)
+        arrays = {index: np.frombuffer(data, types[index].dtype) for index, data in values}
+        program = evolve(program, extents=Extents(types=types, values=arrays))
+    buckets = file.buckets or Buckets((), {})
+    return pad_by_promise(program, list(filter(buckets.can_pad, buckets.dimensions)))
 
 
-_CLASSES = (ModelFile, Signature, Input, Buckets, Dimension, *PROGRAM_CLASSES)
+def _checked(file: ModelFile) -> ModelFile:
+    try:
+        programs = {key: _with_extents(file, key, each) for key, each in file.programs.items()}
+        for program in programs.values():
+            check_program(program, len(file.signature.inputs))
+        for verdict in file.verdicts:
+            check_extents(verdict.extents, len(file.signature.inputs))
+        ragged = {at: _checked(each) for at, each in file.ragged.items()}
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ArchiveError(f"its record of sizes is damaged: {error}") from None
+    return evolve(file, programs=programs, ragged=ragged)
+
+
+_CLASSES = (ModelFile, Signature, Input, Buckets, Dimension, Verdict, *PROGRAM_CLASSES)
 
 
 def is_model_file(path: Path) -> bool:
@@ -165,8 +154,7 @@ class Precompiled(Model):
             file = container.read(stream, _CLASSES)
             if not isinstance(file, ModelFile) or not file.programs:
                 raise ArchiveError("it holds no model")
-
-        file = evolve(file, programs=dict(map(partial(_with_extents, file), file.programs.items())))
+            file = _checked(file)
 
         def refuse(*_: object) -> NoReturn:
             raise UnsupportedError(f"{path} holds compiled code and no graph: use its source model")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,14 @@ class OutgrownError(CheckError):
 
 class PaddedRunner:
     def __init__(
-        self, program: CompiledProgram, environment: Environment, fills: Mapping[int, Array]
+        self,
+        program: CompiledProgram,
+        environment: Environment,
+        fills: Mapping[int, Array],
+        repeated: Collection[tuple[int, int]] = (),
     ) -> None:
+        """The axes in `repeated` are padded with copies of their first position."""
+        self._repeated = repeated
         assert program.extents
         self._program, self._extents, self._fills = program, program.extents, fills
         self._environment, self._device = environment, environment.device
@@ -120,6 +126,10 @@ class PaddedRunner:
         elif settings.poison_byte is not None or not self._program.is_live:
             array.view(np.uint8)[...] = settings.poison_byte or 0
         array[corner(given.shape)] = np.asarray(given)
+        for axis, size in enumerate(given.shape if self._repeated else ()):
+            if size and (index, axis) in self._repeated:
+                positions = np.moveaxis(array, axis, 0)
+                positions[size:] = positions[0]
         return device.put(array) if placed is None else placed
 
     def _trimmed(self, whole: DeviceArray, shape: list[int], lent: Mapping[int, Storage]) -> Any:

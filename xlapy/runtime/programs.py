@@ -101,6 +101,10 @@ class Programs:
     def __len__(self) -> int:
         return len(self._held)
 
+    def held(self) -> list[Specialization]:
+        with self._lock:
+            return list(self._held.values())
+
     def all(self) -> dict[Key, CompiledProgram]:
         with self._lock:
             held, dropped = dict(self._held), dict(self._dropped)
@@ -147,6 +151,15 @@ class Programs:
                 raise made.recipe.error
             return made
 
+    def load_all(self) -> None:
+        for each in self.held():
+            self._use(each)
+
+    def add(self, recipe: Recipe) -> Specialization:
+        """Compile it now, whatever else serves the same calls."""
+        with self._compiling:
+            return self._make(recipe)
+
     def recipe(self, request: Request) -> Recipe:
         return Recipe(self._model, self._target, self._settings, request, self._capacities.limits)
 
@@ -167,8 +180,7 @@ class Programs:
 
     def _refuse(self, call: Call) -> NoReturn:
         subject = str(self._model.path) if isinstance(self._model, Precompiled) else "the call"
-        compiled = [each.types for each in list(self._held.values())]
-        refuse_shape(subject, self._model.signature, call.types, compiled)
+        refuse_shape(subject, self._model.signature, call.types, [x.program for x in self.held()])
 
     def _use(self, specialization: Specialization) -> Specialization:
         if isinstance(self._model, Precompiled) and not specialization.last_used:
@@ -193,8 +205,16 @@ class Programs:
 
     def _compile(self, call: Call, *, is_exact: bool = False) -> Specialization:
         is_exact = is_exact or self._settings.exact_shapes
-        recipe, program = self.recipe(self._request(call, is_exact)), None
-        reason = call.exact_reason or self._exact_reason
+        made = self._make(self.recipe(self._request(call, is_exact)), call.exact_reason)
+        reasons = made.recipe.reasons if made.recipe and not is_exact else ()
+        self._specialized_count += bool(reasons)
+        if reasons and self._specialized_count == _REPEATED_COMPILES:
+            subject = self._model.name or "a model"
+            warnings.warn(f"{subject} keeps compiling: {'; '.join(reasons)}", stacklevel=5)
+        return made
+
+    def _make(self, recipe: Recipe, exact_reason: str = "") -> Specialization:
+        program, reason = None, exact_reason or self._exact_reason
         if recipe.request.open_axes and not reason:
             try:
                 program = recipe.program()
@@ -212,12 +232,6 @@ class Programs:
         self.compilations += 1
         if not recipe.error:
             self._keep(made)
-        self._specialized_count += (is_notable := bool(recipe.reasons and not is_exact))
-        if is_notable and self._specialized_count == _REPEATED_COMPILES:
-            causes = "; ".join(recipe.reasons)
-            warnings.warn(
-                f"{self._model.name or 'a model'} keeps compiling: {causes}", stacklevel=5
-            )
         return made
 
     def _request(self, call: Call, is_exact: bool) -> Request:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from attrs import define, evolve, field, frozen
@@ -22,15 +24,24 @@ from xlapy.stopping import StopFlag, current_flag
 
 R = TypeVar("R")
 
+_Awaited: TypeAlias = "Future[Any] | Callable[[], Future[Any]]"
+
 _LONGEST_WAIT = 3600.0
 
 
-class NotBatchableError(ServingError):
-    """From what a request waits for: its rows may not share a batch after all."""
+class PostponedError(Exception):
+    """From a request's work: do it again, once the job that `start` begins is done."""
+
+    def __init__(self, start: Callable[..., Future[Any]]) -> None:
+        #: With `is_needed=False`, no request will wait for the job.
+        self.start = start
 
 
 class BatchRunner(Protocol):
-    """Requests share a batch only if they name the same runner."""
+    """Requests share a batch only if they name equal runners.
+
+    If it has a true `is_ragged`, their other axes may differ too, and zeros fill the shorter ones.
+    """
 
     def sizes(self, waiting_rows: int) -> Sequence[int]:
         """The batch sizes that can run now, increasing. It must not block."""
@@ -47,8 +58,6 @@ class _Request:
     #: The outcome of each part, once it has run.
     parts: list[Sequence[Array] | ServingError | None]
     started: bool = False
-    #: Gives the answer instead, if the request turns out not to be batchable.
-    alone: Callable[[], Any] | None = None
     #: That of the caller who submitted it.
     stop: StopFlag = field(factory=lambda: current_flag.get() or StopFlag())
 
@@ -154,8 +163,11 @@ class BatchQueue:
         with self._scheduler.changed:
             return self._parked + sum(len(lane.tasks) for lane in self._lanes.values())
 
-    def call(self, function: Callable[[], R], after: Future[Any] | None = None) -> Future[R]:
-        """Run `function` alone, once `after` is done. If that fails, so does this."""
+    def call(self, function: Callable[[], R], after: _Awaited | None = None) -> Future[R]:
+        """Run `function` alone, once `after` is done. If that fails, so does this.
+
+        `after` may be what starts a future, which is then not started if too many requests wait.
+        """
         return self._admit(None, [_Task(_Request(Future(), function, []))], after)
 
     def submit(
@@ -164,18 +176,13 @@ class BatchQueue:
         arrays: Sequence[Array],
         finish: Callable[[Sequence[Array]], R],
         after: Future[Any] | None = None,
-        *,
-        alone: Callable[[], R] | None = None,
     ) -> Future[R]:
-        """Run arrays with the same number of rows in batches, and `finish` their results.
-
-        If `after` fails with a `NotBatchableError`, `alone` is called instead.
-        """
+        """Run arrays with the same number of rows in batches, and `finish` their results."""
         assert self.parameters is not None
         rows, step = len(arrays[0]), self.parameters.largest_batch
         self.parameters.check_request(rows)
         starts = range(0, rows, step)
-        request = _Request(Future(), finish, [None] * len(starts), alone=alone)
+        request = _Request(Future(), finish, [None] * len(starts))
         tasks = [
             _Task(request, part, [x[start : start + step] for x in arrays], min(step, rows - start))
             for part, start in enumerate(starts)
@@ -183,7 +190,7 @@ class BatchQueue:
         return self._admit(runner, tasks, after)
 
     def _admit(
-        self, runner: BatchRunner | None, tasks: list[_Task], after: Future[Any] | None
+        self, runner: BatchRunner | None, tasks: list[_Task], after: _Awaited | None
     ) -> Future[Any]:
         if after is None:
             self._enqueue(runner, tasks)
@@ -192,7 +199,8 @@ class BatchQueue:
                 if self._parked >= self._max_calls:
                     raise _full()
                 self._parked += 1
-            after.add_done_callback(partial(self._unpark, runner, tasks))
+            future = after if isinstance(after, Future) else after()
+            future.add_done_callback(partial(self._unpark, runner, tasks))
         return tasks[0].request.future
 
     def _unpark(self, runner: BatchRunner | None, tasks: list[_Task], after: Future[Any]) -> None:
@@ -201,13 +209,25 @@ class BatchQueue:
         try:
             if (error := after.exception()) is None:
                 return self._enqueue(runner, tasks)
-            if isinstance(error, NotBatchableError) and (request := tasks[0].request).alone:
-                return self._enqueue(None, [_Task(evolve(request, finish=request.alone))])
         except Exception as refusal:
             error = refusal
-        if (future := tasks[0].request.future).set_running_or_notify_cancel():
-            future.set_exception(as_serving_error(error))
+        if _start(tasks[0].request):
+            self._finish(tasks, [as_serving_error(error)] * len(tasks))
         return None
+
+    def _postpone(self, runner: BatchRunner | None, task: _Task, error: PostponedError) -> None:
+        try:
+            # It has waited for a batch to fill once already.
+            self._admit(runner, [evolve(task, arrived=-math.inf)], error.start)
+        except ServingError as refusal:
+            self._finish([task], [refusal])
+
+    def _run_alone(self, task: _Task) -> None:
+        if _start(request := task.request):
+            try:
+                _settle(request.future, partial(request.stop.call, request.finish))
+            except PostponedError as error:
+                self._postpone(None, task, error)
 
     def _enqueue(self, runner: BatchRunner | None, tasks: list[_Task]) -> None:
         rows = sum(task.rows for task in tasks)
@@ -230,7 +250,7 @@ class BatchQueue:
         wait = _LONGEST_WAIT
         for runner, lane in sorted(self._lanes.items(), key=lambda x: x[1].tasks[0].arrived):
             if runner is None or self.parameters is None:
-                return partial(_run_alone, self._pop(None, lane).request)
+                return partial(self._run_alone, self._pop(None, lane))
             due = lane.tasks[0].arrived + self.parameters.batch_timeout_micros / 1e6
             if due > now and lane.rows < self.parameters.largest_batch:
                 wait = min(wait, due - now)
@@ -255,7 +275,7 @@ class BatchQueue:
 
     def _run_batch(self, runner: BatchRunner, sizes: Sequence[int], batch: list[_Task]) -> None:
         if not batch:
-            return
+            return None
         outcomes: list[Sequence[Array] | ServingError]
         try:
             # Any one request stops the batch's loops, and the others then run again.
@@ -264,16 +284,28 @@ class BatchQueue:
                 for task in batch:
                     stack.enter_context(task.request.stop.listening(stop.set))
                 outcomes = list(stop.call(self._run_together, runner, sizes, batch))
+        except PostponedError as error:
+            if len(batch) == 1:
+                return self._postpone(runner, batch[0], error)
+            # None waits for a program for the whole batch, if there is one for it alone.
+            error.start(is_needed=False)
+            outcomes = []
         except BaseException as error:
             outcomes = [as_serving_error(error)]
         if len(outcomes) < len(batch):
             # One of them may be at fault, and must not take the others with it.
             for task in batch:
                 self._run_batch(runner, sizes, [task])
-            return
-        for task, outcome in zip(batch, outcomes):
+            return None
+        return self._finish(batch, outcomes)
+
+    def _finish(
+        self, tasks: list[_Task], outcomes: Sequence[Sequence[Array] | ServingError]
+    ) -> None:
+        for task, outcome in zip(tasks, outcomes):
             request = task.request
             with self._scheduler.changed:
+                request.parts = request.parts or [None]
                 request.parts[task.part] = outcome
                 is_complete = all(part is not None for part in request.parts)
             if is_complete:
@@ -285,13 +317,14 @@ class BatchQueue:
         edges = [0]
         for task in batch:
             edges.append(edges[-1] + task.rows)
-        size = next((size for size in sizes if size >= edges[-1]), edges[-1])
+        size = sizes[at] if (at := bisect_left(sizes, edges[-1])) < len(sizes) else edges[-1]
         columns = [list(column) for column in zip(*[task.arrays for task in batch])]
         if size > edges[-1]:
             # Copies of a real row are valid input, which zeros need not be.
             for column in columns:
                 column.append(np.repeat(column[0][:1], size - edges[-1], axis=0))
-        results = runner.run(list(map(_joined, columns)))
+        join = _joined_with_zeros if getattr(runner, "is_ragged", False) else _joined
+        results = runner.run(list(map(join, columns)))
         self._observe(edges[-1], size)
         if any(result.shape[:1] != (size,) for result in results):
             problem = "Batched output tensor's 0th dimension does not equal the inputs' rows"
@@ -303,6 +336,24 @@ def call_now(function: Callable[[], R]) -> Future[R]:
     """Like `BatchQueue.call`, but on this thread: for work that is shorter than the handover."""
     _settle(future := Future[R](), function)
     return future
+
+
+def then(first: Future[Any], finish: Callable[[Any], R]) -> Future[R]:
+    """`first` gives what `finish` takes, or another future that will."""
+    reply = Future[R]()
+    reply.set_running_or_notify_cancel()
+
+    def forward(done: Future[Any]) -> None:
+        try:
+            if isinstance(result := done.result(), Future):
+                result.add_done_callback(forward)
+            else:
+                reply.set_result(finish(result))
+        except BaseException as error:
+            reply.set_exception(error)
+
+    first.add_done_callback(forward)
+    return reply
 
 
 def _full() -> ServingError:
@@ -317,14 +368,11 @@ def _start(request: _Request) -> bool:
     return not request.future.cancelled()
 
 
-def _run_alone(request: _Request) -> None:
-    if _start(request):
-        _settle(request.future, partial(request.stop.call, request.finish))
-
-
 def _settle(future: Future[R], function: Callable[[], R]) -> None:
     try:
         result = function()
+    except PostponedError:
+        raise
     except BaseException as error:
         future.set_exception(as_serving_error(error))
     else:
@@ -337,8 +385,19 @@ def _assemble(request: _Request) -> Any:
         if isinstance(part, ServingError):
             raise as_serving_error(part)
         parts.append(part or ())
-    return request.finish(list(map(_joined, zip(*parts))))
+    return request.finish(list(map(_joined_with_zeros, zip(*parts))))
 
 
 def _joined(arrays: Sequence[Array]) -> Array:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _joined_with_zeros(arrays: Sequence[Array]) -> Array:
+    longest = [max(sizes) for sizes in zip(*[each.shape[1:] for each in arrays])]
+    if all(list(each.shape[1:]) == longest for each in arrays):
+        return _joined(arrays)
+    whole, start = np.zeros((sum(map(len, arrays)), *longest), arrays[0].dtype), 0
+    for each in arrays:
+        whole[start:][tuple(map(slice, each.shape))] = each
+        start += len(each)
+    return whole

@@ -80,7 +80,7 @@ def read_model_configs(path: str, warn: bool = True) -> list[ModelConfig]:
 def read_batching(path: str | Path) -> BatchingParameters:
     message = read_text("BatchingParameters", path)
     if message.pad_variable_length_inputs:
-        advice = "only a model's own buckets say what padding is safe"
+        advice = "different lengths share a batch wherever that is proven to change no answer"
         log.warning("%s: pad_variable_length_inputs is ignored, since %s", path, advice)
     given = {
         each.name: value.value if each.message_type else value

@@ -75,7 +75,7 @@ class ServerOptions:
     max_request_bytes: int = _flag(64 << 20, "The largest request.", 1, _LARGEST_MESSAGE)
     max_request_memory_bytes: int = _flag(2 << 30, "The most that one run may allocate.", 1)
     max_pending_requests: int = _flag(512, "How many unbatched requests a version queues.", 1)
-    max_compiled_shapes: int = _flag(64, "How many shapes a signature keeps compiled.", 1)
+    max_compiled_shapes: int = _flag(64, "How many programs a signature keeps compiled.", 1)
 
     def __attrs_post_init__(self) -> None:
         for each in fields(ServerOptions):

@@ -111,7 +111,7 @@ def _dot(scope: Scope, node: Node, op: ops.DotGeneral, operands: list[Value]) ->
     return by_loops(scope, node, op, operands, (0, 1))
 
 
-def _identity_of(combiner: Op | None, value: Value) -> Any:
+def identity_of(combiner: Op | None, value: Value) -> Any:
     is_ordered = isinstance(combiner, ops.Maximum | ops.Minimum)
     if not isinstance(combiner, COMMUTATIVE) or (is_ordered and value.element.is_complex):
         return None
@@ -121,7 +121,7 @@ def _identity_of(combiner: Op | None, value: Value) -> Any:
 def _reduce(scope: Scope, node: Node, op: ops.Reduce, operands: list[Value]) -> Outcome:
     count, shape, build = len(node.results), node.operands[0].shape, scope.build
     folded = [axis for axis in op.axes if is_open(shape[axis])]
-    if not folded or (fill := _identity_of(op.combiner, operands[0])) is not None:
+    if not folded or (fill := identity_of(op.combiner, operands[0])) is not None:
         _mask_folds(scope, node, operands, fill if folded else 0)
         return by_loops(scope, node, op, operands, range(count))
 
@@ -349,7 +349,7 @@ def _reduce_window(
                 plain, *[b.apply(pad, *pair) for pair in zip(x, x[count:])], *x[count:]
             ),
         )
-    init, neutral = node.operands[count].op, _identity_of(op.combiner, operands[0])
+    init, neutral = node.operands[count].op, identity_of(op.combiner, operands[0])
     is_neutral = isinstance(init, ops.Constant) and neutral is not None and init.value == neutral
     for axis, (motion, size) in enumerate(zip(window, shape)):
         if is_open(motion.size):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 
 from attrs import evolve
 
 from xlapy.importers.model import Model
 from xlapy.importers.tensorflow import SavedSignature
 from xlapy.ir import TensorType
-from xlapy.serving.batching import BatchQueue
+from xlapy.serving.batching import BatchQueue, then
 from xlapy.serving.protocol import examples
 from xlapy.serving.servables.endpoint import Endpoint
 from xlapy.serving.servables.interface import STRING, LoadContext, SignatureDef, Tensors, TensorSpec
@@ -60,8 +58,8 @@ class SavedModelEndpoint:
             return endpoint.submit(queue, tensors)
 
         if self._saved.examples_input is not None:
-            return _then(queue.call(start), self._with_labels)
-        return _then(start(), self._with_labels) if self._saved.string_outputs else start()
+            return then(queue.call(start), self._with_labels)
+        return then(start(), self._with_labels) if self._saved.string_outputs else start()
 
     def _route(self, inputs: Tensors) -> tuple[Endpoint, Tensors]:
         """The endpoint that runs a request, and the tensors to give it."""
@@ -75,24 +73,6 @@ class SavedModelEndpoint:
     def _with_labels(self, outputs: Tensors) -> Tensors:
         decode = self._saved.labels.decode
         return {**outputs, **{name: decode(outputs[name]) for name in self._saved.string_outputs}}
-
-
-def _then(first: Future[Any], finish: Callable[[Tensors], Tensors]) -> Future[Tensors]:
-    """`first` gives tensors, or another future that will."""
-    reply = Future[Tensors]()
-    reply.set_running_or_notify_cancel()
-
-    def forward(done: Future[Any]) -> None:
-        try:
-            if isinstance(result := done.result(), Future):
-                result.add_done_callback(forward)
-            else:
-                reply.set_result(finish(result))
-        except BaseException as error:
-            reply.set_exception(error)
-
-    first.add_done_callback(forward)
-    return reply
 
 
 def _of_any_shape(model: Model) -> Model:

@@ -1,0 +1,174 @@
+"""A compiled model as a server needs it: compiles are made off the request threads, and rationed."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from xlapy.compiler.program import CompiledProgram
+from xlapy.compiler.settings import Settings
+from xlapy.errors import LimitError, UnsupportedError
+from xlapy.importers.model import Model
+from xlapy.runtime import CompiledModel
+from xlapy.runtime.model_file import Precompiled
+from xlapy.runtime.programs import Call, Programs, Specialization
+from xlapy.serving.batching import PostponedError
+from xlapy.serving.servables.interface import LoadContext
+from xlapy.serving.status import Code, ServingError, as_serving_error, log
+
+#: Once the first programs have used up the limit, a new one is compiled at most this often.
+SECONDS_PER_EXTRA_SHAPE = 10.0
+#: With one of these, the time of a run depends on the values in it.
+_UNSTEADY_OPS = frozenset({"while", "case", "custom_call"})
+
+
+class CompileThread:
+    """Of one signature. It makes `limit` programs at once, and then one at a slow rate."""
+
+    def __init__(self, limit: int, now: Callable[[], float] = time.monotonic) -> None:
+        self._limit, self._now = limit, now
+        self._thread = ThreadPoolExecutor(1, "xlapy-compile")
+        self._lock = threading.Lock()
+        self._allowance, self._counted_at = float(limit), now()
+        self._suggested: Future[None] | None = None
+        #: What the job in progress must leave of the allowance. None at load, when all is free.
+        self._keeping: int | None = None
+
+    def submit(self, job: Callable[[], object], *, is_needed: bool = True) -> Future[None]:
+        """One that no request waits for leaves half the allowance, and queues behind no other."""
+        with self._lock:
+            if not is_needed and self._suggested and not self._suggested.done():
+                return self._suggested
+            future = self._thread.submit(self._run, job, 0 if is_needed else self._limit // 2)
+            self._suggested = self._suggested if is_needed else future
+            return future
+
+    def _run(self, job: Callable[[], object], keeping: int) -> None:
+        self._keeping = keeping
+        try:
+            job()
+            return
+        except BaseException as failure:
+            error = as_serving_error(failure)
+        finally:
+            self._keeping = None
+        raise error
+
+    def spend(self) -> None:
+        """For a job that is about to compile."""
+        if self._keeping is None:
+            return
+        now = self._now()
+        earned = (now - self._counted_at) / SECONDS_PER_EXTRA_SHAPE
+        self._allowance, self._counted_at = min(self._allowance + earned, self._limit), now
+        if self._allowance < self._keeping + 1:
+            raise ServingError(
+                Code.RESOURCE_EXHAUSTED,
+                f"too many inputs that each need a compile: after the first {self._limit}, this "
+                f"version compiles one more every {SECONDS_PER_EXTRA_SHAPE:g} s. Send fewer "
+                "different shapes, or raise --max_compiled_shapes",
+            )
+        self._allowance -= 1
+
+    def refund(self) -> None:
+        """A request that the model refuses costs only a trace, and must not starve the others."""
+        self._allowance += self._keeping is not None
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+
+def op_names(program: CompiledProgram) -> set[str]:
+    report = program.report
+    names = {step.op for step in report.host_steps}.union(*[x.ops for x in report.placements])
+    return {name.split()[0] for name in names}
+
+
+def working_bytes(program: CompiledProgram) -> int:
+    parts = program.report.placements
+    return max((x.input_bytes + x.output_bytes + x.scratch_bytes for x in parts), default=0)
+
+
+class ServedPrograms(Programs):
+    """A call that needs a compile raises `PostponedError`, and is made again after that."""
+
+    def __init__(self, served: CompiledModel, context: LoadContext, thread: CompileThread) -> None:
+        sizes = served.buckets.sizes if served.buckets else {}
+        super().__init__(served.model, served._target, served._settings, sizes)
+        self._context, self._thread = context, thread
+        #: Whether each run of one shape does the same work, and waits for no device.
+        self.is_steady = context.device.host_memory is not None
+        for each in self.held():
+            self._admit(each.program)
+
+    def serving(self, call: Call) -> tuple[Specialization, dict[int, int]]:
+        if self.may_compile and not self.find(call):
+            raise PostponedError(partial(self._thread.submit, partial(super().serving, call)))
+        return super().serving(call)
+
+    def _compile_closer(self, loose: Specialization, call: Call) -> None:
+        calls, loose.calls = loose.calls, []
+        job = partial(super()._compile_closer, loose, Call(call.types, {}))
+
+        def with_those_calls() -> None:
+            loose.calls = calls
+            job()
+
+        self._thread.submit(with_those_calls, is_needed=False)
+
+    def _compile(self, call: Call, *, is_exact: bool = False) -> Specialization:
+        self._thread.spend()
+        count = self.compilations
+        try:
+            try:
+                made = super()._compile(call, is_exact=is_exact)
+            except LimitError:
+                if is_exact or self.compilations == count:
+                    raise
+                # The request itself may fit where its capacities do not.
+                made = super()._compile(call, is_exact=True)
+        finally:
+            if self.compilations == count:
+                self._thread.refund()
+        if made.recipe and made.recipe.error:
+            # It measures the sizes from data, which the call will do when it is made again.
+            self._keep(made)
+        return made
+
+    def _keep(self, made: Specialization) -> None:
+        self._admit(made.program)
+        super()._keep(made)
+        self._dropped.clear()
+
+    def _admit(self, program: CompiledProgram) -> None:
+        names, report, extents = op_names(program), program.report, program.extents
+        for name in names & {"infeed", "outfeed"}:
+            raise UnsupportedError(f"the model has an {name}, which no request can serve")
+        if (needed := working_bytes(program)) > (
+            most := self._context.options.max_request_memory_bytes
+        ):
+            limit = f"--max_request_memory_bytes, {most:,}"
+            raise LimitError(
+                f"a run on {', '.join(report.inputs)} needs {needed:,} bytes, more than {limit}"
+            )
+        has_data_sizes = extents and (extents.values or extents.measures or extents.checked)
+        if report.host_steps or names & _UNSTEADY_OPS or has_data_sizes:
+            self.is_steady = False
+        if moved := report.fallbacks:
+            name = f"the model {self._model.name}".strip()
+            log.warning("%d node(s) of %s fall back to %s", len(moved), name, moved[0].backend)
+
+
+class ServedModel(CompiledModel):
+    def __init__(self, model: Model, context: LoadContext, thread: CompileThread) -> None:
+        options, batching, device = context.options, context.batching, context.device
+        ahead = len(batching.allowed_batch_sizes) if batching else 0
+        settings = Settings(
+            fallback=options.fallback, cache_size=options.max_compiled_shapes + ahead + 2
+        )
+        buckets = model.buckets if isinstance(model, Precompiled) else None
+        super().__init__(model, device.backend, settings, device, buckets)
+        self._programs = self.programs = ServedPrograms(self, context, thread)
