@@ -1,4 +1,6 @@
-"""Which models may be batched or padded."""
+"""Which models may be batched."""
+
+import re
 
 import numpy as np
 import pytest
@@ -113,12 +115,13 @@ SIZES_AS_VALUES = {
 
 
 @pytest.mark.parametrize("body", SIZES_AS_VALUES.values(), ids=SIZES_AS_VALUES)
-def test_a_size_that_becomes_a_value_stops_batching_and_padding(body):
+def test_a_size_that_becomes_a_value_stops_batching_but_not_buckets(body):
     model = onnx_model(body)
-    assert "uses an open size as a value" in objection(model)
-    with pytest.raises(XlapyError, match=r"cannot pad n: .* uses an open size as a value"):
-        xlapy.compile(model, "reference", buckets={"n": [4, 16]}, padding=0)
-    xlapy.compile(model, "reference", buckets={"n": [4, 16]})
+    assert re.search("uses an open size as a value|mixes rows", objection(model))
+    run = xlapy.compile(model, "reference", buckets={"n": [4]}, padding=0, compile_on_call=False)
+    for rows in (2, 3, 4):
+        x = np.arange(rows * 4, dtype="f").reshape(rows, 4)
+        np.testing.assert_allclose(run(x)[0], answer(model, x), rtol=1e-6)
 
 
 def test_the_objection_names_the_node():
@@ -130,6 +133,7 @@ def test_the_objection_names_the_node():
     [
         "r = Range(zero, n, one) c = Unsqueeze(r, second) " + times("c"),
         "c = Expand(unit, ns) m = ReduceSum(c) y = Mul(x, m)",
+        "r = Range(zero, n, one) q = Div(r, three) i = Unsqueeze(q, second) y = GatherND(x, i)",
         "k = Min(ns, up_to_8) c = Expand(unit, k) m = ReduceSum(c) y = Mul(x, m)",
         "y = Slice(x, first, up_to_8)",
         "r = Range(zero, n, eight) c = ReduceSum(r) " + times("c"),
@@ -154,6 +158,10 @@ def test_a_size_that_shapes_what_is_then_counted_or_cut_stops_batching(body):
         "y = Slice(x, first, ns)",
         "t = Concat<axis = 0>(rest, second, two, two) p = Reshape(x, t) q = GridSample(p, p) "
         "y = Flatten(q)",
+        "r = Range(zero, n, one) i = Unsqueeze(r, second) y = GatherND(x, i)",
+        "r = Range(zero, n, one) a = Unsqueeze(r, second) p = Slice(x, first, second, second) "
+        "b = Cast<to = 7>(p) i = Concat<axis = 1>(a, b) g = GatherND(x, i) "
+        "c = Unsqueeze(g, second) y = Add(x, c)",
         "i = Cast<to = 7>(x) y = GatherElements<axis = 1>(x, i)",
         "i = Cast<to = 7>(x) y = ScatterElements<axis = 1>(x, i, x)",
     ],
@@ -179,27 +187,29 @@ BIG = "big = Constant<value = int64[1] {1000}>() "
     ],
     ids=["rounded up to even", "at most 8", "other at 8 alone"],
 )
-def test_an_output_whose_size_does_not_follow_is_not_padded(body):
-    with pytest.raises(XlapyError, match=r"cannot pad n: output 0 .* not known how to trim"):
-        xlapy.compile(onnx_model(body), "reference", buckets={"n": [4, 16]}, padding=0)
+def test_an_output_whose_size_does_not_follow_is_trimmed_by_a_call_and_not_by_pad(body):
+    model = onnx_model(body)
+    run = xlapy.compile(
+        model, "reference", buckets={"n": [4, 16]}, padding=0, compile_on_call=False
+    )
+    for x in (np.arange(4.0 * rows, dtype="f").reshape(rows, 4) for rows in (1, 5, 8, 9)):
+        np.testing.assert_array_equal(run(x)[0], answer(model, x), strict=True)
+    with pytest.raises(XlapyError, match=r"cannot pad n: .* output 0 .* not known how to trim"):
+        run.buckets.pad([x])
 
 
 def test_an_output_that_follows_through_a_stride_is_padded():
     model = onnx_model(BIG + PAIRS + "y = Slice(q, first, ns)")
     run = xlapy.compile(model, "reference", buckets={"n": [4, 16]}, padding=0)
     assert [len(run(np.ones((n, 4), "f"))[0]) for n in range(1, 17)] == list(range(1, 17))
+    padded, trim = run.buckets.pad([np.ones((5, 4), "f")])
+    assert (len(padded[0]), len(trim(run(*padded))[0])) == (16, 5)
 
 
 def test_positions_along_a_padded_axis_are_right():
     model = onnx_model("r = Range(zero, n, one) c = Unsqueeze(r, second) " + times("c"))
     run = xlapy.compile(model, "reference", buckets={"n": [16]}, padding=0)
     assert run(np.ones((3, 4), "f"))[0][:, 0].tolist() == [0, 1, 2]
-
-
-def test_a_divisor_that_python_code_took_from_a_shape_is_not_padded():
-    model = open_model(lambda b, x: b.divide(x, x.shape[0]))
-    with pytest.raises(XlapyError, match="uses an open size as a value"):
-        xlapy.compile(model, "reference", buckets={"x:0": [4]}, padding=0)
 
 
 def test_padding_cannot_fail_a_check(tmp_path):

@@ -6,20 +6,34 @@ import pytest
 import xlapy
 from tests.support.minilm import minilm_path, padded_sentences
 from tests.support.open_programs import objection
-from xlapy import XlapyError
 from xlapy.importers.onnx import from_onnx
+from xlapy.runtime import Device
+from xlapy.serving import BatchQueue, Scheduler
+from xlapy.serving.batch_sizes import BatchingParameters
+from xlapy.serving.servables.endpoint import Endpoint
+from xlapy.serving.servables.interface import LoadContext
 
 pytestmark = pytest.mark.integration
 VALUE = "uses an open size as a value"
 
 
-def test_minilm_is_batched_and_padded():
-    model = xlapy.load(minilm_path())
-    assert objection(model, 10_000) is None
-    buckets = {"batch_size": [2], "sequence_length": [16, 512]}
-    run = xlapy.compile(model, buckets=buckets, padding=0, lazy=True)
-    inputs = padded_sentences(7)
-    np.testing.assert_allclose(run(*inputs)[0], xlapy.compile(model)(*inputs)[0], atol=1e-5)
+def test_a_server_batches_minilms_sentences_of_different_lengths():
+    parameters = BatchingParameters(max_batch_size=3, batch_timeout_micros=10**9)
+    model, sizes = xlapy.load(minilm_path()), []
+    endpoint = Endpoint(model, LoadContext(Device("cpu:threads=1"), batching=parameters))
+    queue = BatchQueue(scheduler := Scheduler(1), parameters, observe=lambda x, _: sizes.append(x))
+    requests = [dict(zip(endpoint.signature.inputs, padded_sentences(n))) for n in (5, 19, 12)]
+
+    def ask():
+        return [each.result() for each in [endpoint.submit(queue, x) for x in requests]]
+
+    replies = ask() and ask()
+    scheduler.close()
+    assert sizes[-1] == 3
+    alone = xlapy.compile(model, "cpu:threads=1")
+    for request, reply in zip(requests, replies):
+        (actual,), (expected,) = reply.values(), alone(**request)
+        np.testing.assert_allclose(actual, np.asarray(expected), atol=1e-5, strict=True)
 
 
 def test_minilm_with_dynamic_quantization_is_not_batched():
@@ -83,10 +97,7 @@ def test_jax_sizes():
         lambda x: x * jnp.minimum(x.shape[0], 2),
         lambda x: jax.lax.cond(jnp.equal(x.shape[0], 3), jnp.sin, jnp.cos, x),
     ):
-        model = exported(function, "b, 4")
-        assert VALUE in objection(model)
-        with pytest.raises(XlapyError, match=VALUE):
-            xlapy.compile(model, buckets={"0:0": [4]}, padding=0)
+        assert objection(exported(function, "b, 4"))
     assert objection(exported(lambda x: x + jnp.arange(x.shape[0])[:, None], "b, 4"))
 
 
@@ -149,8 +160,7 @@ def test_tensorflow_sizes():
         lambda x: tf.cond(tf.equal(rows(x), 3), lambda: -x, lambda: x),
     ):
         assert VALUE in objection(model(function))
-    with pytest.raises(XlapyError, match=VALUE):
-        xlapy.compile(model(lambda x: x - tf.reduce_mean(x, 0)), buckets={"0:0": [4]}, padding=0)
+    assert objection(model(lambda x: x - tf.reduce_mean(x, 0)))
     assert objection(model(lambda x: x + tf.random.normal([])))
     assert objection(model(lambda x: times(x, tf.reduce_sum(tf.range(0, rows(x), 8)))))
     assert "mixes rows" in objection(model(asserting(lambda x: tf.reduce_sum(x) > 0)))

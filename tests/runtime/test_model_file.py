@@ -43,13 +43,15 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda:mode=emulate", "npu"])
 def test_buckets_serve_every_size_from_one_copy_of_the_weights(backend, path):
-    xlapy.compile(open_model(), backend, False, buckets=SIZES, padding=0).save(path)
+    xlapy.compile(open_model(), backend, False, buckets=SIZES).save(path)
     assert path.stat().st_size < 2 * WEIGHTS.nbytes
     shipped = xlapy.load(path)
     for count in range(9):
         np.testing.assert_array_equal(shipped(x=rows(count))[0], rows(count) @ WEIGHTS, strict=True)
     assert (shipped.report.backend, shipped.report.loaded_from) == (backend, str(path))
-    with pytest.raises(InputError, match=r"compile for f32\[9,128\].*rows up to 2, 8"):
+    with pytest.raises(
+        InputError, match=r"compile for f32\[9,128\].*rows is 9, and its largest capacity is 8"
+    ):
         shipped(rows(9))
 
 
@@ -85,11 +87,11 @@ def test_buckets_share_their_device_weights_and_can_refuse_other_shapes():
     assert not COMPILES
 
 
-def test_the_declared_padding_is_used_and_without_one_nothing_is_padded():
+def test_a_declared_padding_reaches_no_result():
     model = open_model(lambda build, x: build.reduce_min(x, 0))
     padded = xlapy.compile(model, "reference", buckets={"x:0": [4]}, padding={"x": -3})
     exact = xlapy.compile(model, "reference", buckets={"x:0": [4]})
-    assert (padded(rows(3))[0][0], exact(rows(3))[0][0]) == (-3, 1)
+    assert (padded(rows(3))[0][0], exact(rows(3))[0][0]) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,6 @@ def test_the_declared_padding_is_used_and_without_one_nothing_is_padded():
         ({"buckets": SIZES, "padding": {"y": 0}}, "no input 'y'"),
         ({"buckets": SIZES, "padding": "zero"}, "must be f32"),
         ({"padding": 0}, "there are none"),
-        ({"buckets": SIZES, "padding": 0}, "not known how to trim"),
     ],
 )
 def test_bad_buckets_are_refused(options, message):
@@ -180,7 +181,7 @@ def test_minilm_in_three_buckets_serves_any_length_with_no_compiler(path, tmp_pa
     import onnxruntime
 
     buckets = "--bucket", "batch_size=1", "--bucket", "sequence_length=32,64,128"
-    size = cli.xlapy("compile", minilm_path(), *buckets, "--pad", 0, "-o", path, "--json").json
+    size = cli.xlapy("compile", minilm_path(), *buckets, "-o", path, "--json").json
     assert size["bytes"] < 1.02 * 4 * 22_713_216
     lengths = list(range(1, 129)) if FULL else [1, 32, 33, 127, 128]
     served = tmp_path / "served.npz"

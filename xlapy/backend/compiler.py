@@ -89,6 +89,14 @@ class Compiler(ABC):
         """Compile one partition. Override this to give the graph to a compiler of your own."""
         return self.run_backend(instructions.build_program(function, None, self.arena_alignment))
 
+    def compile_in_place(self, function: Function, aliases: Mapping[int, int]) -> Executable:
+        """Override this as well as `compile`, to update state such as a cache where it lies.
+
+        It is called instead for a partition with `aliases`: each of those results, by position,
+        is the same buffer as that parameter. Read what you need of one before you overwrite it.
+        """
+        raise BackendError(f"{type(self).__name__} has no compile_in_place")
+
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         """The backend's own passes on one partition, such as fusion. The signature must stay."""
         return function
@@ -151,3 +159,12 @@ class Compiler(ABC):
 
 def takes_whole_graphs(compiler: type[Compiler]) -> bool:
     return compiler.compile is not Compiler.compile
+
+
+def takes_aliases(compiler: type[Compiler]) -> bool:
+    is_told = compiler.compile_in_place is not Compiler.compile_in_place
+    return is_told or not takes_whole_graphs(compiler)
+
+
+def compile_whole(compiler: Compiler, function: Function, aliases: Mapping[int, int]) -> Executable:
+    return compiler.compile_in_place(function, aliases) if aliases else compiler.compile(function)

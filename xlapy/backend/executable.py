@@ -41,7 +41,8 @@ class Executable(ABC):
     buffer of `scratch_size` bytes. It may write only the outputs and the scratch, which start
     uninitialised and overlap nothing else. They all stay alive until the work is done.
 
-    The exception is an output in its program's `aliases`: it is the same buffer as that input.
+    The exception is an output in the `aliases` of its program, or of `Compiler.compile_in_place`:
+    it is the same buffer as that input.
     """
 
     @abstractmethod

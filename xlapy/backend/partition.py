@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from attrs import evolve, field, frozen
 
-from xlapy.backend.compiler import Compiler, takes_whole_graphs
+from xlapy.backend.compiler import Compiler, compile_whole, takes_aliases, takes_whole_graphs
 from xlapy.backend.errors import BackendError, blaming
 from xlapy.backend.executable import Executable
 from xlapy.instructions import Buffer, Program, Role, View, build_program
@@ -50,7 +50,7 @@ class Partition:
     donations: Mapping[int, int] = field(factory=dict)
     backend: str = field()
     #: Stands guard over `Compiler.compile`.
-    compile_graph: Callable[[Function], Code] | None = None
+    compile_graph: Callable[[Function, Mapping[int, int]], Code] | None = None
     #: Whether the runtime will launch it, and so can pass it a stop flag.
     may_stop: bool = False
 
@@ -60,8 +60,8 @@ class Partition:
 
     @property
     def aliases(self) -> dict[int, int]:
-        """As in `Program`. A graph compiler plans its own memory, so it is given none."""
-        return {} if takes_whole_graphs(type(self.compiler)) else dict(self.donations)
+        """As in `Program`. A graph compiler plans its own memory, and has none unless it asks."""
+        return dict(self.donations) if takes_aliases(type(self.compiler)) else {}
 
     @lazy
     def function(self) -> Function:
@@ -95,9 +95,9 @@ class Partition:
             if program is not None:
                 code = Code.of(self.compiler.run_backend(program))
             elif self.compile_graph:
-                code = self.compile_graph(function)
+                code = self.compile_graph(function, self.aliases)
             else:
-                code = Code.of(self.compiler.compile(function))
+                code = Code.of(compile_whole(self.compiler, function, self.aliases))
         for node in self.graph.walk():
             if isinstance(node.op, ops.Constant):
                 evict(node.op.value)

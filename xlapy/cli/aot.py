@@ -97,7 +97,7 @@ def aot(
         click.echo(f"warning: {each.message}", err=True)
     read = [*files_of(model, model_path), *inputs.files]
     written = write_bundle(folder, chosen.entry_point, files, read)
-    options.warn_of_static_inputs(model)
+    options.warn_of_static_inputs(model, inputs.types(), inputs.static_values())
     manifest = json.loads(files.get(f"{chosen.entry_point}.manifest.json", b"{}"))
     if as_json:
         print_json({"files": written, "manifest": manifest})

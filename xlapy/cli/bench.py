@@ -39,6 +39,7 @@ from xlapy.runtime import CompiledModel, device_put
 )
 @click.option("--resident", is_flag=True, help="Upload the inputs once, outside the timing.")
 @options.seed_option
+@options.exact_shapes_option
 @options.fallback_option
 @options.disable_option
 @json_option
@@ -50,6 +51,7 @@ def bench(
     seconds: float,
     resident: bool,
     seed: int,
+    exact_shapes: bool,
     fallback: bool,
     disabled: Sequence[str],
     as_json: bool,
@@ -74,7 +76,7 @@ def bench(
 
     entries = []
     for backend in backends:
-        compiled = options.compile_to_run(model, inputs, backend, fallback, disabled)
+        compiled = options.compile_to_run(model, inputs, backend, fallback, disabled, exact_shapes)
         with progress(f"timing {backend}"):
             entries.append(inputs.pass_to(partial(measure, compiled)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from xlapy.errors import XlapyError
 from xlapy.files import check_destinations
 from xlapy.passes import PassOptions
 from xlapy.passes.fitting.precision import PRECISIONS
+from xlapy.runtime.buckets import FROM_DATA
 from xlapy.runtime.loading import ShippedModel
 
 
@@ -36,14 +38,15 @@ from xlapy.runtime.loading import ShippedModel
     "buckets",
     metavar="DIMENSION=SIZES",
     multiple=True,
-    help="The sizes of an open dimension, as in sequence=32,64 or ids:1+mask:1=32,64. May repeat.",
+    help="The capacities of an open dimension, as in sequence=32,64 or ids:1+mask:1=32,64, or "
+    "of the sizes that come from data, as in from_data=4096. May repeat.",
 )
 @click.option(
     "--pad",
     "paddings",
     metavar="[INPUT=]VALUE",
     multiple=True,
-    help="What grows an input, or every input, to its bucket. May repeat.",
+    help="What fills an input, or every input, where a dimension can have no masks. May repeat.",
 )
 @click.option(
     "--precision",
@@ -80,30 +83,35 @@ def compile(
 
     \b
     Example:
-      xlapy compile model.onnx --bucket batch=1 --bucket sequence=32,128 --pad 0 -o model.xlapy
+      xlapy compile model.onnx --bucket batch=1 --bucket sequence=32,128 -o model.xlapy
     """
-    if buckets and shapes:
+    capacities = dict(map(_bucket, buckets))
+    has_dimensions = bool(capacities.keys() - {FROM_DATA})
+    if has_dimensions and shapes:
         raise XlapyError("give --shape or --bucket, not both: a bucket may have just one size")
     model, inputs = options.open_model(model_path, sources, shapes)
     check_destinations([destination], [*files_of(model, model_path), *inputs.files])
     if isinstance(model, ShippedModel):
         raise XlapyError(f"{model_path} is compiled already")
-    with progress(f"compiling for {backend}"):
+    with progress(f"compiling for {backend}"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
         compiled = runtime.compile(
             model,
             backend,
             fallback,
             precision=precision,
             keep_precision=exempt,
-            buckets=dict(map(_bucket, buckets)),
+            buckets=capacities,
             padding=_padding(paddings),
             passes=PassOptions(disabled=disabled),
             lazy=True,
         )
-        if not buckets:
-            compiled.prepare(*inputs.types(), static_values=inputs.static_values())
+        types = () if has_dimensions else inputs.types()
+        compiled.prepare(*types, static_values=inputs.static_values())
         overflows = compiled.overflows(*inputs.arguments()) if precision and sources else []
         compiled.save(destination)
+    for each in caught:
+        click.echo(f"warning: {each.message}", err=True)
     for overflow in overflows:
         click.echo(f"warning: beyond {precision}: {overflow}", err=True)
     size = destination.stat().st_size

@@ -48,7 +48,7 @@ def convert(
         if optimized:
             module = evolve(module, main=optimize(module.main, PassOptions()))
         text = print_module(module)
-    options.warn_of_static_inputs(model)
+    options.warn_of_static_inputs(model, inputs.types(), inputs.static_values())
     if destination is None:
         click.echo(text, nl=False)
     else:

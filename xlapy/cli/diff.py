@@ -53,6 +53,7 @@ def diff(
         check_new_folder(folder)
     model, inputs = options.open_model(model_path, sources, shapes)
     inputs.fill_at_random(seed)
+    model.trace(model.request(inputs.types(), inputs.static_values()))  # No shape may be random.
     with progress(f"comparing {backend} with the reference"):
         difference = inputs.pass_to(lambda given: find_difference(model, backend, given))
 

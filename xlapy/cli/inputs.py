@@ -33,13 +33,12 @@ _TAMER: tuple[Callable[[Array], Any], ...] = (
 R = TypeVar("R")
 
 
-@define
+@define(eq=False)
 class _Slot:
     """One tensor of the signature. The members of a tuple `t` are named `t.0`, `t.1` and so on."""
 
     name: str
     type: TensorType | OpenTensorType
-    is_static: bool
     array: Array | None = None
 
     def narrow(self, type_: TensorType, origin: str) -> None:
@@ -74,7 +73,7 @@ class ModelInputs:
         self._slots: list[_Slot] = []
         self._made_up: list[_Slot] = []
         self._trees = [
-            self._add_slots(each.name or f"arg{index}", each.type, each.is_static)
+            self._add_slots(each.name or f"arg{index}", each.type)
             for index, each in enumerate(signature.inputs)
         ]
         for shape in shapes:
@@ -91,7 +90,7 @@ class ModelInputs:
     def fill_at_random(self, seed: int) -> None:
         random = np.random.default_rng(seed)
         for slot in self._slots:
-            if slot.array is None and not slot.is_static:
+            if slot.array is None:
                 slot.array = _random_array(slot.fixed_type(), random)
                 self._made_up.append(slot)
 
@@ -115,30 +114,25 @@ class ModelInputs:
         return tuple(map(_type_of, self._trees))
 
     def static_values(self) -> dict[int, Array]:
-        values = {}
-        for index, tree in enumerate(self._trees):
-            if isinstance(tree, _Slot) and tree.is_static:
-                if tree.array is None:
-                    raise InputError(f"input {tree.name} decides a shape, so give its file")
-                values[index] = tree.array
-        return values
+        """Those that files give, in case they decide a shape. A random one would be no use."""
+        slots = ((at, x) for at, x in enumerate(self._trees) if isinstance(x, _Slot))
+        return {at: x.array for at, x in slots if x.array is not None and x not in self._made_up}
 
     def arguments(self) -> tuple[Any, ...]:
-        self.static_values()
         if missing := [f"{s.name}: {s.type}" for s in self._slots if s.array is None]:
             advice = "give a file for each, or use --random"
             raise InputError(f"missing input(s) {', '.join(missing)}; {advice}")
         return tuple(map(_value_of, self._trees))
 
-    def _add_slots(self, name: str, type_: DeclaredType, is_static: bool) -> _Tree:
+    def _add_slots(self, name: str, type_: DeclaredType) -> _Tree:
         if isinstance(type_, TokenType):
             return None
         if isinstance(type_, TupleType | OpenTupleType):
             members = enumerate(type_.members)
-            return tuple(self._add_slots(f"{name}.{i}", each, is_static) for i, each in members)
+            return tuple(self._add_slots(f"{name}.{i}", each) for i, each in members)
         if not isinstance(type_, TensorType | OpenTensorType):
             raise UnsupportedError(f"input {name} is {type_}, a type that xlapy does not support")
-        self._slots.append(_Slot(name, type_, is_static))
+        self._slots.append(_Slot(name, type_))
         return self._slots[-1]
 
     def _find(self, name: str, origin: str) -> _Slot:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,8 +11,9 @@ import click
 from xlapy import runtime
 from xlapy.cli.inputs import ModelInputs
 from xlapy.cli.output import progress
-from xlapy.errors import UnsupportedError
-from xlapy.importers.model import Model
+from xlapy.errors import UnsupportedError, XlapyError
+from xlapy.importers.model import Model, static_inputs
+from xlapy.ir import Array, Type
 from xlapy.passes import PassOptions
 from xlapy.runtime import CompiledModel
 from xlapy.runtime.loading import ShippedModel
@@ -40,6 +41,9 @@ fallback_option = click.option(
     "--fallback/--no-fallback",
     default=True,
     help="Whether cpu may run what the backend cannot. By default it may, with a warning.",
+)
+exact_shapes_option = click.option(
+    "--exact-shapes", is_flag=True, help="Compile for each shape, and never for capacities."
 )
 seed_option = click.option(
     "--seed", type=click.IntRange(min=0), default=0, help="For inputs that are filled at random."
@@ -94,13 +98,12 @@ def open_model(
         return model, ModelInputs(model.signature, sources, shapes)
 
 
-def warn_of_static_inputs(model: Model) -> None:
+def warn_of_static_inputs(model: Model, types: Sequence[Type], values: Mapping[int, Array]) -> None:
     """For a command that has written `model.standalone`."""
-    for index, each in enumerate(model.signature.inputs):
-        if each.is_static:
-            which = model.signature.describe_input(index)
-            fate = "its value is compiled in, and it is no longer an input"
-            click.echo(f"warning: {which} decides a shape, so {fate}", err=True)
+    for index in static_inputs(model, types, values):
+        which = model.signature.describe_input(index)
+        fate = "its value is compiled in, and it is no longer an input"
+        click.echo(f"warning: {which} decides a shape, so {fate}", err=True)
 
 
 def _backend_was_given() -> bool:
@@ -114,13 +117,25 @@ def compile_to_run(
     backend: str,
     fallback: bool,
     disabled: Sequence[str],
+    exact_shapes: bool,
 ) -> CompiledModel:
     passes = PassOptions(disabled=disabled)
     if isinstance(model, ShippedModel) and not _backend_was_given():
         backend = model.backend.spec
     with progress(f"compiling for {backend}"):
-        compiled = runtime.compile(model, backend, fallback, passes=passes, lazy=True)
-        compiled.prepare(*inputs.types(), static_values=inputs.static_values())
+        compiled = runtime.compile(
+            model, backend, fallback, passes=passes, exact_shapes=exact_shapes, lazy=True
+        )
+        types, values = inputs.types(), inputs.static_values()
+        try:
+            compiled.prepare(*types, static_values=values)
+        except XlapyError:
+            # A guess at a size from data may be the cause, and the run will measure that size.
+            if (
+                isinstance(model, ShippedModel)
+                or not model.trace(model.request(types, values)).error
+            ):
+                raise
     report = compiled.report
     for step in report.host_steps:
         if step.op in ("infeed", "outfeed"):

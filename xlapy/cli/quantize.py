@@ -105,7 +105,7 @@ def quantize(
             module = result.model.standalone(types, dict(enumerate(row)))
             write_atomically(destination, print_module(module))
     if destination is not None:
-        options.warn_of_static_inputs(model)
+        options.warn_of_static_inputs(model, types, dict(enumerate(row)))
     if as_json:
         print_json(result.report.to_json())
         return

@@ -40,6 +40,7 @@ from xlapy.text.syntax import DeclaredType, OpenTupleType
     help="Write where the time went, as a .json trace for Perfetto or chrome://tracing.",
 )
 @options.seed_option
+@options.exact_shapes_option
 @options.fallback_option
 @options.disable_option
 @json_option
@@ -52,6 +53,7 @@ def run(
     random: bool,
     trace_path: Path | None,
     seed: int,
+    exact_shapes: bool,
     fallback: bool,
     disabled: Sequence[str],
     as_json: bool,
@@ -72,7 +74,7 @@ def run(
     if random:
         inputs.fill_at_random(seed)
     inputs.arguments()  # A missing input should not wait for the compile.
-    compiled = options.compile_to_run(model, inputs, backend, fallback, disabled)
+    compiled = options.compile_to_run(model, inputs, backend, fallback, disabled, exact_shapes)
     with progress(f"running on {backend}"):
         given, events = inputs.pass_to(
             lambda arguments: (

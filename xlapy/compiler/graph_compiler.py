@@ -6,6 +6,7 @@ import contextlib
 import os
 import shlex
 import tempfile
+from collections.abc import Mapping
 
 from xlapy.backend import (
     Backend,
@@ -14,6 +15,7 @@ from xlapy.backend import (
     OutOfMemoryError,
     RejectedError,
 )
+from xlapy.backend.compiler import compile_whole
 from xlapy.backend.errors import describe_exception
 from xlapy.backend.partition import Code, checked_executable
 from xlapy.compiler.guarded_compile import compile_elsewhere
@@ -22,18 +24,23 @@ from xlapy.ir import Function
 from xlapy.text import print_module
 
 
-def compile_graph(backend: Backend, compiler: Compiler, function: Function) -> Code:
+def compile_graph(
+    backend: Backend, compiler: Compiler, function: Function, aliases: Mapping[int, int]
+) -> Code:
     try:
-        return _compile(backend, compiler, function)
+        return _compile(backend, compiler, function, aliases)
     except (UnsupportedError, LimitError, OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
         raise BackendError(f"{describe_exception(error)}; {_save(function, backend)}") from error
 
 
-def _compile(backend: Backend, compiler: Compiler, function: Function) -> Code:
+def _compile(
+    backend: Backend, compiler: Compiler, function: Function, aliases: Mapping[int, int]
+) -> Code:
     timeout = compiler.compile_timeout
-    match None if timeout is None else compile_elsewhere(backend, compiler, function, timeout):
+    job = function, aliases
+    match None if timeout is None else compile_elsewhere(backend, compiler, job, timeout):
         case "compiled", code, constants, scratch_size:
             executable = checked_executable(compiler.load_executable(code))
             # So that it is whole for whoever looks at this stage, unless its class forbids that.
@@ -47,7 +54,7 @@ def _compile(backend: Backend, compiler: Compiler, function: Function) -> Code:
             raise UnsupportedError(reason)
         case "failed", reason:
             raise BackendError(reason)
-    return Code.of(compiler.compile(function))
+    return Code.of(compile_whole(compiler, *job))
 
 
 def _save(function: Function, backend: Backend) -> str:

@@ -11,12 +11,13 @@ import os
 import pkgutil
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from xlapy.archive.container import pieces
 from xlapy.archive.encoding import Encoder
 from xlapy.backend import Backend, BackendError, Compiler, RejectedError, get_backend, pack, unpack
+from xlapy.backend.compiler import compile_whole
 from xlapy.backend.errors import describe_exception
 from xlapy.child.supervisor import Child, ChildError, HungError, IdleWorkers
 from xlapy.errors import UnsupportedError, XlapyError
@@ -24,6 +25,8 @@ from xlapy.ir import Function
 
 #: What happened, as a word, and then its details. See `outcome_of`.
 Outcome = tuple[Any, ...]
+#: A partition and its aliases.
+Job = tuple[Function, Mapping[int, int]]
 
 #: Loading the backend counts against this, and not against its `compile_timeout`.
 _START_SECONDS = 300
@@ -32,12 +35,12 @@ _NAME = "its compiler"
 _idle = IdleWorkers(most=4)
 
 
-def outcome_of(compiler: Compiler, function: Function) -> Outcome:
+def outcome_of(compiler: Compiler, job: Job) -> Outcome:
     try:
-        made = compiler.compile(function)
+        made = compile_whole(compiler, *job)
         return "compiled", bytes(made.serialize_code()), tuple(made.constants), made.scratch_size
     except RejectedError as error:
-        places = (at for at, node in enumerate(function.nodes) if node is error.node)
+        places = (at for at, node in enumerate(job[0].nodes) if node is error.node)
         return "rejected", str(error), next(places, None)
     except Exception as error:
         kind = "unsupported" if isinstance(error, UnsupportedError) else "failed"
@@ -45,13 +48,13 @@ def outcome_of(compiler: Compiler, function: Function) -> Outcome:
 
 
 def compile_elsewhere(
-    backend: Backend, compiler: Compiler, function: Function, timeout: float
+    backend: Backend, compiler: Compiler, job: Job, timeout: float
 ) -> Outcome | None:
     """None if there is no way to make such a process."""
     try:
-        if outcome := _ask_a_worker(backend, function, timeout):
+        if outcome := _ask_a_worker(backend, job, timeout):
             return outcome
-        return _ask_a_fork(compiler, function, timeout) if hasattr(os, "fork") else None
+        return _ask_a_fork(compiler, job, timeout) if hasattr(os, "fork") else None
     except HungError:
         raise BackendError(f"{_NAME} hung, and was stopped after {timeout:g} s") from None
     except ChildError as error:
@@ -60,13 +63,13 @@ def compile_elsewhere(
         raise BackendError(str(error)) from None
 
 
-def _ask_a_worker(backend: Backend, function: Function, timeout: float) -> Outcome | None:
+def _ask_a_worker(backend: Backend, job: Job, timeout: float) -> Outcome | None:
     """None unless the backend is an installed plugin, and the graph's classes can be imported."""
     spec, encoder = backend.spec, Encoder()
     try:
         if get_backend(spec) != backend:
             return None
-        graph = b"".join(pieces(encoder.encode(function), encoder.blobs))
+        graph = b"".join(pieces(encoder.encode(job), encoder.blobs))
         key = spec, os.getcwd(), dict(os.environ), list(sys.path)
         if (worker := _idle.take(key)) is None:
             worker = Child.worker(
@@ -100,12 +103,12 @@ def start(spec: str) -> Callable[..., list[bytes]]:
 
 def _answer(compiler: Compiler, graph: bytes, class_names: list[str]) -> Outcome:
     try:
-        function = unpack(graph, [pkgutil.resolve_name(each) for each in class_names])
+        job = unpack(graph, [pkgutil.resolve_name(each) for each in class_names])
     except (XlapyError, ImportError, AttributeError, ValueError):
         return ("unreadable",)
-    return outcome_of(compiler, function)
+    return outcome_of(compiler, job)
 
 
-def _ask_a_fork(compiler: Compiler, function: Function, timeout: float) -> Outcome:
-    fork = Child(lambda: [pack(outcome_of(compiler, function))], _NAME, may_dump_core=True)
+def _ask_a_fork(compiler: Compiler, job: Job, timeout: float) -> Outcome:
+    fork = Child(lambda: [pack(outcome_of(compiler, job))], _NAME, may_dump_core=True)
     return tuple(unpack(fork.reply_of_fork(timeout)[0]))

@@ -295,6 +295,14 @@ class Model:
         return convert(value, type_.element)
 
 
+def static_inputs(
+    model: Model, types: Sequence[Type] | None, values: Mapping[int, npt.ArrayLike] | None
+) -> list[int]:
+    """The inputs that are compiled in for these arguments. `Input.is_static` is only a guess."""
+    request = model.request(types, values)
+    return sorted(model.trace(request).compiled_in) if request.values else []
+
+
 def _declared(type_: Type) -> DeclaredType:
     if not isinstance(type_, TensorType) or not open_sizes_in(type_):
         return type_

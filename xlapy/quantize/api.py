@@ -15,8 +15,10 @@ from xlapy.compiler.fitting import lower_within
 from xlapy.compiler.subgraphs import extract
 from xlapy.compiler.target import Target
 from xlapy.errors import XlapyError
-from xlapy.importers.model import Model
+from xlapy.importers.model import Model, static_inputs
+from xlapy.importers.trace import current_trace
 from xlapy.ir import Array, Builder, Module, Node, Op, Type, ops
+from xlapy.ir.ops.sizes import map_sizes
 from xlapy.passes.layout import in_order
 from xlapy.quantize.conversion import convert
 from xlapy.quantize.measuring import measure
@@ -24,7 +26,7 @@ from xlapy.quantize.options import QuantizeOptions
 from xlapy.quantize.profile import Profile
 from xlapy.quantize.recording import affordable_batch, record_profile
 from xlapy.quantize.report import QuantizeReport
-from xlapy.quantize.samples import Data, Samples, specialize_for
+from xlapy.quantize.samples import Data, Samples, is_served, specialize_for, static_for
 from xlapy.runtime.api import as_model
 
 #: The report's errors are measured on no more batches than this.
@@ -68,7 +70,9 @@ def quantize(
         batches = list(
             islice(samples.batches(affordable_batch(source, samples)), _MEASURED_BATCHES)
         )
-        batches = [each for each in batches if _same_kind(source, each, batches[0])]
+        batches = list(
+            filter(partial(is_served, batches[0], static_for(source, batches[0])), batches)
+        )
         profile = profile or record_profile(source, calibration)
     if profile is None:
         raise XlapyError("quantizing needs calibration data, or a profile that was recorded on it")
@@ -77,7 +81,13 @@ def quantize(
     )
 
     def build(types: tuple[Type, ...], values: Mapping[int, Array]) -> Module:
+        # The passes that quantize need numbers, so each shape has its own graph.
+        trace = current_trace()
+        trace.symbols.move_to("the quantizer")
+        types, values = map_sizes(types, int), {**trace.request.values, **values}
         module = source.specialize(types, values)
+        for index in static_inputs(source, types, values):
+            trace.compile_in(index)
         return evolve(module, main=to_integers(passes.optimize(module.main)).function)
 
     first = specialize_for(source, batches[0]) if batches else source.specialize(types)
@@ -94,14 +104,6 @@ def _options_for(backend: Backend, given: Mapping[str, Any]) -> QuantizeOptions:
     if schemas and chosen.schema not in schemas:
         raise XlapyError(f"{backend.name} takes only the schema {' or '.join(schemas)}")
     return chosen
-
-
-def _same_kind(model: Model, batch: Sequence[Array], other: Sequence[Array]) -> bool:
-    """Whether one specialisation serves both."""
-    return all(
-        left.shape == right.shape and not (each.is_static and (left != right).any())
-        for each, left, right in zip(model.signature.inputs, batch, other)
-    )
 
 
 def _group_test(target: Target) -> Callable[[Node], bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from xlapy.passes import optimize
 from xlapy.quantize.histogram import Histogram
 from xlapy.quantize.keys import VIEWS, is_float, value_keys
 from xlapy.quantize.profile import Profile
-from xlapy.quantize.samples import Data, Samples, specialize_for
+from xlapy.quantize.samples import Data, Samples, is_served, specialize_for, static_for
 from xlapy.runtime import CompiledModel, compile
 from xlapy.runtime.api import as_model
 
@@ -53,13 +54,11 @@ def observe(
     instrument: Callable[[Function], tuple[Function, T]],
 ) -> Iterator[tuple[T, list[Array]]]:
     """For each batch: what `instrument` said of the optimised graph, and its function's results."""
-    static = [index for index, each in enumerate(model.signature.inputs) if each.is_static]
-    current: tuple[object, CompiledModel, T] | None = None
+    current: tuple[Callable[[Sequence[Array]], bool], CompiledModel, T] | None = None
     for batch in batches:
-        kind = [each.shape for each in batch], [batch[index].tobytes() for index in static]
-        if current is None or current[0] != kind:
+        if current is None or not current[0](batch):
             function, notes = instrument(optimize(specialize_for(model, batch).main))
-            current = kind, compile(function), notes
+            current = partial(is_served, batch, static_for(model, batch)), compile(function), notes
         yield current[2], [np.asarray(each) for each in current[1](*batch)]
 
 

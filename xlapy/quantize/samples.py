@@ -9,7 +9,7 @@ import numpy as np
 from attrs import frozen
 
 from xlapy.errors import XlapyError
-from xlapy.importers.model import Model, Signature
+from xlapy.importers.model import Model, Signature, static_inputs
 from xlapy.ir import Array, Module, TensorType, element_type
 from xlapy.ir.numerics import convert, widen
 from xlapy.text.syntax import OpenTensorType
@@ -81,6 +81,16 @@ class Samples:
 
 def specialize_for(model: Model, batch: Sequence[Array]) -> Module:
     return model.specialize(list(map(TensorType.of, batch)), dict(enumerate(batch)))
+
+
+def is_served(first: Sequence[Array], static: Sequence[int], batch: Sequence[Array]) -> bool:
+    """Whether the module for `first`, which has these inputs compiled in, is right for `batch`."""
+    are_alike = all(left.shape == right.shape for left, right in zip(first, batch))
+    return are_alike and all(first[at].tobytes() == batch[at].tobytes() for at in static)
+
+
+def static_for(model: Model, batch: Sequence[Array]) -> list[int]:
+    return static_inputs(model, list(map(TensorType.of, batch)), dict(enumerate(batch)))
 
 
 def _in_order(names: Sequence[str], data: Data) -> list[Array]:

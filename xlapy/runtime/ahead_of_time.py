@@ -14,7 +14,7 @@ from xlapy.compiler.plan import HostStep
 from xlapy.compiler.settings import DEFAULT_BACKEND
 from xlapy.compiler.stages import Stages
 from xlapy.errors import UnsupportedError, XlapyError
-from xlapy.importers.model import Model
+from xlapy.importers.model import Model, static_inputs
 from xlapy.ir import Function, Module, TensorType, Type, ops
 from xlapy.passes import PassOptions
 from xlapy.passes.hidden import Hidden, drop_checks, is_for_checks, spoil_on_failure
@@ -22,12 +22,14 @@ from xlapy.passes.tuples import leaf_names
 from xlapy.runtime.api import as_model, compile
 
 
-def _among_kept_inputs(donate: Donate, model: Model) -> dict[int, int | None]:
+def _among_kept_inputs(
+    donate: Donate, model: Model, static: Sequence[int]
+) -> dict[int, int | None]:
     """`donate`, by position among the inputs that are not static."""
-    kept = [index for index, each in enumerate(model.signature.inputs) if not each.is_static]
+    kept = [index for index in range(len(model.signature.inputs)) if index not in static]
     donations = resolve_donations(donate, model.signature)
-    if static := donations.keys() - kept:
-        which = model.signature.describe_input(min(static))
+    if refused := donations.keys() - kept:
+        which = model.signature.describe_input(min(refused))
         raise XlapyError(f"cannot donate {which}: it decides a shape, so it is compiled in")
     return {kept.index(position): output for position, output in donations.items()}
 
@@ -48,8 +50,9 @@ def compile_ahead_of_time(
     `xlapy.compile`.
     """
     model = as_model(model)
-    donate = _among_kept_inputs(donate, model)
     module = model.standalone(types or None, static_values)
+    static = static_inputs(model, types or None, static_values) if donate else ()
+    donate = _among_kept_inputs(donate, model, static)
     named = map(leaf_names, module.output_names, module.main.result_types)
     names = tuple(name for leaves in named for name in leaves)
     options = options or AotCompilationOptions()

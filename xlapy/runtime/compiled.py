@@ -115,16 +115,13 @@ class CompiledModel:
         self, *types: Type, static_values: Mapping[int, npt.ArrayLike] | None = None
     ) -> None:
         """Compile for these input types, by default the signature's or every bucket's, now."""
-        is_file, has_buckets = isinstance(self.model, Precompiled), bool(self.buckets)
-        if is_file and has_buckets and not types:
-            return self._programs.load_all()
-        if has_buckets and not types:
-            return self._shipment.prepare_buckets(static_values)
-        request = self.model.request(
-            types or (self._declared_types() if is_file else None), static_values
-        )
-        self._programs.prepare(Call(request.types, request.values), is_exact=not has_buckets)
-        return None
+        if not types and isinstance(self.model, Precompiled):
+            self._programs.load_all()
+        elif not types and self.buckets:
+            self._shipment.prepare_buckets(static_values)
+        else:
+            request = self.model.request(types or None, static_values)
+            self._programs.prepare(Call(request.types, request.values), is_exact=not self.buckets)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.xlapy` file with every bucket, and each shape that is compiled so far."""
@@ -185,11 +182,6 @@ class CompiledModel:
 
     def __repr__(self) -> str:
         return f"<compiled for {self._target.name}: {self.signature}>"
-
-    def _declared_types(self) -> tuple[Type, ...]:
-        """The signature's input types, or none if one is open."""
-        types = tuple(each.type for each in self.signature.inputs if isinstance(each.type, Type))
-        return types if len(types) == len(self.signature.inputs) else ()
 
     def _call(
         self,

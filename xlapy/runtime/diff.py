@@ -12,7 +12,7 @@ from xlapy.diagnose.findings import Difference
 from xlapy.diagnose.search import find_difference
 from xlapy.importers.model import Model
 from xlapy.ir import Function, Module
-from xlapy.runtime.api import as_model
+from xlapy.runtime.api import as_model, compile
 from xlapy.runtime.arguments import bind_arguments, inputs_by_position
 
 
@@ -25,6 +25,16 @@ def diff(
     model = as_model(model)
     given = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
     types, leaves = bind_arguments(model.signature, *given)
-    graph = model.specialize(types, inputs_by_position(types, leaves)).main
+    trace = model.trace(model.request(types, inputs_by_position(types, leaves)))
+    graph = _measured_graph(model, *given) if trace.symbols.from_data else trace.module.main
     arguments = [leaf if leaf is None else np.asarray(leaf) for leaf in leaves]
     return find_difference(graph, get_backend(backend), arguments)
+
+
+def _measured_graph(model: Model, arrays: Sequence[Any], named: Mapping[str, Any]) -> Function:
+    """Padded to capacities that hold the sizes from data which these inputs lead to."""
+    run = compile(model, "reference", lazy=True)
+    run(*arrays, **named)
+    used = run._programs.latest
+    assert used and used.recipe
+    return used.recipe.stages()[0].graph

@@ -92,7 +92,7 @@ class ModelFile:
 
 def _with_extents(file: ModelFile, key: Key, program: CompiledProgram) -> CompiledProgram:
     """A file with no masks was padded by the user's promise, and still is."""
-    if file.has_masks or program.extents:
+    if file.has_masks:
         return program
     if values := cast("Sequence[tuple[int, bytes]]", key[1:]):
         types = cast("tuple[TensorType, ...]", program.parameter_types)

@@ -95,6 +95,23 @@ def donation(subject: Subject) -> None:
     for case, _ in _compiled_samples(subject, device=device):
         run = xlapy.compile(case.function, fallback=False, donate=[0], poison=True, device=device)
         _require_right(subject, case, run(*map(device.put, case.arguments)), "with input 0 donated")
+    # Each result takes the memory of an input that the other result still needs.
+    for case, _ in _compiled_samples(subject, device=device):
+        crossed = Case(
+            Builder.trace(case.function.parameter_types, _crossed, "main"), case.arguments
+        )
+        try:
+            run = xlapy.compile(
+                crossed.function, fallback=False, donate={0: 0, 1: 1}, device=device
+            )
+        except UnsupportedError:
+            return
+        _require_right(subject, crossed, run(*map(device.put, case.arguments)), "with both donated")
+        return
+
+
+def _crossed(build: Builder, x: Value, y: Value) -> tuple[Value, Value]:
+    return build.add(x, y), build.subtract(x, y)
 
 
 def repeatable_results(subject: Subject) -> None:

@@ -8,9 +8,11 @@ import pytest
 
 import xlapy
 from tests.support.onnx_models import parse_model
-from tests.support.serving import adder, batching, eventually, monitoring, publish, serve
+from tests.support.open_programs import open_model
+from tests.support.serving import PATIENCE, adder, batching, eventually, monitoring, publish, serve
 from xlapy.runtime import Device
 from xlapy.runtime.model_file import ModelFile
+from xlapy.runtime.recipe import Recipe
 from xlapy.serving import BatchQueue, Scheduler
 from xlapy.serving.servables.interface import LoadContext
 from xlapy.serving.servables.model import ModelLoader
@@ -84,7 +86,7 @@ def test_allowed_sizes_are_compiled_before_the_version_is_available(tmp_path, mo
     with serve(
         model_base_path=tmp_path, **batching(tmp_path, sizes), **monitoring(tmp_path)
     ) as client:
-        monkeypatch.delattr("xlapy.runtime.compile")
+        monkeypatch.delattr("xlapy.runtime.recipe.Recipe.program")
         rows = np.arange(33).reshape(11, 3)
         for count in (1, 3, 11):
             assert client.predict("default", rows[:count]) == (rows[:count] + 1).tolist()
@@ -94,7 +96,7 @@ def test_allowed_sizes_are_compiled_before_the_version_is_available(tmp_path, mo
         assert status == 400 and "larger than maximum input batch size 16" in reply["error"]
 
 
-def test_different_shapes_never_share_a_batch(tmp_path):
+def test_each_length_gets_its_own_softmax(tmp_path):
     onnx_file(tmp_path, "g (float[n, m] x) => (float[n, m] y) { y = Softmax(x) }")
     flags = batching(
         tmp_path, FOUR_ROWS + " allowed_batch_sizes: 4 pad_variable_length_inputs: true"
@@ -151,7 +153,7 @@ def test_a_model_that_mixes_rows_only_at_one_width_runs_that_width_alone(tmp_pat
         for _ in range(2):
             assert together(client, [[1, 2]], [[3, 4]]) == [[[1, 1]]] * 2
         assert together(client, [[1]] * 2, [[2]] * 2) == [[[-1]] * 2, [[-2]] * 2]
-    assert caplog.text.count("is not batched for [f32[1,2]]") == 1
+    assert caplog.text.count("is not batched for inputs like [f32[1,2]]") == 1
 
 
 def test_a_request_that_fails_a_check_fails_alone(tmp_path):
@@ -175,7 +177,9 @@ def test_a_released_file_has_no_verdict_and_is_not_batched(tmp_path, caplog):
     source = onnx_file(tmp_path, "g (float[n] x) => (float[n] y) { y = Neg(x) }") / "m.onnx"
     xlapy.compile(xlapy.load(source), buckets={"n": [4]}, padding=0).save(tmp_path / "m.xlapy")
     new = xlapy.load(tmp_path / "m.xlapy").file
-    ModelFile(new.name, new.signature, new.buckets, new.programs).write(tmp_path / "m.xlapy")
+    ModelFile(new.name, new.signature, new.buckets, new.programs, has_masks=True).write(
+        tmp_path / "m.xlapy"
+    )
     with serve(tmp_path / "m.xlapy", **batching(tmp_path, FOUR_ROWS)) as client:
         assert together(client, [1]) == [[-1]]
     assert "compile it again" in caplog.text
@@ -190,17 +194,78 @@ def test_a_versions_own_batching_parameters(tmp_path):
         assert "batch size 1" in together(client, [[0, 0, 0]] * 2)[0]["error"]
 
 
-def test_clients_cannot_force_endless_compiles_or_huge_results(tmp_path, monkeypatch):
-    monkeypatch.setattr("xlapy.serving.servables.shapes.SECONDS_PER_EXTRA_SHAPE", 1e9)
+def test_sizes_from_a_request_need_few_compiles_and_cannot_be_huge(tmp_path, monkeypatch):
+    monkeypatch.setattr("xlapy.serving.servables.compiles.SECONDS_PER_EXTRA_SHAPE", 1e9)
     onnx_file(tmp_path, "g (float[1] x, int64[1] size) => (float[n] y) { y = Expand(x, size) }")
-    with serve(model_base_path=tmp_path, max_compiled_shapes=3) as client:
+    with serve(model_base_path=tmp_path, max_compiled_shapes=8) as client:
 
         def expand(size):
             return client.rest("default:predict", {"inputs": {"x": [7], "size": [size]}})
 
         assert "--max_request_memory_bytes" in expand(1 << 30)[1]["error"]
-        assert [expand(size)[0] for size in range(1, 6)] == [200, 200, 429, 429, 429]
-        assert expand(2) == (200, {"outputs": [7, 7]})
+        for size in range(1, 30):
+            assert expand(size) == (200, {"outputs": [7] * size})
+
+
+def test_clients_cannot_force_endless_compiles(tmp_path, monkeypatch):
+    monkeypatch.setattr("xlapy.serving.servables.compiles.SECONDS_PER_EXTRA_SHAPE", 1e9)
+    onnx_file(tmp_path, "g (float[n] x) => (float[n, 2] y) { y = Neg(x) }")
+    model = open_model(lambda b, x: b.add(x, len(range(x.shape[0]))))
+    monkeypatch.setattr("xlapy.serving.servables.model.load", lambda _: model)
+    with serve(model_base_path=tmp_path, max_compiled_shapes=2) as client:
+
+        def ask(rows):
+            return client.rest("default:predict", {"inputs": [[0] * 4] * rows})
+
+        assert [ask(rows)[0] for rows in range(1, 6)] == [200, 200, 200, 429, 429]
+        assert ask(2) == (200, {"outputs": [[2] * 4] * 2})
+
+
+MEAN = """g (float[n, m] x) => (float[n, m] y) <int64[1] last = {1}>
+    { m = ReduceMean(x, last) y = Sub(x, m) }"""
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_different_lengths_share_a_batch_and_each_gets_its_own_answer(tmp_path, is_compiled):
+    path = onnx_file(tmp_path, MEAN) / "m.onnx"
+    if is_compiled:
+        run = xlapy.compile(xlapy.load(path), buckets={"n": [4], "m": [64]})
+        run.save(path := tmp_path / "m.xlapy")
+    flags = batching(tmp_path, FOUR_ROWS) | monitoring(tmp_path)
+    with serve(path, max_compiled_shapes=8, **flags) as client:
+
+        def count_batches(longest):
+            before, lengths = client.metric("xlapy_batch_size_count") or 0, (2, 3, 5, longest)
+            replies = together(client, *[[list(range(size))] for size in lengths])
+            for size, reply in zip(lengths, replies):
+                np.testing.assert_allclose(reply, [np.arange(size) - (size - 1) / 2], atol=1e-5)
+            return client.metric("xlapy_batch_size_count") - before
+
+        eventually(lambda: count_batches(40) == 1)
+        assert [count_batches(longest) for longest in range(6, 26)] == [1] * 20
+
+
+def test_lengths_that_cannot_be_joined_share_only_with_their_like(tmp_path, caplog):
+    text = """g (float[n, m] x) => (float[n, m] y) <int64[1] last = {-1}, int64[1] end = {-999},
+        int64[1] axis = {1}> { y = Slice(x, last, end, axis, last) }"""
+    onnx_file(tmp_path, text)
+    with serve(model_base_path=tmp_path, **batching(tmp_path, FOUR_ROWS)) as client:
+        short, long = [[1, 2]] * 2, [[1, 2, 3]] * 2
+        assert together(client, short, long, short, long) == [[[2, 1]] * 2, [[3, 2, 1]] * 2] * 2
+    assert "batches only requests of one shape" in caplog.text
+
+
+def test_a_compile_holds_up_no_other_request(tmp_path, monkeypatch):
+    onnx_file(tmp_path, "g (float[n] x) => (float[n] y) { y = Neg(x) }")
+    servable = ModelLoader(tmp_path / "1", LoadContext(Device("cpu"))).load()
+    queue, gate, program = BatchQueue(scheduler := Scheduler(1)), threading.Event(), Recipe.program
+    monkeypatch.setattr(Recipe, "program", lambda recipe: gate.wait() and program(recipe))
+    monkeypatch.setattr("xlapy.serving.servables.endpoint.QUICK_SECONDS", 0)
+    new, known = (servable.submit(queue, "serving_default", {"x": np.ones(n, "f")}) for n in (5, 1))
+    answer, was_done = known.result(PATIENCE), new.done()
+    gate.set()
+    assert (answer["y"].tolist(), was_done, new.result()["y"].tolist()) == ([-1], False, [-1] * 5)
+    scheduler.close()
 
 
 def test_overload_is_shed(tmp_path):
@@ -220,12 +285,13 @@ def test_overload_is_shed(tmp_path):
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_compiled_file_mixes_lengths_through_its_buckets(tmp_path, batched):
     source = onnx_file(tmp_path, "g (float[n, m] x) => (float[n, m] y) { y = Softmax(x) }")
-    compile = partial(xlapy.compile, buckets={"n": [1, 4], "m": [4, 8]}, padding=-np.inf)
+    compile = partial(xlapy.compile, buckets={"n": [1, 4], "m": [4, 8]})
     compile(xlapy.load(source / "m.onnx")).save(tmp_path / "m.xlapy")
     flags = batching(tmp_path, FOUR_ROWS) if batched else {}
     with serve(tmp_path / "m.xlapy", **flags, **monitoring(tmp_path)) as client:
-        replies = together(client, [[0]], [[0, 0]] * 2, [[0] * 4], [[0] * 9])
-        assert "would need a compile" in replies.pop()["error"]
+        replies = together(client, [[0]], [[0, 0]] * 2, [[0] * 4])
+        replies += together(client, [[0] * 9] * 4)
+        assert "m is 9, and its largest capacity is 8" in replies.pop()["error"]
         assert replies == [[[1]], [[0.5] * 2] * 2, [[0.25] * 4]]
         assert client.metric("xlapy_batch_size_count") == batched
 

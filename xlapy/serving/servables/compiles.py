@@ -9,11 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from xlapy.compiler.program import CompiledProgram
-from xlapy.compiler.settings import Settings
 from xlapy.errors import LimitError, UnsupportedError
 from xlapy.importers.model import Model
-from xlapy.runtime import CompiledModel
-from xlapy.runtime.model_file import Precompiled
+from xlapy.runtime import CompiledModel, compile
 from xlapy.runtime.programs import Call, Programs, Specialization
 from xlapy.serving.batching import PostponedError
 from xlapy.serving.servables.interface import LoadContext
@@ -166,9 +164,7 @@ class ServedModel(CompiledModel):
     def __init__(self, model: Model, context: LoadContext, thread: CompileThread) -> None:
         options, batching, device = context.options, context.batching, context.device
         ahead = len(batching.allowed_batch_sizes) if batching else 0
-        settings = Settings(
-            fallback=options.fallback, cache_size=options.max_compiled_shapes + ahead + 2
-        )
-        buckets = model.buckets if isinstance(model, Precompiled) else None
-        super().__init__(model, device.backend, settings, device, buckets)
+        size = options.max_compiled_shapes + ahead + 2
+        plain = compile(model, None, options.fallback, device=device, lazy=True, cache_size=size)
+        super().__init__(model, plain.backend, plain._settings, device, plain.buckets)
         self._programs = self.programs = ServedPrograms(self, context, thread)
