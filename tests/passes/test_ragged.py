@@ -68,7 +68,8 @@ def checked(b, x, *_):
 
 
 JOINED = [attend, flat, halve, extend, prepend, greatest, smooth, checked]
-JOINED += [getattr(steps, x) for x in "total count length positions softmax window pick".split()]
+JOINED += [steps.total, steps.count, steps.length, steps.positions, steps.softmax]
+JOINED += [steps.window, steps.pick]
 APART = [append, last, steps.reverse, steps.sort, steps.roll, steps.put]
 
 

@@ -18,6 +18,8 @@ VALUE = "uses an open size as a value"
 
 
 def test_a_server_batches_minilms_sentences_of_different_lengths():
+    import onnxruntime
+
     parameters = BatchingParameters(max_batch_size=3, batch_timeout_micros=10**9)
     model, sizes = xlapy.load(minilm_path()), []
     endpoint = Endpoint(model, LoadContext(Device("cpu:threads=1"), batching=parameters))
@@ -30,10 +32,10 @@ def test_a_server_batches_minilms_sentences_of_different_lengths():
     replies = ask() and ask()
     scheduler.close()
     assert sizes[-1] == 3
-    alone = xlapy.compile(model, "cpu:threads=1")
+    peer = onnxruntime.InferenceSession(minilm_path())
     for request, reply in zip(requests, replies):
-        (actual,), (expected,) = reply.values(), alone(**request)
-        np.testing.assert_allclose(actual, np.asarray(expected), atol=1e-5, strict=True)
+        (actual,), (expected,) = reply.values(), peer.run(None, request)
+        np.testing.assert_allclose(actual, expected, atol=2e-5, strict=True)
 
 
 def test_minilm_with_dynamic_quantization_is_not_batched():

@@ -101,13 +101,12 @@ def test_a_count_from_data_has_every_value_up_to_its_bound(ship):
 
 
 def test_the_user_chooses_the_capacity_of_a_size_from_data(ship):
-    text = """g (float[100] x) => (float[k] y) <float zero = {0}, float one = {1}>
+    text = """g (int32[100] x) => (int32[k] y) <int32 zero = {0}, int32 one = {1}>
         { end = ReduceSum<keepdims = 0>(x) y = Range(zero, end, one) }"""
-    integers = text.replace("float", "int32")
-    run = ship(from_onnx(parse_model(integers)), buckets={"from_data": [1000]})
+    run = ship(from_onnx(parse_model(text)), buckets={"from_data": [1000]})
     for each in (0, 1, 10):
         assert run(np.full(100, each, np.int32))[0].tolist() == list(range(100 * each))
-    with pytest.raises(XlapyError, match=r"outside what the model was compiled for.*1100"):
+    with pytest.raises(XlapyError, match=r"is 1100, and its capacity is 1000: .* 'from_data'"):
         run(np.full(100, 11, np.int32))
 
 

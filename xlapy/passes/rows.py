@@ -253,6 +253,9 @@ class _Prover:
             picks = op.start[first.along], op.limit[first.along], op.strides[first.along]
             if not any(map(is_open, picks)):
                 return first.elements[slice(*picks)] or [None], first.along
+        is_pick = isinstance(op, ops.Gather | ops.DynamicSlice) and first.along is not None
+        if is_pick and (picked := _picked(node, operands)):
+            return picked, node.type.shape.index(len(picked)) if picked[1:] else None
         along = next((x.result for x in loops if listed.items() <= x.operands.items()), None)
         if along is not None or not listed:
             if isinstance(op, ops.Reshape | ops.BroadcastInDim | ops.Transpose | ops.Slice):
@@ -280,9 +283,9 @@ class _Prover:
             rest = [each for each in given if not getattr(each, "is_all", False)]
             if len(rest) < len(given) and not self._spoiled(node, rest):
                 return next(each for each in given if isinstance(each, _Spoiled))
-        if all(type(each) in (int, Size) for each in given):
-            if (number := _arithmetic(op, node.result, given)) is not None:
-                return number
+        are_known = all(type(each) in (int, Size) for each in given)
+        if are_known and (number := _arithmetic(op, node.result, given)) is not None:
+            return number
         return self._placed(node, operands, given)
 
     def _common(self, node: Node, states: Sequence[Rows]) -> Rows:
@@ -376,6 +379,19 @@ def _common_run(node: Node, states: Sequence[Rows]) -> int | None:
     if not all(is_same(each, runs[0]) for each in runs):
         raise NotProvenError(node, _MIXES)
     return runs[0] if runs else None
+
+
+def _picked(node: Node, operands: Sequence[Rows]) -> list[_Element] | None:
+    """The elements that constant indices take from a vector, such as a size from a shape."""
+    table, types = operands[0].elements, [each.type for each in (*node.operands, node.result)]
+    if any(map(is_open, open_sizes_in(tuple(types)))):
+        return None
+    indices = [each.elements for each in operands[1:]]
+    are_vectors = all(0 < each.size == max(each.shape, default=1) for each in types)
+    if not are_vectors or not all(type(x) is int for each in indices for x in each):
+        return None
+    given = [np.resize(np.array(x), y.shape) for x, y in zip([range(len(table)), *indices], types)]
+    return [table[at] for at in np.ravel(node.op.compute(given)[0])]
 
 
 def _is_wide(value: Value) -> bool:

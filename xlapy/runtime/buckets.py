@@ -207,8 +207,8 @@ def _following_outputs(model: Model, buckets: Buckets, dimension: Dimension) -> 
         except XlapyError as error:
             shapes = {}
             refusals.append(error)
-        extents, tried, left = assumptions(trace, shapes), left[:-1], []
-        for size in (*tried, sized[dimension.inputs[0][0]].shape[dimension.inputs[0][1]]):  # type: ignore[union-attr]
+        extents, tried, left = assumptions(trace, shapes), left, []
+        for size in tried:
             if not extents.admits(known := dict.fromkeys(trace.places.values(), size)):
                 left.append(size)
                 continue
@@ -234,7 +234,7 @@ def _is_float_scalar(node: Node) -> bool:
 
 
 def pad_by_promise(program: CompiledProgram, dimensions: Sequence[Dimension]) -> CompiledProgram:
-    """It then serves the sizes below its own with no masks: the user says that padding is neutral."""
+    """It then serves smaller sizes with no masks, since the user says that padding is neutral."""
     extents = program.extents or Extents(types=program.parameter_types)
     sizes = dict(axes_of(extents.types))
     # Negative numbers, so that they are no symbol of the program's own.

@@ -32,7 +32,7 @@ from xlapy.runtime.arguments import (
 from xlapy.runtime.buckets import Buckets
 from xlapy.runtime.device import Device, shared_device
 from xlapy.runtime.donation import consume
-from xlapy.runtime.model_file import Precompiled
+from xlapy.runtime.model_file import Precompiled, explain_outgrown
 from xlapy.runtime.padded_call import OutgrownError, PaddedRunner
 from xlapy.runtime.programs import Call, Programs, Specialization
 from xlapy.runtime.runner import Environment, Runner
@@ -199,7 +199,7 @@ class CompiledModel:
                 specialization, sizes = programs.serving(call)
             except (InputError, UnsupportedError):
                 if call.failed and (call.unrolls or not programs.may_compile):
-                    raise failure from None
+                    raise explain_outgrown(failure, call.failed[-1].program) from None
                 raise
             if events is not None:
                 programs.add_probes(specialization)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ from xlapy.ir import TensorType, Type, formulas, ops
 from xlapy.passes.padding.extents import Extents
 from xlapy.runtime.arguments import InputError
 from xlapy.runtime.batchable import Verdict
-from xlapy.runtime.buckets import Buckets, Dimension, pad_by_promise
+from xlapy.runtime.buckets import FROM_DATA, Buckets, Dimension, pad_by_promise
 from xlapy.runtime.capacities import axes_of
 from xlapy.runtime.stored_extents import check_extents, check_program
 
@@ -51,15 +52,29 @@ def refuse_shape(
     raise InputError("\n  ".join([f"{problem}. It is compiled for: {ready}", *causes]))
 
 
+def explain_outgrown(error: XlapyError, program: CompiledProgram) -> XlapyError:
+    """For a size from data that no program serves, and for which none may be compiled."""
+    name = next(reversed(getattr(error, "measured", {})), None)
+    if not (name and program.extents):
+        return error
+    size, limit = error.measured[name], _limit(program.extents, program.extents.measures[name])  # type: ignore[attr-defined]
+    if size <= limit:
+        return error
+    advice = f"compile the model with a bucket of more for {FROM_DATA!r}"
+    return InputError(f"{name} is {size}, and its capacity is {limit}: {advice}")
+
+
+def _limit(extents: Extents, symbol: int) -> float:
+    rests = (formulas.add(x, formulas.atom(symbol)) for x, y in extents.guards if y == ">=")
+    return min((x for x in map(formulas.as_number, rests) if x is not None), default=math.inf)
+
+
 def _capacities(program: CompiledProgram) -> dict[tuple[int, int], int]:
     """An input that is appended to has more room than a call may fill."""
     extents = program.extents or Extents(types=program.parameter_types)
     sizes = dict(axes_of(extents.types))
     for place, symbol in extents.places.items():
-        for formula, relation in extents.guards:
-            limit = formulas.as_number(formulas.add(formula, formulas.atom(symbol)))
-            if relation == ">=" and limit is not None:
-                sizes[place] = min(sizes[place], limit)
+        sizes[place] = int(min(sizes[place], _limit(extents, symbol)))
     return sizes
 
 

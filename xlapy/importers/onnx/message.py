@@ -54,18 +54,12 @@ def read_message(path: Path) -> tuple[onnx.ModelProto, ModelFile]:
 
 
 def _without_weights(
-<<<<<<< HEAD
-    stream: io.BufferedIOBase, end: int, kind: Any, file: ModelFile, depth: int
-) -> bytes:
-    """The fields up to position `end` of a message that the descriptor `kind` describes."""
-=======
     stream: io.BufferedIOBase, end: int, kind: Any, spans: dict[str, range], depth: int
 ) -> bytes:
     """The fields up to position `end` of a message that the descriptor `kind` describes.
 
     `spans` gains the place in the file of each large tensor's data, by its new location.
     """
->>>>>>> next
     kept, external = bytearray(), b""
     while stream.tell() < end:
         key = _read_varint(stream)

@@ -40,7 +40,7 @@ class Group:
     is_ragged: bool = False
 
     def prepared(self, arrays: Sequence[Array]) -> tuple[Lane, list[Array], Trim]:
-        """Where a request waits, what it adds to a batch, and what trims its rows of the results."""
+        """Where a request waits, what it adds to a batch, and what trims its results."""
         shapes = tuple(each.shape[1:] for each in arrays)
         if not self.is_ragged:
             return Lane(self, shapes), list(arrays), list

@@ -1,4 +1,4 @@
-"""A compiled model as a server needs it: compiles are made off the request threads, and rationed."""
+"""A compiled model for a server: it compiles off the request threads, and only so often."""
 
 from __future__ import annotations
 
@@ -8,19 +8,28 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
+from attrs import evolve
+
 from xlapy.compiler.program import CompiledProgram
-from xlapy.errors import LimitError, UnsupportedError
+from xlapy.errors import LimitError, UnsupportedError, XlapyError
 from xlapy.importers.model import Model
 from xlapy.runtime import CompiledModel, compile
 from xlapy.runtime.programs import Call, Programs, Specialization
+from xlapy.runtime.recipe import Recipe
 from xlapy.serving.batching import PostponedError
 from xlapy.serving.servables.interface import LoadContext
 from xlapy.serving.status import Code, ServingError, as_serving_error, log
 
 #: Once the first programs have used up the limit, a new one is compiled at most this often.
 SECONDS_PER_EXTRA_SHAPE = 10.0
+#: After so many programs, the log says why more are needed.
+_REPEATED_COMPILES = 4
 #: With one of these, the time of a run depends on the values in it.
 _UNSTEADY_OPS = frozenset({"while", "case", "custom_call"})
+
+
+class _TooLargeError(LimitError):
+    """A program needs more memory than one run may have."""
 
 
 class CompileThread:
@@ -117,29 +126,32 @@ class ServedPrograms(Programs):
 
         self._thread.submit(with_those_calls, is_needed=False)
 
-    def _compile(self, call: Call, *, is_exact: bool = False) -> Specialization:
+    def _compile(
+        self, recipe: Recipe, reason: str = "", *, is_asked_for: bool = False
+    ) -> Specialization:
         self._thread.spend()
-        count = self.compilations
         try:
-            try:
-                made = super()._compile(call, is_exact=is_exact)
-            except LimitError:
-                if is_exact or self.compilations == count:
-                    raise
-                # The request itself may fit where its capacities do not.
-                made = super()._compile(call, is_exact=True)
-        finally:
-            if self.compilations == count:
-                self._thread.refund()
-        if made.recipe and made.recipe.error:
-            # It measures the sizes from data, which the call will do when it is made again.
-            self._keep(made)
-        return made
+            return super()._compile(recipe, reason, is_asked_for=True)
+        except _TooLargeError as error:
+            if not recipe.request.open_axes:
+                raise
+            # The request itself may fit where its capacities do not.
+            return super()._compile(recipe, str(error), is_asked_for=True)
+        except XlapyError:
+            self._thread.refund()
+            raise
 
-    def _keep(self, made: Specialization) -> None:
+    def _keep(self, made: Specialization, recipe: Recipe) -> None:
         self._admit(made.program)
-        super()._keep(made)
+        if recipe.reasons and self.compilations == _REPEATED_COMPILES:
+            log.warning("%s keeps compiling: %s", self._name, "; ".join(recipe.reasons))
+        # One that only measures sizes from data is kept too, for the call that is made again.
+        super()._keep(made, evolve(recipe, error=None))
         self._dropped.clear()
+
+    @property
+    def _name(self) -> str:
+        return f"the model {self._model.name}".strip()
 
     def _admit(self, program: CompiledProgram) -> None:
         names, report, extents = op_names(program), program.report, program.extents
@@ -149,15 +161,16 @@ class ServedPrograms(Programs):
             most := self._context.options.max_request_memory_bytes
         ):
             limit = f"--max_request_memory_bytes, {most:,}"
-            raise LimitError(
+            raise _TooLargeError(
                 f"a run on {', '.join(report.inputs)} needs {needed:,} bytes, more than {limit}"
             )
         has_data_sizes = extents and (extents.values or extents.measures or extents.checked)
         if report.host_steps or names & _UNSTEADY_OPS or has_data_sizes:
             self.is_steady = False
         if moved := report.fallbacks:
-            name = f"the model {self._model.name}".strip()
-            log.warning("%d node(s) of %s fall back to %s", len(moved), name, moved[0].backend)
+            log.warning(
+                "%d node(s) of %s fall back to %s", len(moved), self._name, moved[0].backend
+            )
 
 
 class ServedModel(CompiledModel):

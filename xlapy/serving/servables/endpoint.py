@@ -75,7 +75,7 @@ class Endpoint:
     def warm_up(self) -> None:
         for model, types in self._ahead:
             held = [each.program for each in model.programs.held()]
-            # Made-up inputs could keep a loop from ending, and cannot stand for those that set shapes.
+            # Made-up inputs could keep a loop from ending, and must not set a shape.
             if not any("while" in op_names(x) or (x.extents and x.extents.values) for x in held):
                 # Ones suit an index or a mask, but need not pass the model's checks.
                 with suppress(CheckError, PostponedError):
@@ -233,8 +233,8 @@ class Endpoint:
         is_guess = any(None in (spec.shape or ())[1:] for spec in specs)
         for trial in _TRIAL_SIZES:
             try:
-                return self._compile_for([_filled(spec, trial) for spec in specs], is_guess)
-            except NeedsValueError:
+                with suppress(NeedsValueError):
+                    self._compile_for([_filled(spec, trial) for spec in specs], is_guess)
                 return
             except (UnsupportedError, LimitError):
                 raise
