@@ -10,7 +10,9 @@ from tests.support.open_programs import WIDTH, open_model
 from xlapy import XlapyError
 from xlapy.backend import ArchiveError
 from xlapy.importers.onnx import from_onnx
+from xlapy.ir import F32, TensorType, ops
 from xlapy.runtime import InputError
+from xlapy.runtime.buckets import Buckets, Dimension
 
 
 @pytest.fixture
@@ -65,6 +67,28 @@ def test_a_size_that_follows_from_others_needs_no_buckets(ship, total):
     for past in (0, 1, 10, 63):
         cache, mask = np.arange(past, dtype="f"), np.full(past + 1, 2, "f")
         assert run(cache, np.float32([7]), mask)[0].tolist() == [*(2 * cache), 14]
+
+
+def test_a_model_that_may_not_compile_is_ready_though_a_derived_size_has_no_buckets():
+    model, buckets = from_onnx(parse_model(RELATED)), {"past": [8], "seq": [4]}
+    run = xlapy.compile(model, "reference", buckets=buckets, compile_on_call=False)
+    assert run(np.ones(8, "f"), np.ones(3, "f"), np.ones(11, "f"))[0].tolist() == [1] * 11
+    with pytest.raises(InputError, match="past is 9, and its largest capacity is 8"):
+        run(np.ones(9, "f"), np.ones(1, "f"), np.ones(10, "f"))
+
+
+def test_a_file_with_no_masks_may_pad_with_copies_of_a_row(ship, tmp_path):
+    def body(b, x):
+        b.apply_all(ops.Check("it must be positive"), b.compare("GT", x, 0), x)
+        return b.negate(x)
+
+    run = xlapy.compile(open_model(body), "npu")
+    run.prepare(TensorType((4, WIDTH), F32))
+    run.save(path := tmp_path / "m.xlapy")
+    dimension = Dimension("n", (4,), ((0, 0),), ((0, 0),), repeats_a_row=True)
+    buckets = Buckets((dimension,), {0: np.zeros((), "f")})
+    evolve(xlapy.load(path).file, buckets=buckets, has_masks=False).write(path)
+    np.testing.assert_array_equal(xlapy.load(path)(rows(3) + 1)[0], -rows(3) - 1)
 
 
 def pinned(finish):

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 
 import xlapy
 from tests.support.backends import host_backend
-from xlapy.backend import as_host
+from xlapy.backend import as_host, get_backend
 from xlapy.instructions import Copy, print_program, verify_program, walk
 from xlapy.ir import F32, I32, Builder, TensorType, ops
 from xlapy.runtime import DeletedArrayError
@@ -131,3 +131,23 @@ def test_any_program_may_have_all_its_inputs_donated(case):
         verify_program(partition.program)
     for actual, wanted in zip(run(*map(run.device.put, case.arguments)), plain(*case.arguments)):
         np.testing.assert_array_equal(actual, wanted)
+
+
+def test_a_graph_compiler_that_asks_for_aliases_gets_a_cache_to_append_to():
+    told, reference = [], type(get_backend("reference").create_compiler())
+
+    class InPlace(reference):
+        def compile_in_place(self, function, aliases):
+            told.append(dict(aliases))
+            return self.compile(function)
+
+    build = Builder()
+    past, new = build.input(("past",), F32), build.input((1,), F32)
+    backend = xlapy.Backend(name="in_place", api_version=1, make_compiler=InPlace)
+    run = xlapy.compile(build.finish(build.concatenate([past, new], 0)), backend)
+    cache, buffers = np.float32([0, 1]), []
+    for step in range(2, 12):
+        (cache,) = run(cache, np.float32([step]))
+        buffers.append(cache.buffer)
+    assert cache.tolist() == list(range(12)) and {0: 0} in told
+    assert buffers[-1] is buffers[-2] is buffers[-3]

@@ -135,7 +135,9 @@ class _Masker:
         self, node: Node, unlooped: list[tuple[int, int]], operands: list[Value]
     ) -> Collection[tuple[int, int, Any]]:
         """What fills the padding of each such axis. Attributes may only give a result's sizes."""
-        op, fill, others = node.op, None, None
+        op = node.op
+        fill: Any = None
+        others: Any = None
         if isinstance(op, ops.Slice) and not self._varies((op.start, op.strides)):
             return ()
         if isinstance(op, ops.Concatenate):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from attrs import evolve, field, frozen
+from attrs import evolve, frozen
 
 from xlapy.errors import XlapyError
 from xlapy.ir import Builder, Function, Node, Op, Value, formulas, ops
@@ -68,7 +68,7 @@ class Rows:
     #: Position `p` belongs to row `p // run % rows`. None if all positions hold the same values.
     run: int | None = None
     #: What it holds at each position of the axis `along`, or else everywhere.
-    elements: tuple[_Element, ...] = field(default=(None,), converter=tuple)
+    elements: Sequence[_Element] = (None,)
     along: int | None = None
 
 
@@ -242,7 +242,7 @@ class _Prover:
             sizes = [each.shape[op.axis] for each in node.operands]
             if not any(map(is_open, sizes)) and 0 < sum(sizes) <= _MAX_FOLLOWED:
                 parts = (
-                    x.elements * (n if x.along is None else 1) for x, n in zip(operands, sizes)
+                    [*x.elements] * (n if x.along is None else 1) for x, n in zip(operands, sizes)
                 )
                 return [each for part in parts for each in part], op.axis
         first, listed = (
@@ -262,7 +262,7 @@ class _Prover:
                 return first.elements, along if listed else None
             if isinstance(op, ops.Elementwise):
                 count = max(len(each.elements) for each in operands)
-                columns = zip(*[x.elements * (count // len(x.elements)) for x in operands])
+                columns = zip(*[[*x.elements] * (count // len(x.elements)) for x in operands])
                 return [
                     self._computed(node, operands, x) for x in columns
                 ], along if listed else None

@@ -138,6 +138,10 @@ def compile(
     if is_settled and not lazy:
         with suppress(NeedsValueError):
             compiled.prepare()
+    elif sized and not (lazy or compile_on_call):
+        # The dimensions with no buckets may follow from the others. If not, `prepare` takes types.
+        with suppress(XlapyError):
+            compiled.prepare()
     return compiled
 
 

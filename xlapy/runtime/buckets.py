@@ -16,7 +16,7 @@ from xlapy.compiler.program import CompiledProgram
 from xlapy.errors import LimitError, XlapyError
 from xlapy.importers.model import Model, Signature
 from xlapy.importers.trace import Place, Request, SizeMismatchError, Trace
-from xlapy.ir import Array, Node, TensorType, Type, formulas, ops
+from xlapy.ir import Array, Node, Op, TensorType, Type, formulas, ops
 from xlapy.passes.padding.extents import Extents
 from xlapy.runtime.arguments import InputError, as_array
 from xlapy.runtime.batchable import assumptions
@@ -192,7 +192,7 @@ def _following_outputs(model: Model, buckets: Buckets, dimension: Dimension) -> 
     types = buckets.types(model.signature, [each.sizes[0] for each in buckets.dimensions])
     places, left = frozenset(dimension.inputs), list(range(1, dimension.sizes[-1] + 1))
     lengths: dict[Place, dict[int, int]] = {}
-    numbers, refusals = set(), []
+    numbers, refusals = set[tuple[int, frozenset[Op]]](), list[XlapyError]()
     while left:
         if len(numbers) + len(refusals) > _MAX_TRACES:
             raise XlapyError(f"more than {_MAX_TRACES} of its sizes each need a trace")

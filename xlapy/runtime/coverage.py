@@ -11,7 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from attrs import evolve
@@ -142,7 +142,8 @@ class Coverage:
         """Each size is above the first of its pair, and at most the second."""
         axes, first_error = list(self._axes.values()), None
         window = [slice(*np.searchsorted(x, ends, "right")) for x, ends in zip(axes, cell)]
-        while len(left := np.flatnonzero(part := self._left[(*window, ...)])):
+        part = self._left[cast("Any", (*window, ...))]
+        while len(left := np.flatnonzero(part)):
             if self._is_spent and not is_bucket:
                 break
             index = np.unravel_index(left[-1], part.shape)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import cast
+from weakref import WeakSet
 
 import numpy.typing as npt
 from attrs import evolve
@@ -15,7 +16,8 @@ from xlapy.compiler.program import CompiledProgram
 from xlapy.errors import XlapyError
 from xlapy.importers.model import Model
 from xlapy.importers.trace import NeedsValueError, Place
-from xlapy.ir import TensorType
+from xlapy.ir import TensorType, formulas
+from xlapy.passes.padding.extents import Extents
 from xlapy.runtime.batchable import Verdict, common_rows, has_open_rows, judge
 from xlapy.runtime.buckets import Buckets, Dimension, pad_by_promise
 from xlapy.runtime.coverage import Coverage
@@ -39,12 +41,14 @@ class Shipment:
         self._model, self._programs, self._buckets = model, programs, buckets
         self._new_programs = new_programs
         self.has_buckets_ready = False
-        self._covered: set[Specialization] = set()
+        self._covered: WeakSet[Specialization] = WeakSet()
         #: The pinned dimensions that the user's padding makes up for.
         self._promised: list[Dimension] = []
 
     def prepare_buckets(self, static_values: Mapping[int, npt.ArrayLike] | None) -> None:
         assert self._buckets
+        if self.has_buckets_ready and not static_values:
+            return
         coverage = _cover_buckets(self._model, self._programs, self._buckets, static_values)
         coverage.complete()
         self._promised = [
@@ -74,23 +78,28 @@ class Shipment:
         """The programs that calls have led to serve every size up to their own capacities."""
         latest = self._programs.latest
         for held in sorted(self._programs.held(), key=_volume):
-            extents, recipe = held.program.extents, held.recipe
-            if held in self._covered or not (extents and recipe and recipe.limits is not None):
-                continue
-            limits, request = recipe.limits, recipe.request
-            sizes = {at: [limits[x]] for at, x in extents.places.items() if x in limits}
-            pinned = {x: [request.types[x[0]].shape[x[1]]] for x in extents.places}  # type: ignore[union-attr]
-            data = [limits.get(x, 0) for x in limits.keys() - set(extents.places.values())]
-            capacity = max([*data, self._buckets.data_capacity if self._buckets else 0])
-            coverage = Coverage(self._programs, self._model, request, pinned | sizes, capacity)
-            for other in self._programs.held() if capacity == max(data, default=capacity) else ():
-                if other.program.extents and _same_values(other.program, held.program):
-                    coverage.count_in(other.program)
-            with suppress(XlapyError):
-                coverage.complete()
-            self._covered.add(held)
-            self._finish(coverage)
+            if held not in self._covered:
+                self._covered.add(held)
+                with suppress(XlapyError):
+                    self._cover_up_to(held)
         self._programs.latest = latest
+
+    def _cover_up_to(self, held: Specialization) -> None:
+        extents, recipe = held.program.extents, held.recipe
+        if not (extents and recipe and (limits := recipe.limits) is not None):
+            return
+        fixed = [formulas.atoms_of(x) for x, relation in extents.guards if relation == "=="]
+        places = {at: symbol for at, symbol in extents.places.items() if [symbol] not in fixed}
+        sizes = {at: [limits[symbol]] for at, symbol in places.items() if symbol in limits}
+        data = [limits[each] for each in limits.keys() - set(extents.places.values())]
+        capacity = max([*data, self._buckets.data_capacity if self._buckets else 0])
+        request = evolve(recipe.request, open_axes=frozenset(places))
+        coverage = Coverage(self._programs, self._model, request, sizes, capacity)
+        for other in self._programs.held() if capacity == max(data, default=capacity) else ():
+            if _same_values(other.program, held.program):
+                coverage.count_in(other.program)
+        coverage.complete()
+        self._finish(coverage)
 
     def file(self) -> ModelFile:
         """A file has no graph, so which requests may be batched is settled now."""
@@ -115,6 +124,8 @@ class Shipment:
             if verdict.extents.lengths and self._buckets and most > 1:
                 with suppress(XlapyError):
                     ragged[at] = self._ragged_file(model, self._buckets)
+        if not _falls_back(file):
+            ragged = {at: each for at, each in ragged.items() if not _falls_back(each)}
         return evolve(
             file, batchable_rows=rows, why_not_batchable="", verdicts=tuple(verdicts), ragged=ragged
         )
@@ -175,6 +186,10 @@ def _file_of(
     return ModelFile(model.name, signature, buckets, programs, has_masks=True)
 
 
+def _falls_back(file: ModelFile) -> bool:
+    return any(each.needs_fallback for each in file.programs.values())
+
+
 def _volume(held: Specialization) -> int:
     return sum(each.size for each in held.types if isinstance(each, TensorType))
 
@@ -183,8 +198,8 @@ def _same_values(left: CompiledProgram, right: CompiledProgram) -> bool:
     """Whether their inputs have the same ranks, and the same values are compiled in."""
 
     def key(program: CompiledProgram) -> object:
-        assert program.extents
-        ranks = [getattr(each, "rank", None) for each in program.extents.types]
-        return ranks, {at: x.tobytes() for at, x in program.extents.values.items()}
+        extents = program.extents or Extents(types=program.parameter_types)
+        ranks = [getattr(each, "rank", None) for each in extents.types]
+        return ranks, {at: x.tobytes() for at, x in extents.values.items()}
 
     return key(left) == key(right)

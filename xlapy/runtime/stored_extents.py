@@ -29,9 +29,8 @@ def check_extents(extents: Extents, input_count: int) -> None:
         is_axis = min(index, axis) >= 0 and axis < getattr(types[index], "rank", 0)
         _require(is_axis, f"input {index} has no axis {axis}")
     for index, value in extents.values.items():
-        _require(
-            value.nbytes == types[index].nbytes, f"the value of input {index} has another size"
-        )  # type: ignore[union-attr]
+        is_whole = value.nbytes == getattr(types[index], "nbytes", None)
+        _require(is_whole, f"the value of input {index} has another size")
     known = {*extents.places.values(), *extents.measures.values()}
     for number, (operation, left, right) in extents.steps:
         _require(operation in OPERATIONS, f"there is no operation {operation!r}")

@@ -10,10 +10,13 @@ import xlapy
 from tests.support.onnx_models import parse_model
 from tests.support.open_programs import open_model
 from tests.support.serving import PATIENCE, adder, batching, eventually, monitoring, publish, serve
+from xlapy.backend import get_backend
 from xlapy.runtime import Device
 from xlapy.runtime.model_file import ModelFile
 from xlapy.runtime.recipe import Recipe
 from xlapy.serving import BatchQueue, Scheduler
+from xlapy.serving.batch_sizes import BatchingParameters
+from xlapy.serving.options import ServerOptions
 from xlapy.serving.servables.interface import LoadContext
 from xlapy.serving.servables.model import ModelLoader
 
@@ -312,3 +315,22 @@ def test_a_compiled_file_mixes_lengths_through_its_buckets(tmp_path, batched):
 def test_a_model_that_no_request_can_run_is_refused(tmp_path, text, cause):
     with pytest.raises(xlapy.XlapyError, match=cause):
         ModelLoader(publish(tmp_path, 1, text), LoadContext(Device("cpu"))).load()
+
+
+def test_a_backend_that_declines_masks_batches_requests_of_one_shape(tmp_path, caplog):
+    def compiler():
+        made = get_backend("reference").create_compiler()
+        return type("NoSelect", (type(made),), {"supports": lambda _, x: x.op.name != "select"})()
+
+    device = Device(xlapy.Backend(name="plain", api_version=1, make_compiler=compiler))
+    text = "g (float[n, m] x) => (float[n, 1] y) <int64[1] last = {1}> { y = ReduceSum(x, last) }"
+    parameters = BatchingParameters(max_batch_size=4)
+    context = LoadContext(device, ServerOptions(fallback=False), parameters)
+    servable = ModelLoader(onnx_file(tmp_path, text), context).load()
+    queue = BatchQueue(scheduler := Scheduler(1), parameters)
+    replies = [
+        servable.submit(queue, "serving_default", {"x": np.ones((3, n), "f")}) for n in (2, 5)
+    ]
+    assert [each.result(PATIENCE)["y"].tolist() for each in replies] == [[[2]] * 3, [[5]] * 3]
+    scheduler.close()
+    assert "one shape: the backend declines the masks" in caplog.text

@@ -70,7 +70,11 @@ class Lane:
         return self.group.is_ragged
 
     def sizes(self, waiting_rows: int) -> Sequence[int]:
-        return self.group.sizes
+        group = self.group
+        if isinstance(group.sizes, range) and group.model and group.model.programs.is_exact:
+            # Each number of rows would take a program of its own.
+            return [*[1 << x for x in range((group.sizes[-1] - 1).bit_length())], group.sizes[-1]]
+        return group.sizes
 
     def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
         group = self.group

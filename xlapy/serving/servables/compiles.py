@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -13,6 +13,8 @@ from attrs import evolve
 from xlapy.compiler.program import CompiledProgram
 from xlapy.errors import LimitError, UnsupportedError, XlapyError
 from xlapy.importers.model import Model
+from xlapy.ir import Type
+from xlapy.passes.hidden import is_for_checks
 from xlapy.runtime import CompiledModel, compile
 from xlapy.runtime.programs import Call, Programs, Specialization
 from xlapy.runtime.recipe import Recipe
@@ -108,6 +110,8 @@ class ServedPrograms(Programs):
         self._context, self._thread = context, thread
         #: Whether each run of one shape does the same work, and waits for no device.
         self.is_steady = context.device.host_memory is not None
+        #: Whether a program has had to be for exact sizes, where capacities were asked for.
+        self.is_exact = False
         for each in self.held():
             self._admit(each.program)
 
@@ -143,6 +147,7 @@ class ServedPrograms(Programs):
 
     def _keep(self, made: Specialization, recipe: Recipe) -> None:
         self._admit(made.program)
+        self.is_exact = self.is_exact or bool(recipe.reasons and not made.program.extents)
         if recipe.reasons and self.compilations == _REPEATED_COMPILES:
             log.warning("%s keeps compiling: %s", self._name, "; ".join(recipe.reasons))
         # One that only measures sizes from data is kept too, for the call that is made again.
@@ -181,3 +186,8 @@ class ServedModel(CompiledModel):
         plain = compile(model, None, options.fallback, device=device, lazy=True, cache_size=size)
         super().__init__(model, plain.backend, plain._settings, device, plain.buckets)
         self._programs = self.programs = ServedPrograms(self, context, thread)
+
+    def count_declined(self, types: Sequence[Type]) -> int:
+        """How many nodes the backend cannot run, besides those of checks."""
+        stages = self.stages(*types)
+        return sum(not is_for_checks(x) for x in stages.target.declined_nodes(stages.lowered))

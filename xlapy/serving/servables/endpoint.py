@@ -172,28 +172,41 @@ class Endpoint:
         """If it cannot, the request runs alone, and gets whatever error it then has."""
         if not self._group_of(types):
             with suppress(XlapyError):
-                self._thread.spend()
-                try:
-                    self._add_group(types)
-                except XlapyError:
-                    self._thread.refund()
+                self._add_group(types)
 
     def _add_group(self, types: Sequence[TensorType]) -> Group:
         assert self._batching is not None
         verdict, model = judge(self._model, types, self._batching.largest_request)
+        served = self._alone
+        if model is not self._model:
+            served = ServedModel(model, self._context, self._thread)
+            if self._declines_masks(served, with_rows(types, 1), verdict):
+                verdict = evolve(verdict, why_one_shape="the backend declines the masks")
+                served = self._alone
+        if len(self._groups) != self._groups.maxlen:
+            self._log(verdict, types)
         sizes = self._batching.allowed_batch_sizes or range(1, self._batching.largest_batch + 1)
-        group = Group(verdict, self._alone, sizes, is_ragged=not verdict.why_one_shape)
-        scope = f" for inputs like {list(with_rows(types, 1))}" if self._groups else ""
-        if verdict.problem:
-            group.model = None
-            log.warning("%s is not batched%s: %s", self._name, scope, verdict.problem)
-        elif model is not self._model:
-            group.model = ServedModel(model, self._context, self._thread)
-        elif verdict.why_one_shape and any(axis for _, axis in verdict.extents.places):
-            cause = verdict.why_one_shape
-            log.warning("%s batches only requests of one shape%s: %s", self._name, scope, cause)
+        group = Group(
+            verdict, None if verdict.problem else served, sizes, not verdict.why_one_shape
+        )
         self._groups.append(group)
         return group
+
+    def _declines_masks(
+        self, masked: ServedModel, types: Sequence[TensorType], verdict: Verdict
+    ) -> bool:
+        try:
+            count = masked.count_declined([*types, *_lengths(verdict)])
+            return bool(count) and count > self._alone.count_declined(types)
+        except UnsupportedError:
+            return True
+
+    def _log(self, verdict: Verdict, types: Sequence[TensorType]) -> None:
+        scope = f" for inputs like {list(with_rows(types, 1))}" if self._groups else ""
+        if verdict.problem:
+            log.warning("%s is not batched%s: %s", self._name, scope, verdict.problem)
+        elif (cause := verdict.why_one_shape) and any(x for _, x in verdict.extents.places):
+            log.warning("%s batches only requests of one shape%s: %s", self._name, scope, cause)
 
     def _open_file(self, file: ModelFile) -> None:
         self._ahead = _saved_shapes(self._alone)
@@ -258,9 +271,12 @@ class Endpoint:
         model, shapes = self._alone, [types]
         if self._batching and (group := self._first_group(types)).model:
             allowed = () if is_guess else self._batching.allowed_batch_sizes
-            lengths = [TensorType((1,), I32)] * len(group.verdict.extents.lengths)
+            lengths = _lengths(group.verdict) if group.is_ragged else []
             model, sizes = group.model, allowed or [self._batching.padded_size(1)]
             shapes = [with_rows([*types, *lengths], each) for each in sizes]
+        if self._groups and not any(each.verdict.extents.places for each in self._groups):
+            # It has no trace with open rows, so a proof for each new shape would only delay it.
+            self._batching = None
         for each in shapes:
             model.prepare(*each)
             self._ahead.append((model, each))
@@ -273,6 +289,11 @@ def _saved_shapes(model: ServedModel) -> list[tuple[ServedModel, Sequence[Tensor
         each for each in model.programs.held() if each.sizes_for(Call(each.types, {})) is not None
     ]
     return [(model, cast("Sequence[TensorType]", each.types)) for each in held]
+
+
+def _lengths(verdict: Verdict) -> list[TensorType]:
+    """The further inputs of a batch of one row."""
+    return [TensorType((1,), I32)] * len(verdict.extents.lengths)
 
 
 def _shapes(arrays: Sequence[Array]) -> object:
