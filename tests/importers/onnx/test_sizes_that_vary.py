@@ -197,12 +197,7 @@ def test_suppression_at_any_number_of_boxes(is_centred):
 
 @pytest.mark.parametrize(
     ("attributes", "backend"),
-    [
-        ("sorted=1", "cpu"),
-        ("sorted=0", "npu"),
-        ("axis=0", "reference"),
-        ("axis=1, sorted=0", "cpu"),
-    ],
+    [("sorted=1", "cpu"), ("sorted=0", "npu"), ("axis=0", "reference"), ("axis=1, sorted=0", "cpu")],
 )
 def test_unique_at_any_length(attributes, backend):
     shape = "N, 2" if "axis" in attributes else "N"

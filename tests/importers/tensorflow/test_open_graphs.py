@@ -146,9 +146,7 @@ def test_an_op_with_no_rule_is_compiled_for_each_size_and_named(body, node):
 def list_of(x):
     items = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=tf.shape(x)[1:])
     dims = tf.zeros([0], tf.int64)
-    return dict(
-        input_handle=items, element_shape=[-1, 4], leading_dims=dims, element_dtype="float32"
-    )
+    return dict(input_handle=items, element_shape=[-1, 4], leading_dims=dims, element_dtype="float32")
 
 
 def test_sizes_that_disagree_are_an_error_with_open_sizes_too():
@@ -181,9 +179,7 @@ def test_a_size_may_come_from_data(name):
 
 
 def test_the_mean_of_a_selection():
-    function = tf.function(
-        lambda x: tf.reduce_mean(x[x > 0]), input_signature=[tf.TensorSpec([None])]
-    )
+    function = tf.function(lambda x: tf.reduce_mean(x[x > 0]), input_signature=[tf.TensorSpec([None])])
     run = xlapy.compile(function, fallback=False)
     for repeats in (22, 19, 20):
         assert float(np.asarray(run(np.float32([1, -2, 3] * repeats))[0])) == 2
