@@ -124,6 +124,21 @@ def test_a_size_that_becomes_a_value_stops_batching_but_not_buckets(body):
         np.testing.assert_allclose(run(x)[0], answer(model, x), rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("index", "is_own"),
+    [
+        ("a = Mul(i, m) k = Add(a, j)", True),
+        ("a = Mul(j, n) k = Add(a, i)", False),
+        ("a = Mul(i, three) k = Add(a, j)", False),
+        ("a = Mul(i, m) b = Add(a, j) k = Sub(b, one)", False),
+    ],
+)
+def test_a_flattened_tensor_may_be_read_at_each_elements_own_place(index, is_own):
+    model = onnx_model(f"""m = Gather(s, one) r = Range(zero, n, one) i = Unsqueeze(r, second)
+        j = Range(zero, m, one) {index} flat = Reshape(x, rest) y = Gather(flat, k)""")
+    assert (objection(model) is None) == is_own
+
+
 def test_the_objection_names_the_node():
     assert "(culprit)" in objection(onnx_model(times("n")))
 

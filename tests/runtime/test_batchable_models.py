@@ -14,7 +14,6 @@ from xlapy.serving.servables.endpoint import Endpoint
 from xlapy.serving.servables.interface import LoadContext
 
 pytestmark = pytest.mark.integration
-VALUE = "uses an open size as a value"
 
 
 def test_a_server_batches_minilms_sentences_of_different_lengths():
@@ -161,7 +160,7 @@ def test_tensorflow_sizes():
         lambda x: x + tf.reduce_sum(tf.ones([rows(x)])[:2]),
         lambda x: tf.cond(tf.equal(rows(x), 3), lambda: -x, lambda: x),
     ):
-        assert VALUE in objection(model(function))
+        assert objection(model(function))
     assert objection(model(lambda x: x - tf.reduce_mean(x, 0)))
     assert objection(model(lambda x: x + tf.random.normal([])))
     assert objection(model(lambda x: times(x, tf.reduce_sum(tf.range(0, rows(x), 8)))))

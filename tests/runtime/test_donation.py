@@ -5,10 +5,12 @@ from hypothesis import HealthCheck, given, settings
 
 import xlapy
 from tests.support.backends import host_backend
-from xlapy.backend import as_host, get_backend
+from xlapy.backend import Executable, as_host, get_backend
 from xlapy.instructions import Copy, print_program, verify_program, walk
 from xlapy.ir import F32, I32, Builder, TensorType, ops
 from xlapy.runtime import DeletedArrayError
+from xlapy_conformance.interface import execution
+from xlapy_conformance.interface.properties import Subject
 from xlapy_conformance.strategies import programs
 
 STATE = TensorType((4, 8), F32)
@@ -151,3 +153,25 @@ def test_a_graph_compiler_that_asks_for_aliases_gets_a_cache_to_append_to():
         buffers.append(cache.buffer)
     assert cache.tolist() == list(range(12)) and {0: 0} in told
     assert buffers[-1] is buffers[-2] is buffers[-3]
+
+
+def test_the_kit_finds_a_graph_compiler_that_overwrites_what_it_still_needs():
+    reference = get_backend("reference").create_compiler()
+
+    class Hasty(Executable):
+        def __init__(self, function):
+            self.function = function
+
+        def execute_async(self, stream, buffers):
+            count = len(self.function.parameters)
+            for result, buffer in zip(self.function.results, buffers[count:]):
+                one = reference.compile(evolve(self.function, results=(result,)))
+                one.execute_async(stream, [*buffers[:count], buffer])
+
+    class InPlace(type(reference)):
+        def compile_in_place(self, function, aliases):
+            return Hasty(function)
+
+    backend = xlapy.Backend(name="hasty", api_version=1, make_compiler=InPlace)
+    with pytest.raises(Exception, match="with both donated"):
+        execution.donation(Subject(backend, "0", 1))

@@ -19,7 +19,7 @@ from xlapy.ir import Builder, Function, Node, Op, Value, formulas, ops
 from xlapy.ir.axes import AxisLoop
 from xlapy.ir.ops.sizes import SizeValue, open_sizes_in
 from xlapy.ir.sizes import Size, formula_of, is_open, is_same, maximum, minimum, range_of, size_of
-from xlapy.ir.symbols import Symbols
+from xlapy.ir.symbols import Range, Symbols
 from xlapy.passes.dead_code import eliminate_dead_code
 from xlapy.passes.inlining import inline_calls
 from xlapy.passes.tuples import flatten_tuples
@@ -284,7 +284,7 @@ class _Prover:
             if len(rest) < len(given) and not self._spoiled(node, rest):
                 return next(each for each in given if isinstance(each, _Spoiled))
         are_known = all(type(each) in (int, Size) for each in given)
-        if are_known and (number := _arithmetic(op, node.result, given)) is not None:
+        if are_known and (number := settle(op, node.result, given)) is not None:
             return number
         return self._placed(node, operands, given)
 
@@ -414,8 +414,10 @@ _LOGIC: dict[type[Op], Callable[..., int]] = {ops.And: min, ops.Or: max, ops.Not
 _SIGNS = {"EQ": {0}, "NE": {-1, 1}, "LT": {-1}, "LE": {-1, 0}, "GT": {1}, "GE": {0, 1}}
 
 
-def _arithmetic(op: Op, result: Value, given: Sequence[int]) -> int | None:
-    """None unless the ranges of the sizes settle it."""
+def settle(
+    op: Op, result: Value, given: Sequence[int], range_of: Callable[[int], Range] = range_of
+) -> int | None:
+    """An elementwise op on sizes, or None unless their ranges settle it."""
     if isinstance(op, ops.Compare):
         low, high = range_of(given[0] - given[1])
         signs = {x for x, may in ((-1, low < 0), (0, low <= 0 <= high), (1, high > 0)) if may}

@@ -11,6 +11,7 @@ from xlapy.importers.model import Model, Signature
 from xlapy.importers.trace import NeedsValueError, Place, Request, Trace
 from xlapy.ir import Array, Module, TensorType, Type, formulas
 from xlapy.ir.sizes import formula_of, is_same, settled
+from xlapy.passes.flat_indices import undo_flat_indices
 from xlapy.passes.padding.extents import Extents
 from xlapy.passes.ragged import with_row_lengths
 from xlapy.passes.rows import NotProvenError, flattened, prove_rows
@@ -111,9 +112,10 @@ def judge(model: Model, types: Sequence[TensorType], most_rows: int) -> tuple[Ve
 
 
 def _judge_trace(model: Model, trace: Trace) -> tuple[Verdict, Model]:
-    function, symbols, symbol = flattened(trace.module.main), trace.symbols, trace.places[0, 0]
+    symbols, symbol = trace.symbols, trace.places[0, 0]
     if trace.error or symbols.from_data:
         raise NotProvenError("it", "has a size that comes from data")
+    function = undo_flat_indices(flattened(trace.module.main), symbols)
     states = prove_rows(function, symbols, symbol)
     for index, result in enumerate(function.results):
         if states[result].axis != 0 or not is_same(
