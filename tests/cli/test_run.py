@@ -175,6 +175,7 @@ COUNTED = """g (float[n] x) => (float[k] y, int64[m] r)
     total = ReduceSum<keepdims = 0>(y) end = Cast<to = 7>(total) r = Range(from, end, one) }"""
 
 
+@pytest.mark.integration
 def test_each_command_takes_sizes_from_data_or_says_why_not(workspace):
     Path("m.onnx").write_bytes(parse_model(COUNTED).SerializeToString())
     np.save("v.npy", np.float32([700, -2, 3]))
