@@ -167,3 +167,28 @@ def test_random_inputs_give_way_to_a_models_checks(command):
     assert xlapy(*command.split(), "lookup.onnx", "-b", "reference").out
     np.save("i.npy", np.full(40, 7))
     assert "but got 7" in refusal(*command.split(), "lookup.onnx", "i.npy", "-b", "reference")
+
+
+COUNTED = """g (float[n] x) => (float[k] y, int64[m] r)
+    <float zero = {0}, int64 from = {0}, int64 one = {1}> {
+    keep = Greater(x, zero) y = Compress(x, keep)
+    total = ReduceSum<keepdims = 0>(y) end = Cast<to = 7>(total) r = Range(from, end, one) }"""
+
+
+@pytest.mark.integration
+def test_each_command_takes_sizes_from_data_or_says_why_not(workspace):
+    Path("m.onnx").write_bytes(parse_model(COUNTED).SerializeToString())
+    np.save("v.npy", np.float32([700, -2, 3]))
+    xlapy("compile", "m.onnx", "--bucket", "n=4", "--bucket", "from_data=800", "-o", "m.xlapy")
+    for model in (["m.onnx"], ["m.onnx", "--exact-shapes"], ["m.xlapy"]):
+        outputs = xlapy("run", *model, "v.npy", "--json").json["outputs"]
+        assert [each["values"] for each in outputs] == [[700, 3], list(range(703))]
+    assert xlapy("bench", "m.onnx", "v.npy", "--seconds", 0, "--json").json["results"][0]["calls"]
+    assert "f32[?]" in xlapy("inspect", "m.onnx", "v.npy").out
+    assert not xlapy("diff", "m.onnx", "v.npy", "--json").json["reproducer"]
+    for command in (
+        ["convert", "v.npy"],
+        ["aot", "v.npy", "-o", "bundle"],
+        ["quantize", "--calibration", "v.npy"],
+    ):
+        assert "comes from data" in refusal(command[0], "m.onnx", *command[1:])

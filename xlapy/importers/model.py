@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -152,10 +153,13 @@ class Model:
                 values[index] = self._static_value(index, type_, static_values[index])
         return Request(chosen, values=values)
 
-    def trace(self, request: Request) -> Trace:
-        """The module with the request's axes open, and all that it then assumes."""
+    def trace(self, request: Request, *, into: Trace | None = None) -> Trace:
+        """The module with the request's axes open, and all that it then assumes.
+
+        If it fails, `into` holds what it had assumed by then.
+        """
         try:
-            return self._attempt(request)
+            return self._attempt(request, into)
         except NeedsValueError:
             raise
         except XlapyError as error:
@@ -166,13 +170,15 @@ class Model:
 
     def _attempt(self, request: Request, trace: Trace | None = None) -> Trace:
         trace, signature = trace or Trace(request, self.signature.describe_input), self.signature
-        types, shared = list(request.types), dict[tuple[str, int], int]()
+        types, shared = list(request.types), dict[object, int]()
         for index, axis in sorted(request.open_axes):
             type_ = types[index]
             assert isinstance(type_, TensorType)
             # Exporters give one name to axes that need not agree, so a name is only a hint.
-            key = signature.name_of((index, axis)), type_.shape[axis]
-            shared[key] = shared[key] if key in shared else trace.symbols.new(*key)
+            label = signature.name_of((index, axis)), type_.shape[axis]
+            group = next((each for each in request.ranges if (index, axis) in each), None)
+            if (key := group or label) not in shared:
+                shared[key] = trace.symbols.new(*label, *request.ranges[group] if group else ())
             trace.places[index, axis] = shared[key]
             size = size_of(formulas.atom(shared[key]), trace.symbols)
             types[index] = type_.with_shape((*type_.shape[:axis], size, *type_.shape[axis + 1 :]))
@@ -225,7 +231,7 @@ class Model:
         `static_values` gives the value of each static input, by position. Such an input is still
         a parameter of the module, which is right only for calls that pass that value.
         """
-        return self._static_module(self.trace(self.request(types, static_values)))
+        return self._static(self.request(types, static_values))[1]
 
     def standalone(
         self,
@@ -233,8 +239,7 @@ class Model:
         static_values: Mapping[int, npt.ArrayLike] | None = None,
     ) -> Module:
         """Like `specialize`, but right for every call: each static input becomes a constant."""
-        trace = self.trace(self.request(types, static_values))
-        module = self._static_module(trace)
+        trace, module = self._static(self.request(types, static_values))
         if not trace.compiled_in:
             return module
         build, arguments = Builder(module.main.name), []
@@ -244,6 +249,17 @@ class Model:
             else:
                 arguments.append(build.parameter(old.any_type, each.name))
         return evolve(module, main=build.finish(*build.inline(module.main, *arguments)))
+
+    def _static(self, request: Request) -> tuple[Trace, Module]:
+        trace = self.trace(request)
+        try:
+            return trace, self._static_module(trace)
+        except UnsupportedError:
+            # A loop's sizes may follow from constants after all, which only unrolling shows.
+            with suppress(XlapyError):
+                trace = self.trace(evolve(request, unrolls=True))
+                return trace, self._static_module(trace)
+            raise
 
     def _static_module(self, trace: Trace) -> Module:
         """Sizes from data stay inside it. Where it must assume one, it has a run-time check."""
@@ -288,6 +304,14 @@ class Model:
         if not isinstance(type_, TensorType) or value.shape != type_.shape:
             raise XlapyError(f"the value of {which} must be {type_}, not {TensorType.of(value)}")
         return convert(value, type_.element)
+
+
+def static_inputs(
+    model: Model, types: Sequence[Type] | None, values: Mapping[int, npt.ArrayLike] | None
+) -> list[int]:
+    """The inputs that are compiled in for these arguments. `Input.is_static` is only a guess."""
+    request = model.request(types, values)
+    return sorted(model.trace(request).compiled_in) if request.values else []
 
 
 def _declared(type_: Type) -> DeclaredType:

@@ -20,7 +20,7 @@ from xlapy.ir.numerics import from_bits
 from xlapy.ir.ops.reduction import COMMUTATIVE
 from xlapy.ir.ops.sizes import SizeValue, map_sizes, open_sizes_in
 from xlapy.ir.ops.window import WindowAxis, window_padding
-from xlapy.ir.sizes import are_same, is_open, is_same, range_of
+from xlapy.ir.sizes import are_same, is_open, is_same, maximum, range_of
 from xlapy.passes.lowering import normalization
 from xlapy.passes.padding.reshaping import reshape
 from xlapy.passes.padding.scope import Scope, capacity, pin
@@ -111,7 +111,7 @@ def _dot(scope: Scope, node: Node, op: ops.DotGeneral, operands: list[Value]) ->
     return by_loops(scope, node, op, operands, (0, 1))
 
 
-def _identity_of(combiner: Op | None, value: Value) -> Any:
+def identity_of(combiner: Op | None, value: Value) -> Any:
     is_ordered = isinstance(combiner, ops.Maximum | ops.Minimum)
     if not isinstance(combiner, COMMUTATIVE) or (is_ordered and value.element.is_complex):
         return None
@@ -121,7 +121,7 @@ def _identity_of(combiner: Op | None, value: Value) -> Any:
 def _reduce(scope: Scope, node: Node, op: ops.Reduce, operands: list[Value]) -> Outcome:
     count, shape, build = len(node.results), node.operands[0].shape, scope.build
     folded = [axis for axis in op.axes if is_open(shape[axis])]
-    if not folded or (fill := _identity_of(op.combiner, operands[0])) is not None:
+    if not folded or (fill := identity_of(op.combiner, operands[0])) is not None:
         _mask_folds(scope, node, operands, fill if folded else 0)
         return by_loops(scope, node, op, operands, range(count))
 
@@ -370,15 +370,16 @@ def _reduce_window(
                 plain, *[b.apply(pad, *pair) for pair in zip(x, x[count:])], *x[count:]
             ),
         )
-    init, neutral = node.operands[count].op, _identity_of(op.combiner, operands[0])
+    init, neutral = node.operands[count].op, identity_of(op.combiner, operands[0])
     is_neutral = isinstance(init, ops.Constant) and neutral is not None and init.value == neutral
     for axis, (motion, size) in enumerate(zip(window, shape)):
         if is_open(motion.size):
             # A scan, or a fold of the whole axis. At the capacity it folds more inits.
-            sides = ((size - 1, 0), (0, size - 1), (0, 0))
+            sides = ((motion.size - 1, 0), (0, motion.size - 1), (0, 0))
+            is_whole = any(is_same(motion.size, each) for each in (size, maximum(size, 1)))
             is_plain = motion.stride == motion.base_dilation == motion.dilation == 1
             is_scan = any(are_same((motion.low, motion.high), each) for each in sides)
-            if not (is_neutral and is_plain and is_scan and is_same(motion.size, size)):
+            if not (is_neutral and is_plain and is_scan and is_whole):
                 pin([motion.size, motion.low, motion.high])
         for at in range(count):
             operands[at] = scope.fit_axis(operands[at], axis, capacity(size))

@@ -8,9 +8,12 @@ from xlapy.importers.onnx.operators import (
     classical,
     control,
     convolution,
+    detection,
     elementwise,
     generators,
+    images,
     indexing,
+    loop,
     microsoft,
     ngrams,
     noise,
@@ -28,6 +31,7 @@ from xlapy.importers.onnx.operators import (
     shapes,
     signal,
     transformer,
+    unique,
 )
 from xlapy.importers.onnx.operators.registry import OPERATORS, Context, Operator
 
@@ -42,9 +46,12 @@ __all__ = [
     "classical",
     "control",
     "convolution",
+    "detection",
     "elementwise",
     "generators",
+    "images",
     "indexing",
+    "loop",
     "microsoft",
     "ngrams",
     "noise",
@@ -62,4 +69,5 @@ __all__ = [
     "shapes",
     "signal",
     "transformer",
+    "unique",
 ]
