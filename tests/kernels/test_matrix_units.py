@@ -171,7 +171,9 @@ def test_narrow_attention_uses_the_unit(seed):
     compiler = VectorCompiler(machine)
     compiler.cpu.fuses_attention = True
     interpreting = xlapy.Backend(name="machine", api_version=1, make_compiler=lambda: compiler)
-    run = xlapy.compile(function, interpreting if seed % 16 == 12 else on_this_processor(machine), False)
+    run = xlapy.compile(
+        function, interpreting if seed % 16 == 12 else on_this_processor(machine), False
+    )
     # A weight and a result each round to 8 bits, and no value is above 5.
     np.testing.assert_allclose(np.asarray(run(*arguments)[0], float), expected, atol=5 * 2**-7)
     assert units_in(routine_of(function, schedule_vectors, machine)) == {unit}

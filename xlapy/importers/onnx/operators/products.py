@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from xlapy.importers.onnx.operators.blocks import packed_matrix
 from xlapy.importers.onnx.operators.reductions import arg_max
 from xlapy.importers.onnx.operators.registry import operator
-from xlapy.importers.tracing import products
 from xlapy.importers.tracing.loops import repeat
+from xlapy.importers.tracing.products import einsum, matmul
 from xlapy.importers.tracing.tensor import Tensor, require, where, widened
 from xlapy.ir import I32, ops
 
-operator("Einsum")(products.einsum)
+operator("Einsum")(einsum)
 
 
 @operator("MatMul")
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    weights = packed_matrix(b, 1) if a.rank and a.element == b.element else None
-    return weights.multiply(a) if weights else products.matmul(a, b)
+def matrix_product(a: Tensor, b: Tensor) -> Tensor:
+    weights = packed_matrix(b, 1) if a.element == b.element else None
+    return weights.multiply(a) if weights else matmul(a, b)
 
 
 @operator("Gemm")
