@@ -332,6 +332,21 @@ def compress(d):
     d.set(d.data(shape), d.data([d.randint(1, length)], bool), axis=axis)
 
 
+@recipe("Unique")
+def unique(d):
+    axis = d.maybe(d.axis(len(shape := d.shape(1, 3))))
+    d.dtype = np.dtype(d.pick("f4", "i8", "i1"))
+    d.set(d.integers(shape, -1, 2, d.dtype), axis=axis, sorted=d.flag(), outputs=4)
+
+
+@recipe("NonMaxSuppression")
+def non_max_suppression(d):
+    batch, classes, count = *d.sizes(2, 1, 3), d.randint(1, 12)
+    boxes, scores = d.uniform([batch, count, 4], 0, 4), d.data([batch, classes, count])
+    limits = i64([d.randint(0, 6)]), d.uniform([1], 0, 0.6), d.maybe(d.data([1]))
+    d.set(boxes, scores, *limits, center_point_box=d.flag())
+
+
 # Reductions and normalisation
 
 

@@ -8,9 +8,12 @@ from xlapy.importers.onnx.operators import (
     classical,
     control,
     convolution,
+    detection,
     elementwise,
     generators,
+    images,
     indexing,
+    loop,
     microsoft,
     ngrams,
     noise,
@@ -27,6 +30,7 @@ from xlapy.importers.onnx.operators import (
     sequences,
     shapes,
     signal,
+    unique,
 )
 from xlapy.importers.onnx.operators.registry import OPERATORS, Context, Operator
 
@@ -41,9 +45,12 @@ __all__ = [
     "classical",
     "control",
     "convolution",
+    "detection",
     "elementwise",
     "generators",
+    "images",
     "indexing",
+    "loop",
     "microsoft",
     "ngrams",
     "noise",
@@ -60,4 +67,5 @@ __all__ = [
     "sequences",
     "shapes",
     "signal",
+    "unique",
 ]
