@@ -27,7 +27,7 @@ def decode_image(encoded: Array, numbers: Array) -> tuple[Array, Array]:
     try:
         with Image.open(io.BytesIO(encoded[:length].tobytes()), formats=_FORMATS) as image:
             if (count := image.height * image.width * channels) <= room:
-                pixels[:count] = np.ravel(image.convert("L" if channels == 1 else "RGB"))
+                pixels[:count] = np.asarray(image.convert("L" if channels == 1 else "RGB")).ravel()
             return pixels, np.array([image.height, image.width], np.int32)
     except OSError:
         return pixels, np.zeros(2, np.int32)

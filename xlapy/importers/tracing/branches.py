@@ -26,8 +26,8 @@ def either(condition: Tensor, if_true: _Branch, if_false: _Branch) -> list[Tenso
     #: The two sizes of each axis that differs, once, and which of those each such axis has.
     pairs: list[tuple[int, ...]] = []
     places: dict[tuple[int, int], int] = {}
-    for at, results in enumerate(zip(*[region.results for region in regions])):
-        for axis, pair in enumerate(zip(*[each.shape for each in results])):
+    for at, both in enumerate(zip(*[region.results for region in regions])):
+        for axis, pair in enumerate(zip(*[each.shape for each in both])):
             if not is_same(*pair):
                 if not any(are_same(pair, other) for other in pairs):
                     pairs.append(pair)

@@ -250,7 +250,7 @@ class Frame:
                 return np.asarray(value.op.compute(arrays)[value.index])
         if result is None or result.dtype != object:
             return unknown if result is None else result
-        elements = list(map(settled, result.flat))
+        elements: list[Any] = list(map(settled, result.flat))
         if all(type(each) in (int, float) for each in elements):
             return convert(np.array(elements), value.element).reshape(result.shape)
         for index, each in enumerate(elements):

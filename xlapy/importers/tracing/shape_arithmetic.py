@@ -142,7 +142,8 @@ _ON_BOOLEANS: dict[type[Op], Callable[..., int]] = {
 
 
 def _rule_of(op: Op | None, node: Node) -> Callable[..., Any] | None:
-    element, rule = node.type.element, None
+    element = node.type.element
+    rule: Callable[..., Any] | None = None
     if isinstance(op, ops.Select):
         return _select
     if isinstance(op, ops.Compare):

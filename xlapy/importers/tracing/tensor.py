@@ -57,7 +57,7 @@ class Tensor(Operators):
     def wrap(self, value: Value) -> Tensor:
         return Tensor(self.build, value)
 
-    def like(self, other: Operand, element: ElementType | None = None) -> Tensor:
+    def like(self, other: Operand | Sequence[int], element: ElementType | None = None) -> Tensor:
         if isinstance(other, Tensor):
             return other
         return self.wrap(self.build.constant(other, element or self.element))

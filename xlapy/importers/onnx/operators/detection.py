@@ -34,10 +34,8 @@ def non_max_suppression(
     limit, tolerated = _scalar(most, scores.like(0, I64)), _scalar(overlap, scores.like(0))
     ((tolerated >= 0) & (tolerated <= 1)).check("iou_threshold must be from 0 to 1", tolerated)
     frame, quota = scores.build.frame, limit.clip(0, length).to(I32)
-    is_fixed = frame.folded(limit.value) is not None
-    bound = (
-        batch * classes * (minimum(maximum(*read_sizes(limit), 0), length) if is_fixed else length)
-    )
+    allowed = length if frame.folded(limit.value) is None else maximum(read_sizes(limit)[0], 0)
+    bound = batch * classes * minimum(allowed, length)
     zero, edges = scores.like(0, I32), _edges(boxes.widened(), center_point_box)
     if is_same(bound, 0):
         return scores.like(0, I64).broadcast_to((0, 3))

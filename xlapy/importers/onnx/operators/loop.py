@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 from attrs import define, field, frozen
 
@@ -26,6 +26,8 @@ MAX_UNROLLED_STEPS = 1024
 _ROOM_BYTES = 16 << 20
 #: Otherwise it has room for at most so many at first. State has this much room to grow in.
 _FIRST_STEPS, _FIRST_GROWTH = 4096, 256
+
+_Confirm: TypeAlias = Callable[[Value], None]
 
 
 @frozen(eq=False)
@@ -175,24 +177,26 @@ class _Loop:
             going = going & (self._grown(carried[len(self.state) :]) <= self.growth)
         return [going.value]
 
-    def _room_for(self, rows: Sequence[Tensor], runs: Tensor) -> tuple[int, Any]:
+    def _room_for(self, rows: Sequence[Tensor], runs: Tensor) -> tuple[int, _Confirm | None]:
         """How many rows the tables have. If that may be too few, what to tell the real count."""
         frame, count = self.node.build.frame, self.count
         if count is not None and not self.may_stop:
             steps = count if runs.is_constant(True) else where(runs, count, 0)
-            return maximum(*read_sizes(steps), 0), None
+            return maximum(read_sizes(steps)[0], 0), None
         most = _ROOM_BYTES // max(sum(example(each.value.type.nbytes) for each in rows), 1)
-        is_fixed = count is not None and frame.folded(count.value) is not None
-        if count is not None and is_fixed and example(limit := read_sizes(count)[0]) <= most:
-            self._refuse_if_unrolling()
-            return maximum(limit, 0), None
+        if count is not None and frame.folded(count.value) is not None:
+            (limit,) = read_sizes(count)
+            if example(limit) <= most:
+                self._refuse_if_unrolling()
+                return maximum(limit, 0), None
         return self._reserve(min(most + 1, _FIRST_STEPS))
 
-    def _reserve(self, least: int) -> tuple[int, Any]:
+    def _reserve(self, least: int) -> tuple[int, _Confirm]:
         self._refuse_if_unrolling()
         return self.node.build.frame.reserve(least)
 
     def _refuse_if_unrolling(self) -> None:
+        """Unrolled, its sizes may turn out to be static."""
         if self.node.build.frame.trace.request.unrolls:
             raise NotKnownError
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -177,7 +177,11 @@ def _wrapped_around(places: Tensor, length: int) -> Tensor:
 
 
 #: Where each position beyond an axis reads. A take clamps its indices, which repeats the edge.
-_PAD_SOURCES = {"reflect": _reflected, "wrap": _wrapped_around, "edge": lambda places, _: places}
+_PAD_SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "reflect": _reflected,
+    "wrap": _wrapped_around,
+    "edge": lambda places, _: places,
+}
 
 
 @operator("Pad")
