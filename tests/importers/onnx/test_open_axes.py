@@ -134,11 +134,12 @@ def test_images_of_any_size_are_decoded():
         assert run(np.frombuffer(broken, "u1"))[0].shape == (0, 0, 3)
 
 
-def test_a_negative_frame_has_the_phase_that_onnx_runtime_gives_it():
+def test_a_constant_frame_has_phases_that_an_exported_atan2_can_read():
     text = """f (float[1, 20, 1] x) => (y) <int64 step = {5}, int64 size = {20}> {
         y = STFT(x, step, , size)
     }"""
     model, x = parse_model(text), np.full((1, 20, 1), -0.5, "f4")
     ours = np.asarray(xlapy.compile(from_onnx(model), "reference")(x)[0])
     assert 0 < ours[0, 0, 0, 1] < 1e-15
+    assert ours.any(axis=-1).all()
     assert by_onnx_runtime(model, [x])[0][0, 0, 0, 1] > 0

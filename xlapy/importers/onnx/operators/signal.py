@@ -51,13 +51,19 @@ def stft(
     frames = x.take(1, starts.unsqueeze(1) + x.iota(size))
     frames = frames if window is None else frames.widened() * window.widened().unsqueeze(-1)
     y = dft(frames, onesided=onesided).to(x.element)
-    if x.shape[-1] == 2:
-        return y
-    # A frame with a negative sum has the phase pi at frequency 0. Exporters write atan2 with
-    # `imaginary > 0`, which would make that -pi, and a vocoder such as Kokoro's hears the change.
-    is_lifted = y.positions(2, I32).equals(0) & y.positions(3, I32).equals(1)
-    total = y.slice(2, 0, 1).slice(3, 0, 1)
-    return where(is_lifted & (total < 0), _ABOVE_ZERO, y)
+    return y if x.shape[-1] == 2 else _with_phases(y)
+
+
+def _with_phases(spectra: Tensor) -> Tensor:
+    """Move exact zeros off the two points at which an exported atan2 is not the framework's.
+
+    Exporters write it with `imaginary / real` and `imaginary > 0`, and get by on rounding noise.
+    Without that, a bin that cancels has the phase NaN, and a negative sum has -pi in place of pi.
+    """
+    total, is_real = spectra.slice(2, 0, 1).slice(3, 0, 1), spectra.positions(3, I32).equals(0)
+    cancels = spectra.slice(3, 0, 1).equals(0) & spectra.slice(3, 1, 2).equals(0) & total.differs(0)
+    is_negative_sum = spectra.positions(2, I32).equals(0) & (total < 0)
+    return where((is_real & cancels) | (~is_real & is_negative_sum), _ABOVE_ZERO, spectra)
 
 
 @operator("MelWeightMatrix")
