@@ -13,9 +13,8 @@ from attrs import evolve, frozen
 from xlapy.ir import Node, Op, ops
 from xlapy.ir.numerics import convert
 from xlapy.ir.sizes import Size, example
-from xlapy.kernels.space import power_of_two_above
 
-#: A formula is tried on every size up to eight times the example, within these limits.
+#: A formula is tried on every size up to at least eight times the example, within these limits.
 _LEAST_TRIED, _MOST_TRIED = 1 << 20, 1 << 24
 _MAX_DENOMINATOR = 1 << 14
 
@@ -73,7 +72,7 @@ def _rounded(number: Scaled, sign: int) -> int | None:
     at = example(size)
     if not 0 <= at < _MOST_TRIED or max(map(abs, terms)) >> 31:
         return None
-    tried = min(max(power_of_two_above(8 * at), _LEAST_TRIED), _MOST_TRIED)
+    tried = min(max(1 << (8 * at).bit_length(), _LEAST_TRIED), _MOST_TRIED)
     misses = _misses(number.steps, terms, tried)
     after = int(np.searchsorted(misses, at))
     below, above = int(misses[after - 1]), int(misses[after])
