@@ -164,6 +164,17 @@ def test_a_loops_state_outgrows_its_room():
     assert compiles_for(GROWING, calls, "cpu") <= 4
 
 
+def test_a_loops_state_is_filtered():
+    text = """f (float[6] x) => (y) <int64 steps = {2}> {
+        y = Loop(steps, "", x) <body = step (int64 i, bool c, float[L] held) =>
+                (bool again, float[M] kept) {
+            again = Identity(c) mean = ReduceMean<keepdims=0>(held)
+            wanted = GreaterOrEqual(held, mean) kept = Compress(held, wanted)
+        }>
+    }"""
+    assert compiles_for(text, [[f32(1, 2, 3, 4, 5, 9)], [f32(5, 5, 5, 5, 1, 1)]]) == 1
+
+
 def test_a_loop_that_constants_stop_has_a_static_module():
     text = DOUBLING.replace("LIMIT", '""').replace("(float x, float goal)", "()")
     text = text.replace("go =", "x = Constant<value_float=1.0>() goal = Cast<to=1>(limit) go =")

@@ -15,10 +15,16 @@ from xlapy.importers.onnx.graph import Graph
 from xlapy.importers.onnx.operators.control import tensors_only
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.trace import NotKnownError
-from xlapy.importers.tracing.loops import ChangingStateError, blank_table, steady, with_row
+from xlapy.importers.tracing.loops import (
+    ChangingStateError,
+    blank_table,
+    is_inner,
+    steady,
+    with_row,
+)
 from xlapy.importers.tracing.tensor import Tensor, integer, read_sizes, require, stack, where
 from xlapy.ir import I32, I64, Function, Value
-from xlapy.ir.sizes import example, is_same, maximum
+from xlapy.ir.sizes import example, is_same, maximum, settled
 
 #: The most steps of a loop that must be unrolled, as one that builds a sequence must.
 MAX_UNROLLED_STEPS = 1024
@@ -77,9 +83,9 @@ class _Loop:
 
     def build(self) -> tuple[Tensor, ...]:
         node, frame = self.node, self.node.build.frame
-        start = self._start()
+        start, first_inner = self._start(), len(frame.trace.symbols.atoms)
         once = self._trace_step(start)
-        self._find_lengths(once.results[2:])
+        self._find_lengths(once.results[2:], first_inner)
         if self.lengths:
             self.growth, confirm = self._reserve(_FIRST_GROWTH)
             once = self._trace_step(start := self._start())
@@ -131,12 +137,12 @@ class _Loop:
 
         return self.node.build.region([each.value.type for each in start], advance)
 
-    def _find_lengths(self, advanced: Sequence[Value]) -> None:
+    def _find_lengths(self, advanced: Sequence[Value], first_inner: int) -> None:
         for at, (old, new) in enumerate(zip(self.state, advanced)):
             if old.rank != new.type.rank:
                 raise ChangingStateError
-            for axis, (first, second) in enumerate(zip(old.shape, map(example, new.shape))):
-                if example(first) != second:
+            for axis, (first, size) in enumerate(zip(old.shape, map(settled, new.shape))):
+                if example(first) != (second := example(size)) or is_inner(size, first_inner):
                     like = (
                         x for x in self.lengths if is_same(x.first, first) and x.second == second
                     )
