@@ -29,11 +29,13 @@ from xlapy.codegen.parallel import ObjectCompiler
 from xlapy.codegen.target import Target
 from xlapy.codegen.whole_program import ENTRY, RUN_STEPS_MODULE, render_program
 from xlapy.instructions.program import Program
-from xlapy.ir import Array, Function, Node, ops
+from xlapy.ir import F32, Array, Builder, Function, Node, ops
+from xlapy.ir.types import HALF_FLOATS
 from xlapy.kernels import has_kernel, panel_width
 from xlapy.lazy import lazy
 from xlapy.passes import (
     PassOptions,
+    Rule,
     fit_byte_products,
     fuse,
     is_byte_product,
@@ -44,6 +46,7 @@ from xlapy.passes import (
 from xlapy.passes.layout import layout_for_vectors
 from xlapy.passes.lowering.overlap_add import is_mostly_zeros
 from xlapy.passes.maxima import recast_maxima
+from xlapy.passes.narrow_weights import absorb_widening, interleave_weights, widen_left_factors
 from xlapy.passes.scans import is_recurrence, split_scans
 
 _EntryFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -53,14 +56,33 @@ _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 class KernelCompiler(Compiler):
     """Accepts and fuses all that the shared emitter can render. A subclass adds `run_backend`."""
 
+    @property
+    def narrow_storage(self) -> bool:
+        """What its machine says. With it, f16 and bf16 are native and weights stay packed."""
+        return False
+
     def supports(self, node: Node) -> bool:
-        if isinstance(node.op, ops.While | ops.Case):
+        op, elements = node.op, node.elements
+        held = NATIVE_ELEMENTS | HALF_FLOATS if self.narrow_storage else NATIVE_ELEMENTS
+        if isinstance(op, ops.While | ops.Case):
             return True
-        if isinstance(node.op, ops.Elementwise):
-            return can_calculate(node)
-        if isinstance(node.op, ops.Mask | ops.Live):
-            return self.live_extents and node.elements <= NATIVE_ELEMENTS
-        return node.elements <= NATIVE_ELEMENTS and has_kernel(node)
+        if isinstance(op, ops.Elementwise):
+            return can_calculate(node, held)
+        if not elements <= held:
+            return False
+        if isinstance(op, ops.Mask | ops.Live):
+            return self.live_extents
+        if isinstance(op, ops.PackedDot):
+            return self.narrow_storage
+        is_mixed = len(elements) > 1 and elements <= HALF_FLOATS | {F32}
+        if isinstance(op, ops.DotGeneral | ops.Convolution) and is_mixed:
+            # A kernel widens each factor as it reads it.
+            wide = tuple(Builder().input(each.shape, F32) for each in node.operands)
+            return has_kernel(Node(evolve(op, element=F32), wide))
+        return has_kernel(node)
+
+    def patterns(self) -> Sequence[Rule]:
+        return (absorb_widening,) if self.narrow_storage else ()
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         return options.run("fuse", fuse, function)
@@ -74,6 +96,8 @@ def prepare_products(function: Function, target: Target, options: PassOptions) -
 
 
 def _pack(target: Target, function: Function) -> Function:
+    if target.machine.narrow_storage:
+        function = widen_left_factors(interleave_weights(function, target.machine.lanes(4)))
     function = pad_images(function)
     if target.machine.multiplies_bytes:
         function = fit_byte_products(function, preferred_bytes(target))
@@ -177,6 +201,10 @@ class JitCompiler(KernelCompiler):
 
     def __init__(self, target: Target) -> None:
         self.target = target
+
+    @property
+    def narrow_storage(self) -> bool:
+        return self.target.machine.narrow_storage
 
     def supports(self, node: Node) -> bool:
         if is_recurrence(node):

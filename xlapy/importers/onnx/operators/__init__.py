@@ -3,6 +3,7 @@
 from xlapy.importers.onnx.operators import (
     activations,
     attention,
+    blocks,
     casting,
     classical,
     control,
@@ -39,6 +40,7 @@ __all__ = [
     "Operator",
     "activations",
     "attention",
+    "blocks",
     "casting",
     "classical",
     "control",
