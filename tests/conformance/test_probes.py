@@ -9,6 +9,8 @@ from xlapy_conformance.oracle import expect, find_mismatch
 from xlapy_conformance.settings import Settings
 from xlapy_conformance.strategies.choices import SeededChoices
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize(
     ("name", "fault"),

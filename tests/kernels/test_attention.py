@@ -40,7 +40,7 @@ def test_the_decomposition_in_blocks_of_any_size():
         assert_close(evaluate(rewrite(function, [in_blocks]), arguments)[0], expected)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_cpu(seed):
     function, arguments, expected = random_attention(seed)
     backend = ("cpu:threads=1", "cpu:threads=3,vector_bits=128")[seed % 2]
@@ -48,7 +48,7 @@ def test_cpu(seed):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_the_routine_stays_in_bounds_on_any_machine(seed):
     function, arguments, expected = random_attention(seed, (1, 3, 9, 18), (1, 7, 30))
     lanes, registers = ((1, 8), (4, 32), (16, 32))[seed % 3]

@@ -68,7 +68,7 @@ class Size(_Int):
     __eq__ = _arithmetic(operator.eq, lambda s, a, b: s.decide(a, b, "=="))
 
     def __neg__(self) -> int:
-        return 0 - self
+        return size_of(formulas.add((), self.formula, -1), self.symbols)
 
     def __abs__(self) -> int:
         return maximum(self, -self)
@@ -124,6 +124,8 @@ def range_of(size: int) -> tuple[float, float]:
 
 def is_same(left: int, right: int) -> bool:
     """Whether they are equal whatever the open sizes are. Unlike `==`, it assumes nothing."""
+    if left is right:
+        return True
     difference = left - right
     return type(difference) is not Size and difference == 0
 

@@ -6,7 +6,9 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import TypeVar
 
+import numpy as np
 from attrs import evolve
 
 from xlapy.ir import (
@@ -21,9 +23,13 @@ from xlapy.ir import (
     derive_weights,
     ops,
 )
-from xlapy.ir.mapping import CHUNK_BYTES, evict
+from xlapy.ir.mapping import CHUNK_BYTES, evict, populate
 from xlapy.passes.dead_code import eliminate_dead_code
+from xlapy.passes.rebuild import Rebuilder, bottom_up
 from xlapy.passes.rewrite import rewrite
+from xlapy.threads import map_copies
+
+T = TypeVar("T")
 
 #: Smaller weights stay in cache whatever their layout.
 _MIN_PACKED_ELEMENTS = 1024
@@ -69,7 +75,32 @@ def pack_weights(function: Function, panel_width: PanelWidth) -> Function:
         done.add(view)
         return build.apply(op, lhs, view)
 
-    return eliminate_dead_code(rewrite(function, [pack]))
+    return eliminate_dead_code(bottom_up(function, partial(_replace_products, pack)))
+
+
+def map_products(work: Callable[[Node], T], function: Function) -> dict[Node, T]:
+    """`work` for each dot and convolution, on several threads if their weights are large."""
+    products = [x for x in function.nodes if isinstance(x.op, ops.DotGeneral | ops.Convolution)]
+    arrays = (_constant_behind(operand)[0] for node in products for operand in node.operands)
+    nbytes = sum(each.nbytes for each in arrays if each is not None)
+    return dict(zip(products, map_copies(work, products, nbytes)))
+
+
+def _replace_products(
+    rule: Callable[[Node, Builder], Value | None], function: Function
+) -> Function:
+    def draft(node: Node) -> tuple[Value | None, list[Node]]:
+        own = Builder(location=node.location)
+        return rule(node, own), own.nodes
+
+    build, drafts = Rebuilder(function), map_products(draft, function)
+    for node in function.nodes:
+        value, made = drafts.get(node, (None, []))
+        for each in made if value else [node]:
+            build.keep(each)
+        if value:
+            build.bind(node.results, build.current([value]))
+    return build.done()
 
 
 def _constant_behind(value: Value) -> tuple[Array | None, tuple[Op, ...]]:
@@ -109,7 +140,7 @@ def _panels(weights: Array, width: int, together: int) -> Array:
     grouped = weights.reshape(*depth[:-1], -1, together, columns).swapaxes(-1, -2)
     count, rows = math.ceil(columns / width), len(grouped)
     panels = aligned_empty((count, *grouped.shape[:-2], width, together), weights.dtype)
-    panels[-1] = 0
+    populate(panels)
     # In blocks that lie together in the source, so that little of it is in memory at once.
     block_rows, block_panels = rows, count
     blocks = math.ceil(weights.nbytes / CHUNK_BYTES)
@@ -118,12 +149,20 @@ def _panels(weights: Array, width: int, together: int) -> Array:
     else:
         block_rows = math.ceil(rows / blocks)
     for row, first in itertools.product(range(0, rows, block_rows), range(0, count, block_panels)):
-        block = grouped[row : row + block_rows]
-        for number in range(first, min(first + block_panels, count)):
-            part = block[..., number * width : (number + 1) * width, :]
-            panels[number, row : row + block_rows, ..., : part.shape[-2], :] = part
+        last, band = first + block_panels, slice(row, row + block_rows)
+        _fill_panels(panels[first:last, band], grouped[band, ..., first * width : last * width, :])
         evict(weights)
     return panels
+
+
+def _fill_panels(panels: Array, block: Array) -> None:
+    """From [*depth, column, step]. Zeros fill what is left of the last panel."""
+    *depth, width, together = panels.shape[1:]
+    whole, rest = divmod(block.shape[-2], width)
+    split = block[..., : whole * width, :].reshape(*depth, whole, width, together)
+    panels[:whole] = np.moveaxis(split, -3, 0)
+    if rest:
+        panels[whole, ..., :rest, :], panels[whole, ..., rest:, :] = block[..., -rest:, :], 0
 
 
 def _as_panels(build: Builder, weights: Value, width: int, together: int) -> Value:

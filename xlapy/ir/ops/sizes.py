@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from attrs import evolve, fields, frozen
@@ -61,7 +61,9 @@ def open_sizes_in(held: Any) -> list[Size]:
     if type(held) is Size:
         return [held]
     if isinstance(held, Op):
-        held = tuple([getattr(held, name) for name, _ in _attribute_names(type(held))])
+        held = tuple(
+            [getattr(held, name) for name, _ in _attribute_names(cast("type", type(held)))]
+        )
     elif isinstance(held, TensorType | TupleType):
         held = held.shape if isinstance(held, TensorType) else held.members
     if not isinstance(held, tuple):
@@ -71,13 +73,17 @@ def open_sizes_in(held: Any) -> list[Size]:
 
 def map_sizes(held: Any, change: Callable[[Size], int]) -> Any:
     """`held` with `change` applied to each of `open_sizes_in(held)`."""
+    if type(held) is Size:
+        return change(held)
+    if type(held) is tuple:
+        return tuple([x if type(x) is int else map_sizes(x, change) for x in held])
     if not open_sizes_in(held):
         return held
     if isinstance(held, Op):
-        names = _attribute_names(type(held))
+        names = _attribute_names(cast("type", type(held)))
         return evolve(held, **{key: map_sizes(getattr(held, name), change) for name, key in names})
     if isinstance(held, TensorType):
         return held.with_shape(map_sizes(held.shape, change))
     if isinstance(held, TupleType):
         return TupleType(map_sizes(held.members, change))
-    return change(held) if type(held) is Size else tuple(map_sizes(x, change) for x in held)
+    return map_sizes(tuple(held), change)
