@@ -7,9 +7,11 @@ from xlapy.importers.onnx.operators import (
     classical,
     control,
     convolution,
+    detection,
     elementwise,
     generators,
     indexing,
+    loop,
     microsoft,
     ngrams,
     noise,
@@ -27,6 +29,7 @@ from xlapy.importers.onnx.operators import (
     shapes,
     signal,
     transformer,
+    unique,
 )
 from xlapy.importers.onnx.operators.registry import OPERATORS, Context, Operator
 
@@ -40,9 +43,11 @@ __all__ = [
     "classical",
     "control",
     "convolution",
+    "detection",
     "elementwise",
     "generators",
     "indexing",
+    "loop",
     "microsoft",
     "ngrams",
     "noise",
@@ -60,4 +65,5 @@ __all__ = [
     "shapes",
     "signal",
     "transformer",
+    "unique",
 ]

@@ -9,9 +9,9 @@ import numpy as np
 from xlapy.errors import XlapyError
 from xlapy.importers.onnx.operators.casting import convert
 from xlapy.importers.onnx.operators.convolution import conv
-from xlapy.importers.onnx.operators.products import matmul
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.onnx.weights import element_of
+from xlapy.importers.tracing.products import matmul
 from xlapy.importers.tracing.tensor import Tensor, where
 from xlapy.ir import F32, I8, I16, I32, U8, U16, ElementType, QuantizedType, ops
 
@@ -21,7 +21,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     if parameter.size == 1:
         return parameter.reshape(())
     if block_size:
-        return parameter.take(axis, np.arange(x.shape[axis]) // block_size)
+        return parameter.take(axis, x.iota(x.shape[axis]) / block_size)
     return parameter.along(x.axis(axis), x.rank) if parameter.rank == 1 else parameter
 
 
