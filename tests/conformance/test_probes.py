@@ -1,5 +1,7 @@
 """The cases that every run has catch their faults under any seed, and pass the reference."""
 
+import os
+
 import pytest
 
 from tests.support import faults_in_kernels as wrong
@@ -19,9 +21,11 @@ pytestmark = pytest.mark.integration
         ("softmax", wrong.long_softmax_is_3_percent_off),
         ("dot_general", wrong.full_tiles_round_factors),
         ("attention", wrong.attention_forgets_to_rescale),
+        ("attention", wrong.attention_window_is_one_short),
+        ("attention", wrong.attention_weighs_unseen_values),
     ],
 )
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(5 if os.environ.get("XLAPY_FULL") == "1" else 1))
 def test_a_probe_catches(name, fault, seed):
     (check,) = list_checks(Settings(backend="cpu", ops=(name,), elements=("f32",), groups=("op",)))
     caught = False

@@ -48,6 +48,16 @@ def _late_keys(queries: int, draft: Draft, element: ElementType) -> Value:
     return ops.Attention(1).on(draft.build, **{name: draft.bind(x) for name, x in given.items()})
 
 
+def _every_edge(op: ops.Attention, queries: int, draft: Draft, element: ElementType) -> Value:
+    """Grouped heads over a cache, with each limit hiding some keys that the others do not."""
+    query = draft.tensor((2, 4, queries, 16), element)
+    key, value = (draft.tensor((2, 2, 150, 16), element) for _ in range(2))
+    key[0, :, 133:] = value[0, :, 133:] = np.nan
+    lengths, offsets = np.array([[133, 150], [135 - queries, 120 - queries]], np.int32)
+    given = {"query": query, "key": key, "value": value, "lengths": lengths, "offsets": offsets}
+    return op.on(draft.build, **{name: draft.bind(x) for name, x in given.items()})
+
+
 def _dense_and_sparse(
     draft: Draft, element: ElementType, shape: tuple[int, ...], depth: int, columns: int
 ) -> tuple[Array, Array]:
@@ -76,6 +86,11 @@ def _full_convolution(draft: Draft, element: ElementType) -> Value:
 
 
 SOFTMAX = (_late_maxima, _longest_row)
-ATTENTION = (partial(_late_keys, 1), partial(_late_keys, 19))
+ATTENTION = (
+    partial(_late_keys, 1),
+    partial(_late_keys, 19),
+    partial(_every_edge, ops.Attention(0.25, causal=True, left_window=40), 1),
+    partial(_every_edge, ops.Attention(0.25, left_window=33, right_window=5), 70),
+)
 DOT = (partial(_full_tiles, 128, True), partial(_full_tiles, 256, False))
 CONVOLUTION = (_full_convolution,)
