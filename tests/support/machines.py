@@ -8,6 +8,7 @@ from attrs import evolve
 import xlapy
 from xlapy.backend import as_host, get_backend
 from xlapy.codegen import JitCompiler, Target
+from xlapy.codegen.products import unit_for
 from xlapy.instructions import Compute, Copy, Start, interpret, walk, walk_steps
 from xlapy.ir import BF16, F16, TensorType, element_type, ops
 from xlapy.kernels import (
@@ -94,15 +95,16 @@ def check_grid_limits(routine, machine):
     for each in all_statements(routine.body):
         if isinstance(each, Load | Store) and each.address.offset.lanes == 1:
             data = each.result if isinstance(each, Load) else each.value
-            lanes = (
-                4 if machine.access_bytes >= 16 else machine.access_bytes // data.element.itemsize
-            )
-            assert data.lanes <= max(lanes, 1)
+            lanes = machine.access_bytes // data.element.itemsize
+            assert data.lanes <= max(lanes, 4 if machine.access_bytes >= 16 else 1)
 
 
 class GridCompiler(KernelsCompiler):
     def __init__(self, machine):
         self.machine = machine
+
+    def supports(self, node):
+        return super().supports(node) or unit_for(node, self.machine.matrix_units) is not None
 
     def run_passes(self, function, options):
         return fuse(split_reductions(function, self.machine.busy_threads // 4))
@@ -160,3 +162,15 @@ def backend_for(machine, **options):
 def run_on(machine, function, inputs, **options):
     run = xlapy.compile(function, backend_for(machine, **options), fallback=False, poison=True)
     return [np.asarray(each) for each in run(*inputs)]
+
+
+def vector_machine(rng):
+    return Machine(
+        vector_bytes=rng.choice([0, 1, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256]),
+        vector_registers=rng.choice([0, 3, 4, 7, 8, 16, 31, 64]),
+        l1_bytes=rng.choice([0, 3, 100, 1 << 10, 24 << 10, 1 << 20]),
+        l2_bytes=rng.choice([0, 64, 1000, 4 << 10, 20 << 10, 1.25 * 2**20]),
+        threads=rng.choice([1, 2, 3, 7, 96]),
+        multiplies_bytes=rng.random() < 0.5,
+        narrow_indices=rng.random() < 0.5,
+    )

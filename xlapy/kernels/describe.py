@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from xlapy.ir import F32, Builder, Function, Node, Op, TensorType, Value, is_scalar_function, ops
 from xlapy.ir.algebra import scatters_narrow_sums, sums_narrow_floats
+from xlapy.ir.ops.interleaved import INTERLEAVED_DOTS, ByteDots
 from xlapy.kernels.attention import describe_attention
 from xlapy.kernels.elemental import (
     Elements,
@@ -80,12 +81,15 @@ def _multiplies_zeros(node: Node) -> bool:
 
 
 def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
-    """The kernels of a fusion, or of one op that `has_kernel`. They may run in any order."""
+    """The kernels of a fusion, or of one op that `has_kernel`. They may run in any order.
+
+    It takes a `PackedDot` too, whose factor then decodes the weights.
+    """
     if isinstance(op, ops.Fusion):
         function = op.body
     else:
         function = Builder.trace(operand_types, lambda build, *given: build.apply_all(op, *given))
-    function = rewrite(function, [_as_general_indexing], into_regions=False)
+    function = rewrite(function, [_spelt_out], into_regions=False)
     # Those who choose f64 want the same roundings as everywhere else more than they want speed.
     function = mark_fusible_products(function, {F32})
     root, elements = _without_lengths(function.results[0])[0].node, Elements(function)
@@ -115,8 +119,8 @@ def describe(op: Op, operand_types: Sequence[TensorType]) -> tuple[Kernel, ...]:
 _Parts = Iterator[tuple[Sequence[Axis], Sequence[Write]]]
 
 
-def _as_general_indexing(node: Node, build: Builder) -> Value | Sequence[Value] | None:
-    if isinstance(node.op, ops.Take | ops.Put):
+def _spelt_out(node: Node, build: Builder) -> Value | Sequence[Value] | None:
+    if isinstance(node.op, (ops.Take, ops.Put, ops.PackedDot, *INTERLEAVED_DOTS)):
         return node.op.decompose(build, *node.operands)
     return None
 
@@ -152,7 +156,11 @@ def _iteration_axes(function: Function, elements: Elements) -> list[Axis]:
     """Those of the results, or of the contraction whose epilogue reshapes it into them."""
     outermost = {_without_lengths(x)[0]: x for node in function.nodes for x in node.results}
     for value, bounded in outermost.items():
-        if isinstance(op := value.op, ops.DotGeneral):
+        op = value.op
+        sums_bytes = isinstance(op, ops.Reduce) and any(
+            isinstance(node.op, ByteDots) for node in function.nodes
+        )
+        if isinstance(op, ops.DotGeneral) or sums_bytes:
             return _axes_over(bounded, elements)
         if isinstance(op, ops.Convolution):
             # With the group as an axis of its own, each group is a plain matrix product.

@@ -13,6 +13,7 @@ from attrs import define, evolve, field, frozen
 from xlapy.ir import I32, I64, U32, U64, ElementType, Function, Op, element_type, ops
 from xlapy.kernels import routine as loops
 from xlapy.kernels.index import Atom, Guard, Index, Modulo, Quotient
+from xlapy.kernels.matrix_unit import FragmentLayout, MatrixUnit
 from xlapy.kernels.routine import Address, Memory, Register, Routine, Statement, Variable
 from xlapy.kernels.scalar import result_element, trace_scalar_function
 
@@ -101,6 +102,8 @@ class Writer:
         return self._root.calculated[key]
 
     def apply(self, op: Op, *operands: Register) -> Register:
+        if isinstance(op, ops.Convert) and op.element == operands[0].element:
+            return operands[0]
         lanes = max(operand.lanes for operand in operands)
         spread = tuple([self.spread(operand, lanes) for operand in operands])
         result = Register(result_element(op, [operand.element for operand in operands]), lanes)
@@ -126,6 +129,16 @@ class Writer:
             return self.constant(value.constant, value.element, lanes)
         return self.shuffle((value,), (0,) * lanes)
 
+    def multiply_accumulate(
+        self, unit: MatrixUnit, lhs: Register, rhs: Register, total: Register
+    ) -> Register:
+        """`total` plus the product of two fragments. A scalar stands for the same in every lane."""
+        layouts = unit.lhs_layout, unit.rhs_layout, unit.total_layout
+        fragments = [self.spread(x, at.lane_count) for x, at in zip((lhs, rhs, total), layouts)]
+        assert [each.element for each in fragments] == [unit.lhs, unit.rhs, unit.total]
+        result = Register(unit.total, unit.total_layout.lane_count)
+        return self._produce(loops.MultiplyAccumulate(result, unit, *fragments))
+
     def _place(
         self,
         key: Hashable,
@@ -143,7 +156,9 @@ class Writer:
             self._homes[statement.result] = home
         return home.calculated[key]
 
-    def _produce(self, statement: loops.Load | loops.Get) -> Register:
+    def _produce(
+        self, statement: loops.Load | loops.Get | loops.MultiplyAccumulate | loops.LoadFragment
+    ) -> Register:
         self.block.statements.append(statement)
         self._homes[statement.result] = self.block
         return statement.result
@@ -286,6 +301,17 @@ class Writer:
             )
             return self.apply(ops.Select(), mask, loaded, self.constant(0, memory.element))
         return self._produce(loops.Load(Register(memory.element, lanes), address))
+
+    def load_fragment(
+        self, layout: FragmentLayout, memory: Memory, corner: Index, pitch: int, transposed: bool
+    ) -> Register:
+        address = self._address(memory, corner, (), 1)
+        alignment = math.gcd(address.alignment, pitch * memory.element.itemsize)
+        result, start = (
+            Register(memory.element, layout.lane_count),
+            evolve(address, alignment=alignment),
+        )
+        return self._produce(loops.LoadFragment(result, layout, start, pitch, transposed))
 
     def store(self, memory: Memory, offset: Index, value: Register, guard: Guard = ()) -> None:
         lanes = max(value.lanes, *map(lanes_of, (offset, *[bound.index for bound in guard])))

@@ -14,10 +14,12 @@ from attrs import define, evolve, field, frozen
 
 from xlapy.ir import Builder, Function, Node, Value, ops
 from xlapy.ir.graph import copy_node
+from xlapy.ir.ops.interleaved import INTERLEAVED_DOTS
 from xlapy.passes.demand import Bounds, Demand, find_demand
 from xlapy.passes.extents import Prefix, reshaped
-from xlapy.passes.int8_dot import is_byte_product
+from xlapy.passes.packing import KnownSmall
 from xlapy.passes.scans import is_recurrence
+from xlapy.passes.unit_products import is_byte_product
 
 #: Bounds the size of one kernel's code, and the cost of copying cheap nodes into many fusions.
 MAX_FUSED_NODES = 192
@@ -30,7 +32,7 @@ _MAX_RESHAPES = 4
 
 _VIEWS = (ops.BroadcastInDim, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse, ops.Pad, ops.Iota)
 _LOOKUPS = (ops.DynamicSlice, ops.Gather, ops.Take)
-_CONTRACTIONS = (ops.DotGeneral, ops.Convolution)
+_CONTRACTIONS = (ops.DotGeneral, ops.Convolution, ops.PackedDot, *INTERLEAVED_DOTS)
 _FOLDS = (ops.Reduce, ops.ReduceWindow)
 _ROOTS_ONLY = (ops.Concatenate, ops.DynamicUpdateSlice, ops.Scatter, ops.Put)
 
@@ -148,6 +150,8 @@ def _row_length(shape: tuple[int, ...]) -> int:
 
 def _is_cheap(node: Node) -> bool:
     """Whether computing it again in each consumer costs no more than reading it."""
+    if isinstance(node.op, KnownSmall):
+        return True
     if isinstance(node.op, ops.Elementwise):
         return node.type.size == 1 and not any(each.is_float for each in node.elements)
     return isinstance(node.op, _VIEWS) or (

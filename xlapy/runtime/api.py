@@ -13,6 +13,7 @@ from xlapy.compiler.fitting import check_precision
 from xlapy.compiler.settings import DEFAULT_BACKEND, Settings
 from xlapy.errors import XlapyError
 from xlapy.importers.formats import is_tensorflow_object, load
+from xlapy.importers.images import DECODE_IMAGE, decode_image
 from xlapy.importers.model import Model
 from xlapy.importers.trace import NeedsValueError
 from xlapy.ir import Function, Module, ProcessGrid
@@ -123,7 +124,7 @@ def compile(
         fallback=fallback,
         optimize=optimize,
         passes=passes or PassOptions(),
-        custom_calls=dict(custom_calls or {}),
+        custom_calls={DECODE_IMAGE: decode_image, **(custom_calls or {})},
         cache_size=cache_size + (sized.count + MAX_EXTRA_PROGRAMS if sized else 0),
         feed_timeout=feed_timeout,
         poison=poison,

@@ -181,8 +181,8 @@ def _attributes(name):
     return {attribute for schema in schemas for attribute in schema.attributes}
 
 
-#: test_noise.py and test_rarer_operators.py have these, as they need oracles of their own.
-_TESTED_APART = re.compile(r"Random|Bernoulli|Multinomial|DequantizePacked|ai\.onnx\.")
+#: Other files have these, as they need oracles of their own.
+_TESTED_APART = re.compile(r"Random|Bernoulli|Multinomial|ImageDecoder|DequantizePacked|ai\.onnx\.")
 
 
 def test_every_attribute_of_every_supported_operator_is_drawn():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,13 +19,14 @@ from xlapy.diagnose.rounding.estimate import (
     distance,
     epsilon,
     finite,
+    largest,
     smallest_normal,
     ulp,
     unknown_of,
 )
 from xlapy.diagnose.rounding.scalar import elementwise
 from xlapy.errors import LimitError
-from xlapy.ir import Array, Builder, Function, Kind, Node, Op, TensorType, Value, ops
+from xlapy.ir import F32, Array, Builder, Function, Kind, Node, Op, TensorType, Value, ops
 from xlapy.ir.interpreter import is_scalar_function
 from xlapy.ir.numerics import widest
 from xlapy.ir.ops.reduction import combiner_of
@@ -132,6 +135,8 @@ class Oracle:
         if isinstance(op, ops.Quantized):
             result = Estimate.of(values[0]).opened(not all(x.is_exact for x in operands))
             return [result if op.is_exact else result.off_by_one(feeds)]
+        if isinstance(op, ops.PackedDot) and op.may_round_input:
+            operands[0] = _rounded_by_groups(operands[0], op.group_size)
         if isinstance(op, (ops.Composite, *_BATCH_NORMS)):
             return self._formula(node, operands, values)
         if isinstance(op, ops.Reduce | ops.ReduceWindow | ops.Scatter | ops.SelectAndScatter):
@@ -146,14 +151,23 @@ class Oracle:
         is_open = isinstance(op, ops.RngBitGenerator) and not rules.conventions
         return [Estimate.of(value, 0 if exact and not is_open else UNKNOWN) for value in values]
 
-    def _widen_sum(self, op: Op, result: Estimate, operands: list[Estimate]) -> Estimate:
+    def _widen_sum(
+        self, op: ops.DotGeneral | ops.Convolution, result: Estimate, operands: list[Estimate]
+    ) -> Estimate:
         """Each product and partial sum is one more chance for a declared deviation."""
         element = result.element
         if element.kind not in Kind.INEXACT or not self.rules.deviations:
             return result
         slack = result.slack * max(self.rules.ulps(op, element), 1)
-        if self.rules.declared("flushes_subnormals", op, element):
-            slack = slack + 2 * operands[1].value.size * smallest_normal(element)
+        flushes = partial(self.rules.declared, "flushes_subnormals", op)
+        shape = operands[1].value.shape
+        folded = op.rhs_contracting if isinstance(op, ops.DotGeneral) else op.kernel_axes[1:]
+        steps = math.prod(shape[axis] for axis in folded) * (4 if element.is_complex else 1)
+        if flushes(element):
+            slack = slack + 2 * steps * smallest_normal(element)
+        elif all(flushes(each.element) for each in operands):
+            # What multiplies narrow factors also keeps their sums, in f32.
+            slack = slack + 2 * steps * smallest_normal(F32)
         return result.loosened(slack)
 
     def _formula(self, node: Node, operands: list[Estimate], values: list[Array]) -> list[Estimate]:
@@ -192,6 +206,15 @@ def _ends_of_groups(function: Function) -> set[Node]:
         ):
             after.add(node)
     return {node for node in after if isinstance(node.op, ops.UniformQuantize | ops.QuantizeLinear)}
+
+
+def _rounded_by_groups(x: Estimate, size: int) -> Estimate:
+    """Each group of `size` along the last axis may be rounded to 8 bits."""
+    length = x.value.shape[-1]
+    peak = np.maximum.reduceat(x.magnitude + x.slack, np.arange(0, length, size), axis=-1)
+    # The step itself is an f32, and so is no finer than the least of those.
+    error = np.repeat(peak, size, axis=-1)[..., :length] / 254 + smallest_normal(F32)
+    return Estimate(x.value, x.slack + np.where(error < largest(F32) / 254, error, UNKNOWN))
 
 
 def _traced(node: Node, body: Callable[..., Any]) -> Function:

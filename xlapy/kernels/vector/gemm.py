@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from xlapy.ir import ops
-from xlapy.kernels.contraction import Contraction
+from xlapy.kernels.contraction import Contraction, unconverted
 from xlapy.kernels.index import Index, within
 from xlapy.kernels.kernel import Kernel, Read
 from xlapy.kernels.lengths import live_at, live_points, steps_over
@@ -51,10 +51,16 @@ class GemmEmitter:
         self.tile_size = blocking.tile_rows * blocking.panel_width
         live_tiles = blocking.tiles_per_task * blocking.panels_per_task if self.slabs > 1 else 1
         self.sums = writer.local(element, live_tiles * self.tile_size + blocking.panel_width)
-        lhs_size = blocking.tile_rows * blocking.lhs_pitch
         rhs_size = blocking.panels_per_task * blocking.slab_depth * blocking.panel_width
-        self.packed_lhs = writer.local(element, lhs_size) if blocking.packs_lhs else None
-        self.packed_rhs = writer.local(element, rhs_size) if blocking.packs_rhs else None
+        self.packed_lhs = self._room_for_lhs() if blocking.packs_lhs else None
+        self.packed_rhs = self._room_for_rhs(rhs_size) if blocking.packs_rhs else None
+
+    def _room_for_lhs(self) -> Memory:
+        size = self.blocking.tile_rows * self.blocking.lhs_pitch
+        return self.writer.local(self.product.total.element, size)
+
+    def _room_for_rhs(self, size: int) -> Memory:
+        return self.writer.local(self.product.total.element, size)
 
     def emit(self) -> Routine:
         blocks = live_blocks if self.kernel.has_lengths else own_block
@@ -240,6 +246,7 @@ class GemmEmitter:
         several = blocking.panels_per_task < self.panels and blocking.tiles_per_task == self.tiles
         if not (blocking.rhs_is_panels and several and self.tiles >= 4 and self.slabs == 1):
             return
+        rhs = unconverted(rhs)
         assert isinstance(rhs, Read)
         following = (self.first_panel + blocking.panels_per_task) * depth * blocking.panel_width
         visit = tile * blocking.panels_per_task + panel - self.first_panel

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from xlapy.importers.onnx.operators.blocks import packed_matrix
 from xlapy.importers.onnx.operators.reductions import arg_max
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.tracing.loops import repeat
@@ -11,8 +12,13 @@ from xlapy.importers.tracing.products import einsum, matmul
 from xlapy.importers.tracing.tensor import Tensor, require, where, widened
 from xlapy.ir import I32, ops
 
-operator("MatMul")(matmul)
 operator("Einsum")(einsum)
+
+
+@operator("MatMul")
+def matrix_product(a: Tensor, b: Tensor) -> Tensor:
+    weights = packed_matrix(b, 1) if a.element == b.element else None
+    return weights.multiply(a) if weights else matmul(a, b)
 
 
 @operator("Gemm")
@@ -26,7 +32,10 @@ def gemm(
     )
     c = c if beta else None
     element = a.element if c is None and alpha == 1 else widened(a.element)
-    y = _scaled(a.op(ops.DotGeneral((), (), (left,), (right,), element), b), alpha)
+    if left == a.rank - 1 and (weights := packed_matrix(b, 1 - right)):
+        y = _scaled(weights.multiply(a.to(element)), alpha)
+    else:
+        y = _scaled(a.op(ops.DotGeneral((), (), (left,), (right,), element), b), alpha)
     y = y if c is None else y + _scaled(c.widened(), beta).broadcast_to(y.shape)
     return y.to(a.element)
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.onnx.weights import element_of
 from xlapy.importers.tracing.tensor import Tensor, integer, require, stack, where
-from xlapy.ir import F64, ops
+from xlapy.ir import F64, I32, ops
 from xlapy.ir.sizes import maximum
+
+#: Far below the rounding of any sum, but a normal f32.
+_ABOVE_ZERO = 2.0**-120
 
 
 @operator("DFT")
@@ -47,7 +50,20 @@ def stft(
     starts = x.iota(maximum((x.shape[1] - size) // stride + 1, 0)) * stride
     frames = x.take(1, starts.unsqueeze(1) + x.iota(size))
     frames = frames if window is None else frames.widened() * window.widened().unsqueeze(-1)
-    return dft(frames, onesided=onesided).to(x.element)
+    y = dft(frames, onesided=onesided).to(x.element)
+    return y if x.shape[-1] == 2 else _with_phases(y)
+
+
+def _with_phases(spectra: Tensor) -> Tensor:
+    """Move exact zeros off the two points at which an exported atan2 is not the framework's.
+
+    Exporters write it with `imaginary / real` and `imaginary > 0`, and get by on rounding noise.
+    Without that, a bin that cancels has the phase NaN, and a negative sum has -pi in place of pi.
+    """
+    total, is_real = spectra.slice(2, 0, 1).slice(3, 0, 1), spectra.positions(3, I32).equals(0)
+    cancels = spectra.slice(3, 0, 1).equals(0) & spectra.slice(3, 1, 2).equals(0) & total.differs(0)
+    is_negative_sum = spectra.positions(2, I32).equals(0) & (total < 0)
+    return where((is_real & cancels) | (~is_real & is_negative_sum), _ABOVE_ZERO, spectra)
 
 
 @operator("MelWeightMatrix")
