@@ -71,10 +71,9 @@ def pack_weights(
     the product into an index map that the schedule recognises. `unit_panels` is given each product
     and its number of columns, and answers for those that a matrix unit takes.
     """
-    done: set[Value] = set()
 
     def pack(node: Node, build: Builder) -> Value | None:
-        if not isinstance(node.op, ops.DotGeneral | ops.Convolution) or node.operands[1] in done:
+        if not isinstance(node.op, ops.DotGeneral | ops.Convolution):
             return None
         op, (lhs, rhs) = node.op, node.operands
         weights = known_array(rhs)
@@ -103,7 +102,6 @@ def pack_weights(
         view = as_panels(build, rhs, width, together)
         if limit is not None:
             view = build.apply(KnownSmall(view.element, limit), view)
-        done.add(view)
         return build.apply(op, lhs, view)
 
     return eliminate_dead_code(bottom_up(function, partial(_replace_products, pack)))
