@@ -6,7 +6,7 @@ import pytest
 import xlapy
 from tests.support.backends import all_but, everything, host_backend
 from xlapy.importers.formats import parse
-from xlapy.ir import BF16, BOOL, F16, F32, I32, Builder, TensorType, evaluate, ops
+from xlapy.ir import BF16, BOOL, F16, F32, I32, I64, Builder, TensorType, evaluate, ops
 from xlapy.ir.numerics import convert
 from xlapy.passes import is_primitive, optimize
 
@@ -243,3 +243,64 @@ def test_jax_and_flax(dtype, length):
         return nn.RMSNorm(dtype=dtype).apply({"params": {"scale": scale}}, x)
 
     assert len(found_in(traced_by_jax(norm, query, ((8,), dtype)), ops.RmsNorm)) == 1
+
+
+def attention_with(change, queries=3, scale=1, limit=I32):
+    """`change(build, scores, limits, keys)` gives the weights."""
+
+    def body(build, query, key, value, limits):
+        scaled = [build.multiply(each, scale) for each in (query, key)]
+        scores = build.matmul(scaled[0], build.transpose(scaled[1], (0, 1, 3, 2)))
+        limits = build.broadcast_in_dim(limits, scores.shape, (0,))
+        return build.matmul(
+            change(build, scores, limits, build.iota(scores.shape, limit, 3)), value
+        )
+
+    factors = [TensorType((2, 2, length, 4), F32) for length in (queries, 5, 5)]
+    return Builder.trace([*factors, TensorType((2,), limit)], body)
+
+
+def check_whole(function, arguments):
+    compiled, seen = received(function)
+    assert any(isinstance(op, ops.Attention) for op in seen)
+    (expected,) = evaluate(function, arguments)
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(np.asarray(compiled(*arguments)[0]), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("element", [I32, I64])
+@pytest.mark.parametrize("is_negated", [False, True])
+def test_a_limit_on_the_keys_may_be_the_last_number_of_its_type(element, is_negated):
+    def weights(build, scores, limits, keys):
+        sides = (build.add(keys, limits), 0) if is_negated else (keys, limits)
+        is_seen = build.compare("LE", *sides)
+        weights = build.apply(ops.Softmax(3), build.select(is_seen, scores, -np.inf))
+        return build.select(is_seen, weights, 0)
+
+    function, (least, most) = attention_with(weights, limit=element), element.integer_range
+    limits = np.array([least, -2] if is_negated else [most, 2], element.dtype)
+    check_whole(function, [*arguments_for(function)[:3], limits])
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e-14])
+def test_a_scale_that_keeps_the_product_finite_stays_on_its_factor(scale):
+    function = attention_with(lambda build, x, *_: build.apply(ops.Softmax(3), x), scale=scale)
+    query, key, *rest = arguments_for(function)
+    check_whole(function, [query * np.float32(1e20), key * np.float32(1e20), *rest])
+
+
+def test_a_table_that_is_broadcast_along_an_open_axis_lets_it_be_1():
+    def graph(length):
+        build = Builder()
+        x, bias = build.input((1, 2, length, 4), F32), build.input((1, 2, 1, length), F32)
+        angles = build.input((1, 1, 1, 2), F32)
+        x = build.apply(ops.RotaryEmbedding(), x, angles, angles)
+        return build.finish(ops.Attention(0.5).on(build, query=x, key=x, value=x, bias=bias))
+
+    compiled, counts = xlapy.compile(graph("length"), "cpu"), []
+    for length in (2, 3, 1):
+        arguments = arguments_for(graph(length))
+        (expected,) = evaluate(graph(length), arguments)
+        np.testing.assert_allclose(np.asarray(compiled(*arguments)[0]), expected, atol=1e-5)
+        counts.append(compiled.compilations)
+    assert counts[2] == counts[1]

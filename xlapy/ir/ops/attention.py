@@ -15,6 +15,7 @@ from xlapy.ir.axes import AxisLoop
 from xlapy.ir.graph import Value
 from xlapy.ir.numerics import convert
 from xlapy.ir.ops.composite import Composite, Softmax
+from xlapy.ir.sizes import is_same
 from xlapy.ir.types import BOOL, F32, I32, Array, ElementType, TensorType, element_type
 
 if TYPE_CHECKING:
@@ -147,7 +148,8 @@ class Attention(Composite):
         per_row = [place[name] for name in ("lengths", "offsets", "pages") if name in place]
 
         def along(axis: int, others: Sequence[int], reads_index: bool = False) -> AxisLoop:
-            whole = [at for at in tables if operands[at].shape[axis] == query.shape[axis]]
+            size = query.shape[axis]
+            whole = [at for at in tables if not _is_repeated(operands[at].shape[axis], size)]
             axes = dict.fromkeys((0, *others, *whole), axis)
             return AxisLoop(axes, axis, reads_index=reads_index)
 
@@ -300,8 +302,15 @@ class Attention(Composite):
             yield build.compare("GE", ahead, -self.left_window)
 
 
+def _is_repeated(size: int, whole: int) -> bool:
+    """Whether a table's axis is broadcast. It assumes nothing of an open size, which may be 1."""
+    return is_same(size, 1) and not is_same(whole, 1)
+
+
 def _stretches(shape: Sequence[int], whole: Sequence[int]) -> bool:
-    return len(shape) == len(whole) and all(size in (n, 1) for size, n in zip(shape, whole))
+    return len(shape) == len(whole) and all(
+        _is_repeated(x, n) or x == n for x, n in zip(shape, whole)
+    )
 
 
 def _spans(count: int, most: int) -> list[tuple[int, int]]:
@@ -362,8 +371,8 @@ class RotaryEmbedding(Composite):
     def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
         x, table, _ = operands
         return [
-            AxisLoop(dict.fromkeys((0, 1, 2) if table.shape[axis] == size else (0,), axis), axis)
-            for axis, size in enumerate(x.shape[:-1])
+            AxisLoop(dict.fromkeys((0,) if _is_repeated(*sizes) else (0, 1, 2), axis), axis)
+            for axis, sizes in enumerate(zip(table.shape, x.shape[:-1]))
         ]
 
     def decompose(

@@ -26,6 +26,8 @@ from xlapy.passes.rebuild import Rebuilder
 #: A score this low has no weight beside any that is within reason.
 _NEGLIGIBLE = -1e30
 _LEAST_F16 = -65504.0
+#: A factor's scale beyond this may be what keeps the product in range, and stays on the factor.
+_MAX_MOVED_SCALE = 2.0**10
 
 
 class _MismatchError(Exception):
@@ -35,6 +37,10 @@ class _MismatchError(Exception):
 def _expect(holds: object) -> None:
     if not holds:
         raise _MismatchError
+
+
+def _is_modest(scale: float) -> bool:
+    return 1 / _MAX_MOVED_SCALE <= abs(scale) <= _MAX_MOVED_SCALE
 
 
 def find_attention(function: Function, wanted: Callable[[Node], bool]) -> Function:
@@ -178,7 +184,7 @@ class _Match:
 
     def _unscaled(self, factor: Indexed) -> Indexed:
         factor = factor.source()
-        while step := scaling(factor.value):
+        while (step := scaling(factor.value)) and _is_modest(self.op.scale * step.number):
             self.op = evolve(self.op, scale=self.op.scale * step.number)
             factor = Indexed(step.source, factor.axes).source()
         return factor

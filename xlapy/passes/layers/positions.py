@@ -233,11 +233,12 @@ def per_batch(build: Builder, total: Sum, batch: Axis, current: dict[Value, Valu
     element, value = I64 if I64 in elements else I32, None
     for sign, term in total.terms:
         rows = build.convert(term.arranged(build, current[term.value], [batch]), element)
-        rows = rows if sign > 0 else build.negate(rows)
+        rows = rows if sign > 0 else build.negate(build.maximum(rows, -element.integer_range[1]))
         value = rows if value is None else build.add(value, rows)
     if value is None:
         return build.constant(np.full(extent(batch), total.constant), I32)
-    value = build.add(value, total.constant) if total.constant else value
-    if element == I64:
-        value = build.minimum(build.maximum(value, -MAX_POSITION), MAX_POSITION)
-    return build.convert(value, I32)
+    # A program may pass its type's largest number for "no limit", which must not wrap round here.
+    if element == I64 or total.constant:
+        value = build.minimum(build.maximum(value, -2 * MAX_POSITION), 2 * MAX_POSITION)
+    value = build.convert(value, I32)
+    return build.add(value, total.constant) if total.constant else value
