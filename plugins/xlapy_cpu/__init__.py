@@ -37,14 +37,14 @@ class CpuOptions(PipeOptions):
 def _make_compiler(options: CpuOptions) -> Compiler:
     # Imported here, so that listing the backends does not load LLVM.
     from xlapy.codegen import PipeCompiler, host_target, usable_cores
-    from xlapy_cpu.compiler import CpuCompiler, with_narrow_storage
+    from xlapy_cpu.compiler import CpuCompiler, with_all_features
 
     if options.target:
         compiler = PipeCompiler(options)
-        compiler.target = with_narrow_storage(compiler.target)
+        compiler.target = with_all_features(compiler.target)
         return compiler
     target = host_target(options.threads or usable_cores(), options.vector_bits)
-    return CpuCompiler(with_narrow_storage(target))
+    return CpuCompiler(with_all_features(target))
 
 
 def _make_executor(options: CpuOptions) -> StreamExecutor:

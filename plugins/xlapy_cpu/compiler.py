@@ -8,15 +8,23 @@ from typing import TypeVar
 from attrs import evolve
 
 from xlapy.backend import AotCompilationOptions
-from xlapy.codegen import CrossCompiler, JitCompiler, JitExecutable, Target, describe_target
+from xlapy.codegen import (
+    CrossCompiler,
+    JitCompiler,
+    JitExecutable,
+    Target,
+    describe_target,
+    with_own_units,
+)
 from xlapy.ir import Function
 from xlapy_cpu import pool
 
 T = TypeVar("T", bound=Target)
 
 
-def with_narrow_storage(target: T) -> T:
-    return evolve(target, machine=evolve(target.machine, narrow_storage=True))
+def with_all_features(target: T) -> T:
+    """Opts in to narrow storage and to the processor's matrix instructions."""
+    return with_own_units(evolve(target, machine=evolve(target.machine, narrow_storage=True)))
 
 
 class CpuExecutable(JitExecutable):
@@ -34,5 +42,5 @@ class CpuCompiler(JitCompiler):
     def compile_ahead_of_time(
         self, function: Function, options: AotCompilationOptions
     ) -> Mapping[str, bytes]:
-        target = with_narrow_storage(describe_target(options))
+        target = with_all_features(describe_target(options))
         return CrossCompiler(target).compile_ahead_of_time(function, options)

@@ -17,6 +17,7 @@ from xlapy.codegen import (
     describe_target,
     host_target,
     render_program,
+    with_own_units,
 )
 from xlapy.ir import BF16, F32, I8, I16, I32, U8, Builder, TensorType, ops
 from xlapy.kernels import Machine
@@ -29,7 +30,7 @@ UNDER_QEMU = pytest.mark.integration("qemu-aarch64")
 
 def target_of(cpu):
     triple = "aarch64-linux-gnu" if cpu.startswith(("cortex", "neoverse")) else "x86_64-linux-gnu"
-    target = describe_target(AotCompilationOptions(triple, cpu))
+    target = with_own_units(describe_target(AotCompilationOptions(triple, cpu)))
     return evolve(target, machine=evolve(target.machine, narrow_storage=True))
 
 

@@ -9,6 +9,7 @@ import xlapy
 from xlapy.backend import as_host, get_backend
 from xlapy.codegen import JitCompiler, Target
 from xlapy.codegen.products import unit_for
+from xlapy.codegen.target import with_byte_units
 from xlapy.instructions import Compute, Copy, Start, interpret, walk, walk_steps
 from xlapy.ir import BF16, F16, TensorType, element_type, ops
 from xlapy.kernels import (
@@ -165,7 +166,7 @@ def run_on(machine, function, inputs, **options):
 
 
 def vector_machine(rng):
-    return Machine(
+    machine = Machine(
         vector_bytes=rng.choice([0, 1, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256]),
         vector_registers=rng.choice([0, 3, 4, 7, 8, 16, 31, 64]),
         l1_bytes=rng.choice([0, 3, 100, 1 << 10, 24 << 10, 1 << 20]),
@@ -174,3 +175,4 @@ def vector_machine(rng):
         multiplies_bytes=rng.random() < 0.5,
         narrow_indices=rng.random() < 0.5,
     )
+    return with_byte_units(machine)

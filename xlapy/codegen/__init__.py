@@ -16,7 +16,7 @@ from xlapy.codegen.cross.target import CrossTarget, describe_target
 from xlapy.codegen.grid_on_host import host_grid_module, run_team_model
 from xlapy.codegen.native import LoadedObject, compile_assembly, compile_object
 from xlapy.codegen.render import render_routine
-from xlapy.codegen.target import Habits, Target, host_target
+from xlapy.codegen.target import Habits, Target, host_target, with_own_units
 from xlapy.codegen.text import Body, Pointer, Term, constant
 from xlapy.codegen.whole_program import ENTRY, RenderedProgram, render_program
 from xlapy.threads import usable_cores
@@ -56,4 +56,5 @@ __all__ = [
     "render_routine",
     "run_team_model",
     "usable_cores",
+    "with_own_units",
 ]

@@ -7,7 +7,7 @@ from functools import partial
 
 from xlapy.backend import Deviation
 from xlapy.codegen.processor_units import instructions
-from xlapy.codegen.target import Target
+from xlapy.codegen.target import Target, with_byte_units
 from xlapy.ir import I8, U8, ElementType, Function, Node, ops
 from xlapy.ir.algebra import total_type
 from xlapy.kernels import MatrixUnit, panel_width
@@ -49,7 +49,7 @@ def lay_out_factors(target: Target, function: Function) -> Function:
     """Pad images, and store weights as the vector schedule will read them."""
     machine = target.machine
     own = instructions(target.triple, machine.lanes(4), target.has)
-    units = list(machine.units)
+    units = list(with_byte_units(machine).matrix_units)
     if not machine.matrix_units:
         # `multiplies_bytes` offers both kinds of byte, and the processor may have only one.
         units.sort(key=lambda unit: unit not in own)

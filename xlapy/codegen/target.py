@@ -11,6 +11,7 @@ from attrs import evolve, field, frozen
 
 from xlapy.codegen.processor_units import instructions
 from xlapy.kernels import Machine
+from xlapy.kernels.matrix_unit import byte_dot_units
 
 T = TypeVar("T", bound="Target")
 
@@ -34,9 +35,17 @@ class Target:
 
 
 def with_own_units(target: T) -> T:
-    """With a machine that lists the processor's matrix instructions."""
+    """Lists the processor's matrix instructions, for a renderer that takes their statements."""
     units = tuple(instructions(target.triple, target.machine.lanes(4), target.has))
     return evolve(target, machine=evolve(target.machine, matrix_units=units))
+
+
+def with_byte_units(machine: Machine) -> Machine:
+    """Lists the units that `multiplies_bytes` stands for. Only our own renderer may rely on it."""
+    listed = machine.matrix_units
+    if not machine.multiplies_bytes or any(unit.total.is_integer for unit in listed):
+        return machine
+    return evolve(machine, matrix_units=listed + byte_dot_units(machine.lanes(4)))
 
 
 @frozen
@@ -89,7 +98,7 @@ def host_target(threads: int = 1, vector_bits: int | None = None) -> Target:
     )
     flags = ",".join(("+" if on else "-") + name for name, on in sorted(features.items()))
     machine = Machine(vector_bytes, registers, l1, l2, threads, multiplies_bytes=True)
-    return with_own_units(Target(triple, llvm.get_host_cpu_name(), flags, machine))
+    return Target(triple, llvm.get_host_cpu_name(), flags, machine)
 
 
 def _cache_sizes() -> dict[int, int]:

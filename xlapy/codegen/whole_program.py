@@ -17,7 +17,7 @@ from attrs import define, evolve, field, frozen
 
 from xlapy.codegen.arithmetic import Arithmetic
 from xlapy.codegen.render import render_routine
-from xlapy.codegen.target import Habits, Target
+from xlapy.codegen.target import Habits, Target, with_byte_units
 from xlapy.codegen.text import Body, Pointer, Term
 from xlapy.codegen.unit_arithmetic import UnitArithmetic
 from xlapy.instructions.program import Block, Branch, Compute, Copy, Loop, Program, View
@@ -133,7 +133,8 @@ def render_program(
     are written, so that they can be compiled meanwhile.
     """
     arithmetic = arithmetic or partial(UnitArithmetic, target=target)
-    table = table or RoutineTable(partial(schedule_vectors, machine=target.machine))
+    machine = with_byte_units(target.machine)
+    table = table or RoutineTable(partial(schedule_vectors, machine=machine))
     routines = _Routines(arithmetic, habits or Habits.of(target), hand_over)
     entry = _Entry(program, table, routines, separate_workspace, probes)
     entry.block(program.body)

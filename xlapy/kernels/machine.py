@@ -7,7 +7,7 @@ from numbers import Real
 from attrs import field, frozen
 
 from xlapy.errors import XlapyError
-from xlapy.kernels.matrix_unit import MatrixUnit, byte_dot_units
+from xlapy.kernels.matrix_unit import MatrixUnit
 from xlapy.kernels.space import power_of_two_below
 
 #: Less work than this many tasks' worth stays on one thread.
@@ -39,7 +39,8 @@ class Machine:
     l1_bytes: int = 32 * 1024
     l2_bytes: int = 256 * 1024
     threads: int = 1
-    #: Short for `matrix_units` that multiply four bytes in each lane, where it lists none for them.
+    #: Lets `render_program` and `CrossCompiler`, which do their own rendering, multiply four bytes
+    #: in each lane where `matrix_units` has none for integers. The schedules do not read it.
     multiplies_bytes: bool = False
     #: Whether its code generator takes routines on f16 and bf16, and products that decode packed
     #: weights. `Arithmetic` does.
@@ -55,14 +56,6 @@ class Machine:
         require_whole(self, vector_bytes=0, vector_registers=0, l1_bytes=0, l2_bytes=0, threads=1)
         alone = all(isinstance(x, MatrixUnit) and x.threads == 1 for x in self.matrix_units)
         require(self, "matrix_units", alone, "MatrixUnits that one thread runs")
-
-    @property
-    def units(self) -> tuple[MatrixUnit, ...]:
-        """`matrix_units`, and those that `multiplies_bytes` stands for."""
-        listed = self.matrix_units
-        if not self.multiplies_bytes or any(unit.total.is_integer for unit in listed):
-            return listed
-        return listed + byte_dot_units(self.lanes(4))
 
     def lanes(self, itemsize: int) -> int:
         return power_of_two_below(self.vector_bytes // itemsize)

@@ -15,7 +15,7 @@ from xlapy.codegen.cross.bundle import make_bundle
 from xlapy.codegen.cross.c_text import check_bundle_name
 from xlapy.codegen.cross.portable import PortableArithmetic
 from xlapy.codegen.cross.target import SCALAR_BYTES, CrossTarget, describe_target
-from xlapy.codegen.target import Habits
+from xlapy.codegen.target import Habits, with_byte_units, with_own_units
 from xlapy.codegen.text import Body
 from xlapy.codegen.whole_program import RenderedProgram, render_program
 from xlapy.instructions import Program
@@ -54,8 +54,8 @@ class CrossCompiler(KernelCompiler):
         return super().run_passes(prepare_products(function, self.target, options), options)
 
     def schedule(self, kernel: Kernel, operands: Sequence[Memory]) -> Routine:
-        machine = self.target.machine
-        routine = schedule_within(kernel, operands, machine, self.target.workspace_limit)
+        machine, limit = self.target.machine, self.target.workspace_limit
+        routine = schedule_within(kernel, operands, with_byte_units(machine), limit)
         # Even on a scalar core, a unit's fragments are vectors.
         uses_unit = any(isinstance(x, MultiplyAccumulate) for x in all_statements(routine.body))
         if machine.vector_bytes > SCALAR_BYTES or (machine.matrix_units and uses_unit):
@@ -90,6 +90,7 @@ class CrossCompiler(KernelCompiler):
         compiler = copy.copy(self)
         if options.names_a_machine:
             target = describe_target(options)
+            target = with_own_units(target) if self.matrix_units else target
             machine = evolve(target.machine, narrow_storage=self.narrow_storage)
             compiler.target = evolve(target, machine=machine)
         program = Partition(compiler, function, options.passes, options.aliases).program

@@ -23,7 +23,7 @@ from xlapy.codegen.cross.triples import (
     unknown_triple,
     with_defaults,
 )
-from xlapy.codegen.target import Target, host_target, with_own_units
+from xlapy.codegen.target import Target, host_target
 from xlapy.kernels import Machine
 
 #: `Machine.vector_bytes` of a processor with no SIMD.
@@ -173,7 +173,7 @@ def _probe(target: CrossTarget, choice: Choice, asked: list[str]) -> CrossTarget
         features = dict.fromkeys((*choice.features, *probes.dot_product_features(products)))
         implied = probes.matrix_features(products)
         target = evolve(target, features=",".join(features), implied=implied)
-    return with_own_units(_sized(target, triple, probes.vector_bytes(listing) or SCALAR_BYTES))
+    return _sized(target, triple, probes.vector_bytes(listing) or SCALAR_BYTES)
 
 
 def _check_names(choice: Choice, asked: list[str]) -> None:

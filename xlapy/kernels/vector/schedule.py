@@ -38,7 +38,7 @@ def schedule_vectors(kernel: Kernel, operands: Sequence[Memory], machine: Machin
         sizes = choose_attention(kernel, machine)
         return emit_attention(kernel, operands, sizes, UnitTiles if sizes.matrix_unit else Tiles)
     product = _find_wide_product(kernel)
-    found = product and find_unit(product, machine.units)
+    found = product and find_unit(product, machine.matrix_units)
     if chosen := found and choose_unit_blocking(kernel, found, operands, machine):
         found, blocking = chosen
         return UnitGemmEmitter(kernel, found, operands, blocking).emit()
