@@ -26,6 +26,7 @@ from xlapy.importers.onnx.operators import (
     sequences,
     shapes,
     signal,
+    transformer,
 )
 from xlapy.importers.onnx.operators.registry import OPERATORS, Context, Operator
 
@@ -58,4 +59,5 @@ __all__ = [
     "sequences",
     "shapes",
     "signal",
+    "transformer",
 ]
