@@ -13,11 +13,11 @@ from xlapy.codegen.cross.executor import ObjectCode, PipeExecutor
 from xlapy.codegen.cross.portable import PortableArithmetic
 from xlapy.codegen.cross.ports import RunnerPort
 from xlapy.codegen.cross.target import CrossTarget, describe_target
-from xlapy.codegen.grid_on_host import host_grid_module
+from xlapy.codegen.grid_on_host import host_grid_module, run_team_model
 from xlapy.codegen.native import LoadedObject, compile_assembly, compile_object
-from xlapy.codegen.render import Pointer, render_routine
+from xlapy.codegen.render import render_routine
 from xlapy.codegen.target import Habits, Target, host_target
-from xlapy.codegen.text import Body, Term, constant
+from xlapy.codegen.text import Body, Pointer, Term, constant
 from xlapy.codegen.whole_program import ENTRY, RenderedProgram, render_program
 from xlapy.threads import usable_cores
 
@@ -54,5 +54,6 @@ __all__ = [
     "prepare_products",
     "render_program",
     "render_routine",
+    "run_team_model",
     "usable_cores",
 ]

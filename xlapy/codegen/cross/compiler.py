@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 
+from attrs import evolve
+
 from xlapy.backend import AotCompilationOptions, UnsupportedError
 from xlapy.backend.partition import Partition
 from xlapy.codegen.arithmetic import Arithmetic
@@ -18,7 +20,16 @@ from xlapy.codegen.text import Body
 from xlapy.codegen.whole_program import RenderedProgram, render_program
 from xlapy.instructions import Program
 from xlapy.ir import Function, Node
-from xlapy.kernels import Kernel, Memory, Routine, RoutineTable, schedule_within, unroll_lanes
+from xlapy.kernels import (
+    Kernel,
+    MatrixUnit,
+    Memory,
+    Routine,
+    RoutineTable,
+    schedule_within,
+    unroll_lanes,
+)
+from xlapy.kernels.routine import MultiplyAccumulate, all_statements
 from xlapy.passes import PassOptions, is_byte_product
 
 
@@ -27,6 +38,14 @@ class CrossCompiler(KernelCompiler):
 
     def __init__(self, target: CrossTarget) -> None:
         self.target = target
+
+    @property
+    def narrow_storage(self) -> bool:
+        return self.target.machine.narrow_storage
+
+    @property
+    def matrix_units(self) -> Sequence[MatrixUnit]:
+        return self.target.machine.matrix_units
 
     def supports(self, node: Node) -> bool:
         return is_byte_product(node) or super().supports(node)
@@ -37,7 +56,11 @@ class CrossCompiler(KernelCompiler):
     def schedule(self, kernel: Kernel, operands: Sequence[Memory]) -> Routine:
         machine = self.target.machine
         routine = schedule_within(kernel, operands, machine, self.target.workspace_limit)
-        return routine if machine.vector_bytes > SCALAR_BYTES else unroll_lanes(routine)
+        # Even on a scalar core, a unit's fragments are vectors.
+        uses_unit = any(isinstance(x, MultiplyAccumulate) for x in all_statements(routine.body))
+        if machine.vector_bytes > SCALAR_BYTES or (machine.matrix_units and uses_unit):
+            return routine
+        return unroll_lanes(routine)
 
     def arithmetic(self, body: Body) -> Arithmetic:
         return PortableArithmetic(body, self.target)
@@ -66,7 +89,9 @@ class CrossCompiler(KernelCompiler):
         check_bundle_name(options.entry_point)
         compiler = copy.copy(self)
         if options.names_a_machine:
-            compiler.target = describe_target(options)
+            target = describe_target(options)
+            machine = evolve(target.machine, narrow_storage=self.narrow_storage)
+            compiler.target = evolve(target, machine=machine)
         program = Partition(compiler, function, options.passes, options.aliases).program
         if program is None:
             raise UnsupportedError("a compiler that takes whole graphs must make its own bundles")

@@ -31,7 +31,7 @@ _WIDENED = Carrier(
 )
 _WITH_RESULT_ELEMENT = (ops.DotGeneral, ops.Convolution)
 _FORMULAS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm, ops.Gelu, ops.RotaryEmbedding)
-_SAME_WHEN_WIDER = (ops.Elementwise, ops.Put, ops.TopK, *_FORMULAS)
+_SAME_WHEN_WIDER = (ops.Elementwise, ops.Put, ops.TopK, ops.PackedDot, *_FORMULAS)
 #: Elementwise ops whose result depends on the width or the encoding.
 _WIDTH_DEPENDENT = (
     ops.Bitcast,

@@ -3,6 +3,7 @@
 from xlapy.importers.onnx.operators import (
     activations,
     attention,
+    blocks,
     casting,
     classical,
     control,
@@ -36,6 +37,7 @@ __all__ = [
     "Operator",
     "activations",
     "attention",
+    "blocks",
     "casting",
     "classical",
     "control",
