@@ -104,3 +104,15 @@ def test_only_level_4_lets_the_input_be_rounded(level):
 def test_sizes_that_do_not_fit_are_refused_with_the_nodes_name(name, array, problem):
     with pytest.raises(xlapy.XlapyError, match=rf"(?s){problem}.*MatMulNBits.*'proj'"):
         from_onnx(n_bits(**{name: array})).specialize()
+
+
+def test_one_program_serves_every_number_of_rows():
+    model = n_bits(level=4)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    run = xlapy.compile(from_onnx(model), fallback=False, buckets={"rows": [16]})
+    for rows in (9, 2, 16):
+        x = RANDOM.standard_normal((rows, 72), "f4")
+        (expected,) = by_onnx_runtime(model, [x])
+        # Each side rounds the input, by up to 1/254 of a group's largest element.
+        np.testing.assert_allclose(np.asarray(run(x)[0]), expected, atol=np.ptp(expected) / 127)
+    assert run.compilations == 1
