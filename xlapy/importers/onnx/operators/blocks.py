@@ -58,7 +58,7 @@ def _is_constant(*tensors: Tensor | None) -> bool:
     return all(x is None or known_array(x.value) is not None for x in tensors)
 
 
-def _derived(x: Tensor, how: Hashable, make: Callable[[Array], Array]) -> Tensor:
+def derived(x: Tensor, how: Hashable, make: Callable[[Array], Array]) -> Tensor:
     return x.wrap(x.build.constant(derive_from(x.value, how, make)))
 
 
@@ -68,7 +68,7 @@ def _fields(packed: Tensor, bits: int, count: int) -> Tensor:
     require(count * bits <= 8 * length, f"{length} bytes cannot hold {count} zero points")
     if _is_constant(packed):
         how = "unpacked", bits, count
-        return _derived(packed, how, lambda x: unpack_bits(x, bits)[..., :count])
+        return derived(packed, how, lambda x: unpack_bits(x, bits)[..., :count])
     matrix = packed.reshape((packed.size // length, length))
     fields = packed.wrap(unpacked(packed.build, matrix.value, bits))
     return fields.to(U8).slice(1, 0, count).reshape((*rows, count))
@@ -97,9 +97,9 @@ def dequantize_blocks(
         padding = (0, 0), (0, groups * block_size - width)
         return pack_bits(np.pad(unsigned(integers), padding), bits)
 
-    tables = [_derived(x.transpose(*order), ("packed", block_size), pack), scale.transpose(*order)]
+    tables = [derived(x.transpose(*order), ("packed", block_size), pack), scale.transpose(*order)]
     if zero is not None:
-        tables.append(_derived(zero.transpose(*order), "unsigned", unsigned))
+        tables.append(derived(zero.transpose(*order), "unsigned", unsigned))
     op = ops.PackedTake(bits, block_size, width, zero_point=middle if zero is None else 0)
     return PackedMatrix(op, tuple(tables)).whole().transpose(*order)
 
@@ -126,7 +126,7 @@ def _matrix(
     zeros = _require_size(zeros, "zero_points", rows, groups)
     if _is_constant(zeros, scales):
         factors = ops.Constant(scales.known())
-        offsets = _derived(zeros, factors, lambda x: -x.astype(np.float32) * factors.value)
+        offsets = derived(zeros, factors, lambda x: -x.astype(np.float32) * factors.value)
     else:
         offsets = -zeros.to(F32) * scales.to(F32)
     return PackedMatrix(op, (packed, scales, offsets))

@@ -10,8 +10,8 @@ from typing import Any
 
 from attrs import evolve
 
-from xlapy.importers.onnx.operators import activations, convolution, products
-from xlapy.importers.onnx.operators.quantization import centred, dequantize, quantize, rounded
+from xlapy.importers.onnx.operators import activations, convolution
+from xlapy.importers.onnx.operators.quantization import dequantize, integer_matmul, quantize, rounded
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.tracing.tensor import Tensor, concatenate, require, where
 from xlapy.ir import F32
@@ -98,8 +98,10 @@ def gemm(
     transB: int = 0,
 ) -> Tensor:
     """The result is float if it has no scale."""
-    left, right = centred(a, a_zero, 0), centred(b, b_zero, 0 if transB else 1)
-    total = products.gemm(left, right, bias, alpha=1.0, beta=1.0, transA=transA, transB=transB)
+    require(a.rank == b.rank == 2, "A and B must be matrices")
+    left, right = (x.transpose(1, 0) if flip else x for x, flip in ((a, transA), (b, transB)))
+    total = integer_matmul(left, right, a_zero, b_zero)
+    total = total if bias is None else total + bias.broadcast_to(total.shape)
     factor = a_scale * b_scale * alpha
     if scale is None:
         return total.to(F32) * factor

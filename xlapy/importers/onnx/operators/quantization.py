@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from xlapy.errors import XlapyError
+from xlapy.importers.onnx.operators import integer_products
 from xlapy.importers.onnx.operators.blocks import dequantize_blocks
 from xlapy.importers.onnx.operators.casting import convert
-from xlapy.importers.onnx.operators.convolution import conv
 from xlapy.importers.onnx.operators.products import matmul
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.onnx.weights import element_of
-from xlapy.importers.tracing.tensor import Tensor, where
+from xlapy.importers.tracing.tensor import Tensor, require, where
 from xlapy.ir import F32, I8, I16, I32, U8, U16, ElementType, QuantizedType, ops
 
 
@@ -100,10 +100,8 @@ def dequantize(
 
 @operator("DynamicQuantizeLinear")
 def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = (
-        x.flatten().min([0], keep=False).minimum(0),
-        x.flatten().max([0], keep=False).maximum(0),
-    )
+    axes = range(x.rank)
+    low, high = x.min(axes, keep=False).minimum(0), x.max(axes, keep=False).maximum(0)
     scale = where(high.equals(low), 1, (high - low) / 255)
     zero = rounded(-low / scale, None, U8)
     return rounded(x / scale, zero, U8), scale, zero
@@ -113,6 +111,8 @@ def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def integer_matmul(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
+    if integer_products.are_bytes(a, b):
+        return integer_products.multiply(a, b, a_zero, b_zero)
     return matmul(centred(a, a_zero, -2), centred(b, b_zero, -1))
 
 
@@ -124,7 +124,8 @@ def integer_conv(
     w_zero: Tensor | None = None,
     **attributes: Any,
 ) -> Tensor:
-    return conv(centred(x, x_zero, 1), centred(w, w_zero, 0), **attributes)
+    require(integer_products.are_bytes(x, w), "the input and the weights must be 8-bit integers")
+    return integer_products.convolve(x, w, x_zero, w_zero, **attributes)
 
 
 @operator("QLinearMatMul")
@@ -139,6 +140,7 @@ def quantized_matmul(*inputs: Tensor) -> Tensor:
 @operator("QLinearConv")
 def quantized_conv(*inputs: Any, **attributes: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
-    total = conv(centred(x, x_zero, 1), centred(w, w_zero, 0), *bias, **attributes).to(F32)
+    sums = integer_conv(x, w, x_zero, w_zero, **attributes)
+    total = sum((each.along(1, x.rank) for each in bias if each is not None), sums).to(F32)
     factor = x_scale.reshape(()) * _spread(w_scale, total, 1) / scale.reshape(())
     return rounded(total * factor, zero.reshape(()), zero.element)
