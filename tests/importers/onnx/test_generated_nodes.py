@@ -19,6 +19,7 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 import xlapy
+from tests.support import onnx_fused_recipes  # noqa: F401
 from tests.support.onnx_differences import DIFFERENCES, as_f32, by_reference, widened
 from tests.support.onnx_drafts import Draft, code_of, is_float, versions
 from tests.support.onnx_models import by_onnx_runtime

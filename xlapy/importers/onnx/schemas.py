@@ -15,10 +15,19 @@ from xlapy.importers.tracing.tensor import Tensor, require
 
 #: An `onnx.defs.OpSchema`, whose type stubs leave out the function bodies.
 OpSchema: TypeAlias = Any
+#: ONNX Runtime's optimizer writes these into the default domain, whatever the model's opset.
+#: Each has the signature of a standard operator, from the opset that brought that.
+RUNTIME_OPERATORS = {
+    "LayerNormalization": ("LayerNormalization", 17),
+    "SimplifiedLayerNormalization": ("RMSNormalization", 23),
+}
 
 
 @lru_cache(maxsize=4096)
 def find_schema(domain: str, kind: str, opset: int) -> OpSchema | None:
+    if not domain and kind in RUNTIME_OPERATORS:
+        kind, first_opset = RUNTIME_OPERATORS[kind]
+        opset = max(opset, first_opset)
     try:
         return onnx.defs.get_schema(kind, opset, domain)
     except (onnx.defs.SchemaError, TypeError):

@@ -26,7 +26,8 @@ def support_table() -> str:
     """In Markdown, how each operator of the installed onnx package imports, and the others."""
     table: dict[str, list[str]] = {"Directly": [], "By their function body": [], "Refused": []}
     direct, expanded, refused = table.values()
-    for kind in sorted(each.name for each in onnx.defs.get_all_schemas() if not each.domain):
+    standard = {each.name for each in onnx.defs.get_all_schemas() if not each.domain}
+    for kind in sorted({*standard, *schemas.RUNTIME_OPERATORS}):
         supported = is_supported("", kind, onnx.defs.onnx_opset_version())
         (direct if kind in OPERATORS else expanded if supported else refused).append(kind)
     for domain, _, kind in sorted(name.rpartition(".") for name in OPERATORS):

@@ -105,6 +105,7 @@ class Translator:
         schema = schemas.find_schema(operation.domain, operation.kind, operation.opset)
         if schema is None:
             own = OPERATORS[operation.full_kind]
+            own.check_signature(inputs, attributes)
             return self._apply(own, operation, inputs, attributes, {}, scope)
         schemas.check_signature(operation, schema, attributes)
         defaults = schemas.default_attributes(schema)

@@ -202,3 +202,38 @@ def _dequantized(
     blocks = np.arange(data.shape[axis]) // block_size
     centred = data.to(I32) - (middle if zeros is None else zeros.to(I32).take(axis, blocks))
     return (centred.to(F32) * scales.to(F32).take(axis, blocks)).to(scales.element)
+
+
+#: What the 16 codes of bitsandbytes stand for: in its 4-bit float, and in its normal float.
+_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3], np.float32) / 12
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+
+
+@operator("com.microsoft.MatMulBnb4", ignored=("training_mode",))
+def codebook_matmul(
+    a: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+) -> Tensor:
+    """The codes are not evenly spaced, so this is no `PackedDot`. Blocks run on across rows."""
+    if not transB:
+        raise UnsupportedError("the attribute transB = 0 is not supported")
+    require(quant_type in (0, 1), f"quant_type must be 0 or 1, not {quant_type}")
+    require(block_size > 0, f"block_size must be positive, not {block_size}")
+    count, blocks = N * K, -(-N * K // block_size)
+    packed = _require_size(packed, "the packed data", -(-count // 2), 1)
+    scales = _require_size(scales, "absmax", blocks, 1)
+    codes = ((packed >> np.array([4, 0])) & 15).flatten().slice(0, 0, count)
+    table = a.like(np.array(_NF4) if quant_type else np.concatenate([_FP4, -_FP4]))
+    by_block = codes.pad(0, 0, -count % block_size).reshape((blocks, block_size)).to(I32)
+    weights = (table.take(0, by_block) * scales).flatten().slice(0, 0, count).reshape((N, K))
+    return a.op(ops.DotGeneral((), (), (a.rank - 1,), (1,), a.element), weights)

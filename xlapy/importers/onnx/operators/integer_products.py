@@ -136,5 +136,3 @@ def _centred_sums(x: Tensor, zero: Tensor | None, axes: Sequence[int]) -> Tensor
         along = tuple(axes)
         sums = derived(x, ("sums", along), lambda each: each.sum(along, np.int32, keepdims=True))
     return sums if zero is None else sums - zero * math.prod(x.shape[axis] for axis in axes)
-
-

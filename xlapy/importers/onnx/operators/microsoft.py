@@ -11,7 +11,12 @@ from typing import Any
 from attrs import evolve
 
 from xlapy.importers.onnx.operators import activations, convolution
-from xlapy.importers.onnx.operators.quantization import dequantize, integer_matmul, quantize, rounded
+from xlapy.importers.onnx.operators.quantization import (
+    dequantize,
+    integer_matmul,
+    quantize,
+    rounded,
+)
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.tracing.tensor import Tensor, concatenate, require, where
 from xlapy.ir import F32

@@ -14,7 +14,7 @@ from attrs import frozen
 
 from xlapy.errors import XlapyError
 from xlapy.importers.onnx.graph import Graph
-from xlapy.importers.tracing.tensor import Tensor
+from xlapy.importers.tracing.tensor import Tensor, require
 from xlapy.importers.tracing.tracer import Tracer
 from xlapy.ir import ElementType
 
@@ -50,6 +50,17 @@ class Operator:
 
     def takes(self, attribute: str) -> bool:
         return attribute in self.parameters or "attributes" in self.parameters
+
+    def check_signature(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
+        """For an operator with no schema, whose function alone says what it needs."""
+        for at, (name, each) in enumerate(self.parameters.items()):
+            if each.default is not each.empty or name == "node":
+                continue
+            if each.kind == each.KEYWORD_ONLY:
+                require(name in attributes, f"it needs the attribute {name}")
+            elif each.kind == each.POSITIONAL_OR_KEYWORD and "None" not in each.annotation:
+                is_given = at < len(inputs) and inputs[at] is not None
+                require(is_given, f"its input {at} ({name}) is missing")
 
 
 OPERATORS: dict[str, Operator] = {}

@@ -22,7 +22,7 @@ def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type:
     return normal.to(scale.element) * scale.broadcast_to(x.shape)
 
 
-def _split_heads(x: Tensor, heads: int | None) -> Tensor:
+def split_heads(x: Tensor, heads: int | None) -> Tensor:
     """From `[batch, sequence, heads * depth]` to `[batch, sequence, heads, depth]`."""
     require(heads and heads > 0, "an input of 3 axes needs a positive number of heads")
     assert heads
@@ -42,7 +42,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
     require(x.rank in (3, 4), "the input must have 3 or 4 axes")
-    by_head = _split_heads(x, num_heads) if x.rank == 3 else x
+    by_head = split_heads(x, num_heads) if x.rank == 3 else x
     pairs = (rotary_embedding_dim or by_head.shape[3]) // 2
     tables = [cosines, sines]
     if positions is not None:
@@ -82,7 +82,7 @@ def attention(
     require(min(left_window_size, right_window_size) >= -1, "a window must be -1 or more")
     if is_packed:
         query, key, value = (
-            _split_heads(x, heads).transpose(0, 2, 1, 3)
+            split_heads(x, heads).transpose(0, 2, 1, 3)
             for x, heads in ((query, q_num_heads), (key, kv_num_heads), (value, kv_num_heads))
         )
     batch, _, queries, depth = query.shape
