@@ -118,7 +118,7 @@ def test_convert_from_onnx_with_an_input_that_decides_a_shape(workspace):
     onnx.save(onnx.parser.parse_model(text), "reshape.onnx")
     np.save("shape.npy", np.int64([3, 2]))
     for command in ("convert", "bench", "diff"):
-        assert "shape decides a shape" in refusal(command, "reshape.onnx", "x.npy")
+        assert "(shape) decides a shape" in refusal(command, "reshape.onnx", "x.npy")
     xlapy("convert", "reshape.onnx", "x.npy", "shape.npy", "-o", "reshape.mlir")
     xlapy("run", "reshape.mlir", "x=x.npy", "-o", "out.npy")
     np.testing.assert_array_equal(np.load("out.npy"), workspace[0].reshape(3, 2))

@@ -273,7 +273,8 @@ class Symbols:
             factors = [str(abs(coefficient))] if abs(coefficient) != 1 or not term else []
             factors += [self.atoms[number].name for number in reversed(term)]
             words += ["-" if coefficient < 0 else "+", " * ".join(factors)]
-        return " ".join(words).removeprefix("+ ") or "0"
+        text = " ".join(words).removeprefix("+ ") or "0"
+        return "-" + text[2:] if text.startswith("- ") else text
 
 
 class Bounds:

@@ -103,6 +103,10 @@ class Programs:
     def __len__(self) -> int:
         return len(self._held)
 
+    def held(self) -> list[Specialization]:
+        with self._lock:
+            return list(self._held.values())
+
     def all(self) -> dict[Key, CompiledProgram]:
         with self._lock:
             held, dropped = dict(self._held), dict(self._dropped)
@@ -128,7 +132,7 @@ class Programs:
             request = self._request(call)
             with self._turn(request):
                 if not (found := self.find(call)):
-                    made = self._compile(request, call.exact_reason)
+                    made = self._compile(self.recipe(request), call.exact_reason)
                     found = made, made.sizes_for(call) or {}
         specialization = self._use(found[0])
         if self.may_compile and (extents := specialization.program.extents) and extents.places:
@@ -145,10 +149,20 @@ class Programs:
         with self._turn(request):
             if (found := self.find(call)) and found[0].types == call.types:
                 return self._use(found[0])
-            made = self._compile(request, is_asked_for=is_exact)
-            if made.recipe and made.recipe.error:
-                raise made.recipe.error
+            made = self._compile(self.recipe(request), is_asked_for=is_exact)
+            if made.recipe and (error := made.recipe.error):
+                # Only a call can tell whether the guess was at fault.
+                raise NeedsValueError(f"{error}\n  that is for a guess at a size from data, which")
             return made
+
+    def load_all(self) -> None:
+        for each in self.held():
+            self._use(each)
+
+    def add(self, recipe: Recipe) -> Specialization:
+        """Compile it now, whatever else serves the same calls."""
+        with self._turn(recipe.request):
+            return self._compile(recipe, is_asked_for=True)
 
     def recipe(self, request: Request) -> Recipe:
         return Recipe(self._model, self._target, self._settings, request, self._capacities.limits)
@@ -170,8 +184,7 @@ class Programs:
 
     def _refuse(self, call: Call) -> NoReturn:
         subject = str(self._model.path) if isinstance(self._model, Precompiled) else "the call"
-        compiled = [each.types for each in list(self._held.values())]
-        refuse_shape(subject, self._model.signature, call.types, compiled)
+        refuse_shape(subject, self._model.signature, call.types, [x.program for x in self.held()])
 
     def _use(self, specialization: Specialization) -> Specialization:
         if isinstance(self._model, Precompiled) and not specialization.last_used:
@@ -194,7 +207,7 @@ class Programs:
             closer = Call(tuple(types), extents.values, dict(recipe.request.measured))
             with self._turn(request := self._request(closer)):
                 if (found := self.find(closer)) and found[0] is loose:
-                    self._compile(request)
+                    self._compile(self.recipe(request))
 
     def _turn(self, request: Request) -> threading.RLock:
         """The lock of all requests that differ only in the sizes of their open axes."""
@@ -203,9 +216,9 @@ class Programs:
             return self._turns.setdefault(tuple(sizes), fork_safe(threading.RLock()))
 
     def _compile(
-        self, request: Request, reason: str = "", *, is_asked_for: bool = False
+        self, recipe: Recipe, reason: str = "", *, is_asked_for: bool = False
     ) -> Specialization:
-        recipe, program, reason = self.recipe(request), None, reason or self._exact_reason
+        program, reason = None, reason or self._exact_reason
         if recipe.request.open_axes and not reason:
             try:
                 program = recipe.program()

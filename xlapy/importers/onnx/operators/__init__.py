@@ -8,11 +8,14 @@ from xlapy.importers.onnx.operators import (
     classical,
     control,
     convolution,
+    detection,
     elementwise,
     fused,
     fused_attention,
     generators,
+    images,
     indexing,
+    loop,
     microsoft,
     ngrams,
     noise,
@@ -30,6 +33,7 @@ from xlapy.importers.onnx.operators import (
     shapes,
     signal,
     transformer,
+    unique,
 )
 from xlapy.importers.onnx.operators.registry import OPERATORS, Context, Operator
 
@@ -44,11 +48,14 @@ __all__ = [
     "classical",
     "control",
     "convolution",
+    "detection",
     "elementwise",
     "fused",
     "fused_attention",
     "generators",
+    "images",
     "indexing",
+    "loop",
     "microsoft",
     "ngrams",
     "noise",
@@ -66,4 +73,5 @@ __all__ = [
     "shapes",
     "signal",
     "transformer",
+    "unique",
 ]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from xlapy.importers.onnx.operators.registry import operator
 from xlapy.importers.onnx.weights import element_of
 from xlapy.importers.tracing.tensor import Tensor, integer, require, stack, where
-from xlapy.ir import F64, ops
+from xlapy.ir import F64, I32, ops
+from xlapy.ir.sizes import maximum
+
+#: Far below the rounding of any sum, but a normal f32.
+_ABOVE_ZERO = 2.0**-120
 
 
 @operator("DFT")
@@ -43,10 +45,25 @@ def stft(
 ) -> Tensor:
     x = x.unsqueeze(-1) if x.rank == 2 else x
     size = integer(length) if length is not None else x.shape[1] if window is None else window.size
-    starts = np.arange(0, x.shape[1] - size + 1, integer(step))
-    frames = x.take(1, np.add.outer(starts, np.arange(size)))
+    stride = integer(step)
+    require(stride > 0, f"frame_step must be at least 1, not {stride}")
+    starts = x.iota(maximum((x.shape[1] - size) // stride + 1, 0)) * stride
+    frames = x.take(1, starts.unsqueeze(1) + x.iota(size))
     frames = frames if window is None else frames.widened() * window.widened().unsqueeze(-1)
-    return dft(frames, onesided=onesided).to(x.element)
+    y = dft(frames, onesided=onesided).to(x.element)
+    return y if x.shape[-1] == 2 else _with_phases(y)
+
+
+def _with_phases(spectra: Tensor) -> Tensor:
+    """Move exact zeros off the two points at which an exported atan2 is not the framework's.
+
+    Exporters write it with `imaginary / real` and `imaginary > 0`, and get by on rounding noise.
+    Without that, a bin that cancels has the phase NaN, and a negative sum has -pi in place of pi.
+    """
+    total, is_real = spectra.slice(2, 0, 1).slice(3, 0, 1), spectra.positions(3, I32).equals(0)
+    cancels = spectra.slice(3, 0, 1).equals(0) & spectra.slice(3, 1, 2).equals(0) & total.differs(0)
+    is_negative_sum = spectra.positions(2, I32).equals(0) & (total < 0)
+    return where((is_real & cancels) | (~is_real & is_negative_sum), _ABOVE_ZERO, spectra)
 
 
 @operator("MelWeightMatrix")
@@ -66,7 +83,7 @@ def mel_weight_matrix(
         is_inside.check("an edge must be from 0 to half the sample rate", edge)
     # Mels are proportional to log(1 + hertz / 700).
     first, last = (low / 700).log1p(), (high / 700).log1p()
-    steps = rate.wrap(rate.build.iota((count + 2,), F64))
+    steps = rate.iota(count + 2, F64)
     hertz = (first + steps * ((last - first) / (count + 2))).apply(ops.Expm1()) * 700
     corners = bin_of(where(steps.equals(0), low, hertz))
     left, peak, right = (corners.slice(0, at, at + count) for at in range(3))
