@@ -23,6 +23,9 @@ def _new_machine(triple: str, cpu: str, features: str) -> Any:
         backend = llvm.Target.from_triple(triple)
     except RuntimeError as error:
         raise UnsupportedError(f"LLVM has no code generator for {triple!r}") from error
+    if "+avx" in features.split(","):
+        # SSE4a has no AVX encoding, and one such instruction among AVX code can cost 100 ns.
+        features += ",-sse4a"
     return backend.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
 
 
