@@ -204,7 +204,8 @@ def group_query_attention(d):
         num_heads=heads,
         kv_num_heads=shared,
         scale=d.maybe(0.2),
-        softcap=d.maybe(2.0),
+        # With a cap and a window, ONNX Runtime gives queries in the padding other results.
+        softcap=d.maybe(2.0) if min(lengths) >= count else None,
         causal=causal,
         local_window_size=d.maybe(d.randint(1, 4)) if causal else None,
         do_rotary=turns,

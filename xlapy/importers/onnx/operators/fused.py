@@ -203,8 +203,8 @@ def fused_matmul(
         require(a.rank == b.rank > 2, "transBatchA and transBatchB need equal ranks above 2")
     left, right = arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)
     if alpha == 1:
-        return products.matmul(left, right)
-    return (products.matmul(left.widened(), right.widened()) * alpha).to(a.element)
+        return products.matrix_product(left, right)
+    return (products.matrix_product(left.widened(), right.widened()) * alpha).to(a.element)
 
 
 def _activated(x: Tensor, activation: str, parameters: Sequence[float]) -> Tensor:

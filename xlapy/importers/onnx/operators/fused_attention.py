@@ -350,6 +350,8 @@ def group_query_attention(
         attention_bias = attention_bias.pad(3, 0, room - attention_bias.shape[3])
     window = None if local_window_size < 0 else min(local_window_size - 1, MAX_POSITION)
     op = ops.Attention(scale, causal=bool(causal), left_window=window, soft_cap=max(softcap, 0))
+    # A query in the padding may have no key in its window.
+    op = evolve(op, zero_masked_rows=window is not None)
     limits = {"lengths": lengths, "offsets": starts if causal else None}
     return _attend(op, query, key=key, value=value, bias=attention_bias, **limits), key, value
 
