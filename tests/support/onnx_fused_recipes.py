@@ -10,8 +10,13 @@ from tests.support.onnx_recipes import microsoft, scale_and_zero
 I32 = np.int32
 
 
+def in_any_float(d):
+    d.dtype = np.dtype(d.pick("f4", "f4", "f2"))
+
+
 @microsoft("Gelu BiasGelu FastGelu QuickGelu")
 def gelus(d):
+    in_any_float(d)
     x = d.data(d.shape(), spread=3)
     has_bias = "Bias" in d.name or ("Fast" in d.name and d.flag())
     alpha = d.maybe(1.0) if "Quick" in d.name else None
@@ -20,6 +25,7 @@ def gelus(d):
 
 @microsoft("SkipLayerNormalization SkipSimplifiedLayerNormalization")
 def skip_norm(d):
+    in_any_float(d)
     shape = [*d.shape(1, 2), d.randint(3, 9)]
     skip = d.data(d.pick(shape, shape[-2:], [1, *shape[1:]] if len(shape) == 3 else shape))
     optional = [d.maybe(d.data(shape[-1:])) for _ in range(1 if "Simplified" in d.name else 2)]
@@ -44,6 +50,7 @@ def embeddings(d):
 
 @microsoft("FusedMatMul")
 def fused_matmul(d):
+    in_any_float(d)
     (m, k, n), batch = d.sizes(3), d.shape(0, 2)
 
     def factor(rows, columns, name):
@@ -145,6 +152,7 @@ def self_attention(d):
 
 @microsoft("MultiHeadAttention")
 def multi_head_attention(d):
+    in_any_float(d)
     batch, count, heads, depth, width = d.sizes(5, 1, 4)
     form, named = d.pick("past", "cross", "by head"), scoring(d)
     held, new = (d.randint(1, 4), count) if form == "past" else (0, d.randint(1, 5))
@@ -164,6 +172,7 @@ def multi_head_attention(d):
 
 @microsoft("RotaryEmbedding")
 def rotary_embedding(d):
+    in_any_float(d)
     batch, count, heads, pairs = d.sizes(4, 1, 4)
     kept = d.pick(0, 2)
     depth = 2 * pairs + kept
@@ -176,6 +185,7 @@ def rotary_embedding(d):
 
 @microsoft("GroupQueryAttention")
 def group_query_attention(d):
+    in_any_float(d)
     (shared, each), depth = d.sizes(2, 1, 3), d.pick(16, 32)
     heads, step = shared * each, d.pick("prompt", "token", "chunk")
     batch = 1 if step == "chunk" else d.randint(1, 3)

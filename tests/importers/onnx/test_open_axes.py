@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import xlapy
+from tests.support import onnx_fused_recipes  # noqa: F401
 from tests.support.onnx_drafts import Draft
 from tests.support.onnx_models import by_onnx_runtime, parse_model
 from tests.support.onnx_recipes import RECIPES

@@ -74,7 +74,7 @@ def generate(run, prompts, steps, room=0):
 def test_a_cache_grows_in_place():
     run = xlapy.compile(from_onnx(DECODER), "cpu", fallback=False)
     caches = list(generate(run, [5, 5], 9))
-    assert run.compilations <= 3
+    assert (run.compilations, run.report.specialized) == (2, ())
     assert caches[-1][0].storage.whole.buffer is caches[-2][0].storage.whole.buffer
 
 

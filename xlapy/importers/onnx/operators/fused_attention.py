@@ -370,7 +370,7 @@ def _present_length(total: Tensor, held: int, count: int, bias: Tensor | None) -
 def _all_hold(conditions: Tensor) -> bool:
     """Taken to be so until a call finds otherwise, which then gets a program of its own."""
     verdict = conditions.to(I32).min(range(conditions.rank), keep=False)
-    return conditions.build.frame.count(verdict.minimum(1).value, 1) == 1
+    return conditions.build.frame.count(verdict.minimum(1).value, 1) > 0
 
 
 def _written(past: Tensor, new: Tensor, starts: Tensor, room: int) -> Tensor:
