@@ -90,7 +90,7 @@ def test_weights_packed_in_blocks(bits, zeros):
     [
         ("QLinearAdd", 3, {}, r"it takes 8 inputs\s+in com.microsoft.QLinearAdd"),
         ("QLinearSigmoid", 5, {"slope": 2}, "the attribute slope = 2 is not supported"),
-        ("MatMulNBits", 3, {"K": 4}, "do not fit together"),
+        ("MatMulNBits", 3, {"K": 4}, "needs the attribute N"),
         ("QMoE", 3, {}, r"not supported:\s+com.microsoft.QMoE \(opset 1\)"),
     ],
 )

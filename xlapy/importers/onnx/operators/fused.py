@@ -1,4 +1,4 @@
-"""The layers that ONNX Runtime's optimizer fuses, in its domain com.microsoft, but for attention."""
+"""The layers other than attention that ONNX Runtime's optimizer fuses, in com.microsoft."""
 
 from __future__ import annotations
 
