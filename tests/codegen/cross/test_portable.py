@@ -22,7 +22,7 @@ def check(monkeypatch):
     target = evolve(describe_target(AotCompilationOptions()), missing=REPLACEABLE)
     listings = []
 
-    def render(program, _, hand_over):
+    def render(program, *_, hand_over):
         rendered = render_program(program, target, lambda body: PortableArithmetic(body, target))
         listings.append(rendered.ir)
         return rendered
