@@ -83,8 +83,9 @@ class GroupQuantized(Composite):
         problem = f"it must be from 0 to {(1 << bits) - 1}"
         self.require(0 <= self.zero_point < 1 << bits, given, "zero_point", problem)
         _, packed, scales, *offsets = given
-        is_matrix = packed.rank == 2 and packed.element == U8 and packed.size > 0
+        is_matrix = packed.rank == 2 and packed.element == U8
         self.require(is_matrix, given, "packed", "the packed weights must be a matrix of ui8")
+        self.require(packed.size > 0, given, "packed", "there must be at least one weight")
         groups = -(-width // size)
         length = groups * size * bits // 8
         problem = f"a row of {width} weights of {bits} bits in groups of {size} is {length} bytes"
