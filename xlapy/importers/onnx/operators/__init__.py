@@ -8,9 +8,11 @@ from xlapy.importers.onnx.operators import (
     classical,
     control,
     convolution,
+    detection,
     elementwise,
     generators,
     indexing,
+    loop,
     microsoft,
     ngrams,
     noise,
@@ -27,6 +29,7 @@ from xlapy.importers.onnx.operators import (
     sequences,
     shapes,
     signal,
+    unique,
 )
 from xlapy.importers.onnx.operators.registry import OPERATORS, Context, Operator
 
@@ -41,9 +44,11 @@ __all__ = [
     "classical",
     "control",
     "convolution",
+    "detection",
     "elementwise",
     "generators",
     "indexing",
+    "loop",
     "microsoft",
     "ngrams",
     "noise",
@@ -60,4 +65,5 @@ __all__ = [
     "sequences",
     "shapes",
     "signal",
+    "unique",
 ]
