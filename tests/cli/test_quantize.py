@@ -43,3 +43,20 @@ def test_bad_input_writes_nothing():
     for taken in ("dense.mlir", "rows.npz"):
         assert "a file of its own" in refusal(*COMMAND, "-o", taken)
     assert not Path("out.mlir").exists() and Path("dense.mlir").read_text() == MODEL
+    assert "--bits is for calibrated" in refusal(
+        *COMMAND, "--dynamic", "--bits", 16, "-o", "out.mlir"
+    )
+    assert "--save-profile is for" in refusal(*COMMAND, "--weights", "int4", "--save-profile", "p")
+
+
+def test_groups_need_no_samples_and_keep_the_sizes_that_are_not_fixed():
+    done = xlapy(*COMMAND[:2], "--dynamic", "-o", "open.xgraph")
+    assert "not measured" in done.out and "for inputs f32[?,3]" in done.out and not done.err
+    named = xlapy(*COMMAND, "--weights", "int8", "-o", "open.mlir", "--json")
+    assert named.json["outputs"][0]["top1_agreement"] == 1 and "graph file" in named.err
+    xlapy(*COMMAND[:2], "--dynamic", "--shape", "x=5x3", "-o", "fixed.mlir")
+    assert "xlapy.packed_dot" in Path("fixed.mlir").read_text()
+    xlapy("convert", "dense.mlir", "-o", "float.xgraph")
+    for name in ("open.xgraph", "open.mlir", "fixed.mlir", "float.xgraph"):
+        np.testing.assert_allclose(compile(load(name))(ROWS)[0], ROWS @ WEIGHTS, atol=0.03)
+        assert load(name).signature.is_open == (name != "fixed.mlir")

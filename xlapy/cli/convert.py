@@ -9,10 +9,12 @@ import click
 from attrs import evolve
 
 from xlapy.cli import options
-from xlapy.cli.destinations import files_of
+from xlapy.cli.destinations import files_of, write_graph
 from xlapy.cli.output import progress
 from xlapy.files import check_destinations, write_atomically
 from xlapy.passes import PassOptions, optimize
+from xlapy.runtime.graph_file import GRAPH_SUFFIX
+from xlapy.runtime.variants import with_fixed_axes
 from xlapy.text import print_module
 
 
@@ -35,7 +37,8 @@ def convert(
 ) -> None:
     """Write any model that xlapy reads as StableHLO text with static shapes.
 
-    Inputs or --shape are needed only to fix open dimensions.
+    Inputs or --shape are needed only to fix open dimensions. A file named .xgraph is in
+    xlapy's own format, and keeps open the dimensions that they do not fix.
 
     \b
     Example:
@@ -43,6 +46,12 @@ def convert(
     """
     model, inputs = options.open_model(model_path, sources, shapes)
     check_destinations([destination], [*files_of(model, model_path), *inputs.files])
+    if destination and destination.suffix.lower() == GRAPH_SUFFIX:
+        if optimized:
+            raise click.UsageError(f"--optimize is for StableHLO text, not a {GRAPH_SUFFIX} file")
+        types = inputs.types() if inputs.are_fixed else None
+        write_graph(with_fixed_axes(model, inputs.fixed_axes()), destination, types)
+        return
     with progress(f"converting {model_path}"):
         module = model.standalone(inputs.types(), inputs.static_values())
         if optimized:

@@ -113,6 +113,16 @@ class ModelInputs:
     def types(self) -> tuple[Type, ...]:
         return tuple(map(_type_of, self._trees))
 
+    @property
+    def are_fixed(self) -> bool:
+        return all(isinstance(slot.type, TensorType) for slot in self._slots)
+
+    def fixed_axes(self) -> dict[tuple[int, int], int]:
+        """The sizes of each tensor input whose shape is known, by its position and the axis."""
+        types = ((at, x.type) for at, x in enumerate(self._trees) if isinstance(x, _Slot))
+        shapes = ((at, x.shape) for at, x in types if isinstance(x, TensorType))
+        return {(at, axis): size for at, shape in shapes for axis, size in enumerate(shape)}
+
     def static_values(self) -> dict[int, Array]:
         """Those that files give, in case they decide a shape. A random one would be no use."""
         slots = ((at, x) for at, x in enumerate(self._trees) if isinstance(x, _Slot))

@@ -16,7 +16,7 @@ from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.open_graphs import with_sizes
 from xlapy.importers.trace import NeedsValueError, Place, Request, SizeMismatchError, Trace
 from xlapy.importers.tracing.frame import MAX_STATIC_SIZE
-from xlapy.ir import Array, Builder, Module, TensorType, Type, formulas, ops
+from xlapy.ir import Array, Builder, Function, Module, TensorType, Type, formulas, ops
 from xlapy.ir.numerics import convert
 from xlapy.ir.ops.sizes import open_sizes_in
 from xlapy.ir.sizes import Size, formula_of, size_of
@@ -109,6 +109,15 @@ class Model:
         if not signature.has_open_types:
             return Model(module.name, signature, lambda *_: module)
         return Model(module.name, signature, lambda x, _: evolve(module, main=with_sizes(main, x)))
+
+    def rewritten(self, change: Callable[[Function], Function]) -> Model:
+        """With `change` applied to the graph of each trace, in which sizes may be open."""
+
+        def build(types: tuple[Type, ...], values: Mapping[int, Array]) -> Module:
+            module = self._build(types, values)
+            return evolve(module, main=change(module.main))
+
+        return Model(self.name, self.signature, build, external_files=self.external_files)
 
     def with_static_inputs_found(self) -> Model:
         """With `is_static` set by what a trace reads. If that fails, any small input may be."""

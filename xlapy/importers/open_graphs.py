@@ -14,7 +14,8 @@ from xlapy.ir.ops.sizes import SizeValue, map_sizes, open_sizes_in
 from xlapy.ir.sizes import Size, maximum, minimum
 from xlapy.passes.rebuild import map_regions
 
-_OPERATIONS = {
+#: `formulas.OPERATIONS`, for operands that may be open.
+SIZE_OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "floordiv": lambda a, b: a // b,
     "mod": lambda a, b: a % b,
     "min": minimum,
@@ -34,7 +35,7 @@ def with_sizes(function: Function, types: Sequence[Type]) -> Function:
         for number in symbols.closure([formula]):
             if number not in values and (definition := symbols.atoms[number].definition):
                 operands = [formulas.evaluate(each, values) for each in definition[1:]]
-                values[number] = _OPERATIONS[definition[0]](*operands)
+                values[number] = SIZE_OPERATIONS[definition[0]](*operands)
         return formulas.evaluate(formula, values)
 
     def explain(formula: Formula) -> str:

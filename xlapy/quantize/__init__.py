@@ -1,4 +1,4 @@
-"""Profile-guided quantization: record ranges on sample data, then compute in integers."""
+"""Quantization: with ranges recorded on sample data, or by groups of weights with none."""
 
 from xlapy.quantize.api import quantize
 from xlapy.quantize.options import RescaleRule

@@ -1,44 +1,60 @@
-"""`quantize`: from a float model and sample data to a model that computes in integers."""
+"""`quantize`: from a float model to one that computes in integers, or has integer weights."""
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve, field, fields_dict, frozen
 
 from xlapy import passes
 from xlapy.backend import Backend, get_backend
+from xlapy.backend.errors import suggest
 from xlapy.compiler.fitting import lower_within
 from xlapy.compiler.subgraphs import extract
 from xlapy.compiler.target import Target
 from xlapy.errors import XlapyError
 from xlapy.importers.model import Model, static_inputs
 from xlapy.importers.trace import current_trace
-from xlapy.ir import Array, Builder, Module, Node, Op, Type, ops
+from xlapy.ir import Array, Builder, Module, Node, Op, TensorType, Type, ops
 from xlapy.ir.ops.sizes import map_sizes
 from xlapy.passes.layout import in_order
-from xlapy.quantize.conversion import convert
-from xlapy.quantize.measuring import measure
-from xlapy.quantize.options import QuantizeOptions
+from xlapy.quantize.conversion import convert, node_names, requested_nodes
+from xlapy.quantize.measuring import compare_outputs, measure, weight_bytes
+from xlapy.quantize.options import GROUP_OPTIONS, QuantizeOptions
+from xlapy.quantize.packed_layers import WeightPacker
 from xlapy.quantize.profile import Profile
 from xlapy.quantize.recording import affordable_batch, record_profile
 from xlapy.quantize.report import QuantizeReport
 from xlapy.quantize.samples import Data, Samples, is_served, specialize_for, static_for
 from xlapy.runtime.api import as_model
+from xlapy.runtime.graph_file import write_graph_file
+from xlapy.runtime.variants import example_trace
 
 #: The report's errors are measured on no more batches than this.
 _MEASURED_BATCHES = 8
+#: The rows in each of those, where no profile is recorded and the model leaves that open.
+_MEASURED_ROWS = 32
 
 
 @frozen(eq=False)
 class Quantized:
     #: It has the float model's signature, open sizes included.
     model: Model
-    profile: Profile
+    #: None with `dynamic` or `weights`, which record no ranges.
+    profile: Profile | None
     report: QuantizeReport
+    #: Input types that the model takes, if any were given.
+    _types: Sequence[Type] | None = field(default=None, repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a graph file, which `xlapy.load` reads."""
+        for gap in write_graph_file(self.model, path, self._types)[1]:
+            warnings.warn(gap, stacklevel=2)
 
 
 def quantize(
@@ -53,7 +69,8 @@ def quantize(
     """Quantize anything that `xlapy.compile` takes.
 
     Args:
-        calibration: Sample inputs, to record the ranges and to measure the errors.
+        calibration: Sample inputs, to record the ranges and to measure the errors. With
+            `dynamic` or `weights` there are no ranges, and it may be left out.
         profile: Ranges recorded earlier. Calibration data then only measures the errors.
         backend: Keep in float whatever this backend could not run in integers, and follow the
             schema, rescale rule and shared scales that it declares.
@@ -61,7 +78,14 @@ def quantize(
         options: The fields of `QuantizeOptions`.
     """
     source, device = as_model(model), None if backend is None else get_backend(backend)
-    chosen = QuantizeOptions(**options) if device is None else _options_for(device, options)
+    for name in sorted(options.keys() - (known := fields_dict(QuantizeOptions)).keys()):
+        raise XlapyError(f"quantize has no option {name!r}: {suggest(name, known)}")
+    if (plain := QuantizeOptions(**options)).is_by_groups:
+        given = [*options, *["profile"] * (profile is not None)]
+        if others := ", ".join(name for name in given if name not in GROUP_OPTIONS):
+            raise XlapyError(f"dynamic and weights use no calibrated ranges: leave out {others}")
+        return _by_groups(source, calibration, plain, device, types)
+    chosen = plain if device is None else _options_for(device, options)
     target = None if device is None else Target.of(device)
     accepts, takes_group = (_acceptance(target), _group_test(target)) if target else (None, None)
     batches = []
@@ -75,7 +99,8 @@ def quantize(
         )
         profile = profile or record_profile(source, calibration)
     if profile is None:
-        raise XlapyError("quantizing needs calibration data, or a profile that was recorded on it")
+        needed = "calibration data, or a profile that was recorded on it"
+        raise XlapyError(f"quantizing needs {needed}, unless dynamic or weights is given")
     to_integers = partial(
         convert, profile=profile, options=chosen, accepts=accepts, takes_group=takes_group
     )
@@ -92,7 +117,40 @@ def quantize(
 
     first = specialize_for(source, batches[0]) if batches else source.specialize(types)
     report = measure(source, to_integers, to_integers(passes.optimize(first.main)), batches)
-    return Quantized(Model(source.name, source.signature, build), profile, report)
+    types = types or (list(map(TensorType.of, batches[0])) if batches else None)
+    return Quantized(Model(source.name, source.signature, build), profile, report, types)
+
+
+def _by_groups(
+    source: Model,
+    data: Data | None,
+    options: QuantizeOptions,
+    backend: Backend | None,
+    types: Sequence[Type] | None,
+) -> Quantized:
+    batches = []
+    if data is not None:
+        samples = Samples.of(source.signature, data)
+        batches = list(islice(samples.batches(_MEASURED_ROWS), _MEASURED_BATCHES))
+        types = types or list(map(TensorType.of, batches[0]))
+        trace = source.trace(
+            source.request(list(map(TensorType.of, batches[0])), dict(enumerate(batches[0])))
+        )
+    else:
+        trace = example_trace(source, types)
+    if trace.error:
+        raise XlapyError(f"the model needs samples, to find its sizes: {trace.error}")
+    packer = WeightPacker(options, None if backend is None else _acceptance(Target.of(backend)))
+    first = packer.convert(trace.module.main)
+    requested_nodes(node_names(first.original), options.keep_float)
+    if all(each.kept_in_float for each in first.layers):
+        reasons = (f"{each.name} stays in float: {each.kept_in_float}" for each in first.layers)
+        why = next(reasons, "no float product or embedding has constant weights")
+        raise XlapyError(f"there is nothing to quantize: {why}")
+    model = source.rewritten(lambda function: packer.convert(function).function)
+    sizes = weight_bytes(first.original), weight_bytes(first.function)
+    report = QuantizeReport(*sizes, first.layers, compare_outputs(source, model, batches))
+    return Quantized(model, None, report, types)
 
 
 def _options_for(backend: Backend, given: Mapping[str, Any]) -> QuantizeOptions:

@@ -47,8 +47,8 @@ def convert(
 
     Each `Quantized` op for which `takes_group` holds is written whole.
     """
-    names = _names(function)
-    kept = dict.fromkeys(_requested(names, options.keep_float), "on request")
+    names = node_names(function)
+    kept = dict.fromkeys(requested_nodes(names, options.keep_float), "on request")
     while True:
         graph = MixedGraph(function, profile, options)
         layers = _fill(graph, function, profile, kept, takes_group)
@@ -128,7 +128,7 @@ def _objection(graph: MixedGraph, node: Node) -> str | None:
     return None
 
 
-def _names(function: Function) -> dict[Node, str]:
+def node_names(function: Function) -> dict[Node, str]:
     """The name in the model's file, or else the op and its number among those of its kind."""
     names, counts = {}, Counter[str]()
     for node in function.walk():
@@ -138,15 +138,18 @@ def _names(function: Function) -> dict[Node, str]:
     return names
 
 
-def _requested(names: Mapping[Node, str], patterns: tuple[str, ...]) -> list[Node]:
+def matching_nodes(names: Mapping[Node, str], pattern: str) -> list[Node]:
+    return [
+        node
+        for node, name in names.items()
+        if pattern in (name, node.op.name) or fnmatchcase(name, pattern)
+    ]
+
+
+def requested_nodes(names: Mapping[Node, str], patterns: tuple[str, ...]) -> list[Node]:
     chosen = []
     for pattern in patterns:
-        matches = [
-            node
-            for node, name in names.items()
-            if pattern in (name, node.op.name) or fnmatchcase(name, pattern)
-        ]
-        if not matches:
+        if not (matches := matching_nodes(names, pattern)):
             layers = [name for node, name in names.items() if isinstance(node.op, PRODUCTS)]
             hint = suggest(pattern, [*sorted({node.op.name for node in names}), *layers])
             raise XlapyError(f"no op or node matches {pattern!r}, to be kept in float: {hint}")

@@ -13,6 +13,11 @@ from xlapy.ir import ElementType, integer_type
 
 SCHEMAS = ("asymmetric", "symmetric", "power-of-two")
 METHODS = ("min-max", "percentile", "kl")
+#: The bits of each choice of `weights`.
+WEIGHTS = {"int8": 8, "int4": 4}
+#: The options that mean something with `dynamic` or `weights`.
+GROUP_OPTIONS = ("dynamic", "weights", "group_size", "keep_float")
+_MAX_GROUP_SIZE = 4096
 
 
 def _check_choice(what: str, value: object, choices: Iterable[object]) -> None:
@@ -36,6 +41,12 @@ class QuantizeOptions:
     rescale: RescaleRule = field(factory=RescaleRule)
     #: The ops whose operands and result get one scale and zero point.
     shared_scales: frozenset[str] = field(default=frozenset(), converter=sharing_ops)
+    #: Whether activations are rounded to 8 bits at run time, for integer products.
+    dynamic: bool = False
+    #: The type of weights that are quantized by groups. With `dynamic` it is int8 by default.
+    weights: str | None = None
+    #: How many of those share a scale. By default 32 in int4, and up to 128 in int8.
+    group_size: int | None = None
 
     def __attrs_post_init__(self) -> None:
         _check_choice("the schema", self.schema, SCHEMAS)
@@ -43,6 +54,24 @@ class QuantizeOptions:
         _check_choice("the method", self.method, METHODS)
         if not 50 < self.percentile <= 100:
             raise XlapyError(f"the percentile must be over 50 and up to 100, not {self.percentile}")
+        _check_choice("dynamic", self.dynamic, (False, True))
+        if self.weights is not None:
+            _check_choice("the weights", self.weights, tuple(WEIGHTS))
+        if (size := self.group_size) is None:
+            return
+        if not self.is_by_groups:
+            raise XlapyError("a group size needs dynamic, or a type for the weights")
+        if type(size) is not int or size not in range(4, _MAX_GROUP_SIZE + 1, 4):
+            rule = f"a multiple of 4, from 4 to {_MAX_GROUP_SIZE}"
+            raise XlapyError(f"the group size must be {rule}, not {size!r}")
+
+    @property
+    def is_by_groups(self) -> bool:
+        return self.dynamic or self.weights is not None
+
+    @property
+    def weight_bits(self) -> int:
+        return WEIGHTS[self.weights or "int8"]
 
     @property
     def storage(self) -> ElementType:

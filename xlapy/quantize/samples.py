@@ -117,7 +117,7 @@ def _column(name: str, type_: object, array: Array) -> _Column:
     fits = all(size in (None, given) for size, given in zip(row_shape, rows.shape[1:]))
     if not fits or rows.ndim != len(row_shape) + 1:
         raise CalibrationError(f"for {name} has the shape {array.shape}, not rows of {type_}")
-    if not rows.size or (not is_stack and shape[0] == 0):
+    if not len(rows) or (not is_stack and shape[0] == 0):
         raise CalibrationError(f"for {name} has no rows: its shape is {array.shape}")
     return _Column(name, _as_input(name, rows, type_), is_stack, 1 if is_stack else shape[0])
 

@@ -38,6 +38,6 @@ def load(path: str | os.PathLike[str] | Any, signature: str | None = None) -> Mo
     """
     if isinstance(path, str | os.PathLike) and is_model_file(Path(path)):
         if signature is not None:
-            raise XlapyError(f"{path} is compiled, and has only one signature")
+            raise XlapyError(f"{path} is a file of xlapy's own, and has only one signature")
         return ShippedModel.read(Path(path))
     return formats.load(path, signature)

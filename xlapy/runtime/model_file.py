@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn, Self, cast
+from typing import NoReturn, cast
 
 import numpy as np
 from attrs import evolve, field, frozen
@@ -27,6 +27,7 @@ from xlapy.runtime.arguments import InputError
 from xlapy.runtime.batchable import Verdict
 from xlapy.runtime.buckets import FROM_DATA, Buckets, Dimension, pad_by_promise
 from xlapy.runtime.capacities import axes_of
+from xlapy.runtime.graph_file import GRAPH_SUFFIX, GraphFile, GraphVariant
 from xlapy.runtime.stored_extents import check_extents, check_program
 
 SUFFIX = ".xlapy"
@@ -130,7 +131,10 @@ def _checked(file: ModelFile) -> ModelFile:
     return evolve(file, programs=programs, ragged=ragged)
 
 
-_CLASSES = (ModelFile, Signature, Input, Buckets, Dimension, Verdict, *PROGRAM_CLASSES)
+_CLASSES = (
+    *(ModelFile, GraphFile, GraphVariant, Signature, Input, Buckets, Dimension, Verdict),
+    *PROGRAM_CLASSES,
+)
 
 
 def is_model_file(path: Path) -> bool:
@@ -138,7 +142,7 @@ def is_model_file(path: Path) -> bool:
         if path.is_file():
             with path.open("rb") as file:
                 return (
-                    path.suffix.lower() == SUFFIX
+                    path.suffix.lower() in (SUFFIX, GRAPH_SUFFIX)
                     or file.read(len(container.MAGIC)) == container.MAGIC
                 )
     except OSError:
@@ -164,9 +168,12 @@ class Precompiled(Model):
     file: ModelFile = field(repr=False)
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path) -> Model:
+        """A graph file has the same container, and gives a plain `Model`."""
         with _reading(path), path.open("rb") as stream:
             file = container.read(stream, _CLASSES)
+            if isinstance(file, GraphFile):
+                return file.as_model(path)
             if not isinstance(file, ModelFile) or not file.programs:
                 raise ArchiveError("it holds no model")
             file = _checked(file)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 def pack_bits(integers: Array, bits: int) -> Array:
     """Each row's low `bits` bits end to end, the lowest first. Zeros fill its last byte."""
     *rows, count = integers.shape
+    if 8 % bits == 0 and count * bits % 8 == 0:
+        fields, together = integers.astype(np.uint8) & (1 << bits) - 1, 8 // bits
+        return reduce(
+            np.bitwise_or, [fields[..., x::together] << x * bits for x in range(together)]
+        )
     each = np.unpackbits(integers.astype(np.uint8)[..., None], -1, bits, "little")
     return np.packbits(each.reshape(*rows, count * bits), -1, "little")
 

@@ -14,6 +14,7 @@ MODULES: tuple[str, ...] = (
     "shape",
     "contraction",
     "convolution",
+    "packed",
     "reduction",
     "mapping",
     "scan",
