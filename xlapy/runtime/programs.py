@@ -150,8 +150,9 @@ class Programs:
             if (found := self.find(call)) and found[0].types == call.types:
                 return self._use(found[0])
             made = self._compile(self.recipe(request), is_asked_for=is_exact)
-            if made.recipe and made.recipe.error:
-                raise made.recipe.error
+            if made.recipe and (error := made.recipe.error):
+                # Only a call can tell whether the guess was at fault.
+                raise NeedsValueError(f"{error}\n  that is for a guess at a size from data, which")
             return made
 
     def load_all(self) -> None:

@@ -109,7 +109,7 @@ def test_all_unsupported_operators_are_listed_at_once():
     [
         ("(string[2] x) => (string[2] y) { y = Identity(x) }", "input 'x': string tensors"),
         ("(seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }", "of type sequence"),
-        ("(float[2, 2] x) => (int64[2, N] y) { [n] y = NonZero(x) }", "computed data.*node 'n'"),
+        ("(float[2, 2] x) => (int64[2, N] y) { [n] y = NonZero(x) }", r"\(n\) comes from data"),
         ("(float[2] x) => (float[2] y) { y = Add(x, z) }", "nothing defines the value 'z'"),
         ("(float[2] x) => (float[2] y) { y = Neg(z) z = Neg(y) }", "cycle"),
         ("(float[2] x) => (float[2] y) { y = Neg(x) y = Abs(x) }", "output of two nodes"),

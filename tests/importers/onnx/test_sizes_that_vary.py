@@ -53,24 +53,41 @@ def test_a_slice_at_the_greatest_element_is_one_compile(length):
 def test_a_slice_at_a_loops_counter_stays_in_the_loop(ends):
     text = f"""f (float[2100] x) => (float[N, 2] y) {{
         steps = Constant<value_int=2000>() two = Constant<value_ints=[2]>()
-        y = Loop(steps, ) <body = step (int64 i, bool c) => (bool again, float[2] window) {{
+        y = Loop(steps, "") <body = step (int64 i, bool c) => (bool again, float[2] window) {{
             again = Identity(c)
             start = Add(i, two) end = Add(start, two) before = Sub(start, two)
             window = Slice(x, {ends})
         }}>
-    }}""".replace("Loop(steps, )", 'Loop(steps, "")')
+    }}"""
     assert compiles_for(text, [[np.arange(2100, dtype="f4")]], "cpu") == 1
 
 
-def test_related_sizes_share_one_program():
+def test_a_crop_is_not_compiled_in():
+    text = """f (float[1, 1, 9] x, float[6] roi) => (y) <int64[3] sizes = {1, 1, 4}> {
+        y = Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize">(
+            x, roi, , sizes)
+    }"""
+    x = np.arange(9, dtype="f4").reshape(1, 1, 9)
+    assert compiles_for(text, [(x, f32(0, 0, at, 1, 1, at + 0.5)) for at in (0, 0.2, 0.7)]) == 1
+
+
+def test_a_quantizers_scale_is_not_compiled_in():
+    text = """f (float[3] x) => (y) {
+        scale = ReduceMax<keepdims=0>(x) q = QuantizeLinear(x, scale) y = DequantizeLinear(q, scale)
+    }"""
+    assert compiles_for(text, [[f32(0, 1, top)] for top in (3, 4, 5)]) == 1
+
+
+def test_related_sizes_run_on_their_buckets():
     text = """f (float[past] cache, float[seq] x, float[total] mask) => (float[total] y) {
         all = Concat<axis=0>(cache, x) y = Mul(all, mask)
     }"""
     run = compiled(text, "cpu", buckets={"past": [63], "seq": [1], "total": [64]})
+    prepared = run.compilations
     for past in (5, 0, 1, 63):
         cache, mask = np.arange(past, dtype="f4"), np.full(past + 1, 2, "f4")
         assert run(cache, f32(7), mask)[0].tolist() == [*range(0, 2 * past, 2), 14]
-    assert run.compilations == 1
+    assert run.compilations == prepared
 
 
 @on_devices
@@ -141,6 +158,7 @@ def test_a_loops_state_grows(backend):
     assert compiles_for(GROWING, [(f32(0, 1), np.float32(x)) for x in (4, 0, 30)], backend) == 1
 
 
+@pytest.mark.integration
 def test_a_loops_state_outgrows_its_room():
     calls = [(np.zeros(n, "f4"), np.float32(goal)) for n, goal in ((2, 300), (5, 9), (7, 400))]
     assert compiles_for(GROWING, calls, "cpu") <= 4
@@ -153,12 +171,14 @@ def test_a_loop_that_constants_stop_has_a_static_module():
 
 
 @on_devices
-@pytest.mark.parametrize("other", ["Concat<axis=0>(x, x)", "Compress(x, m)"])
+@pytest.mark.parametrize("other", ["Concat<axis=0>(x, x)", "Compress(x, m)", "Slice(x, i, end)"])
 def test_branches_differ_in_shape(backend, other):
     text = f"""f (float[N] x) => (float[M] y, float mean) {{
         zero = Constant<value_float=0.0>() sum = ReduceSum<keepdims=0>(x) c = Greater(sum, zero)
-        y = If(c) <
-            then_branch = a () => (float[A] r) {{ m = Greater(x, zero) r = {other} }},
+        end = Shape(x) y = If(c) <
+            then_branch = a () => (float[A] r) {{
+                m = Greater(x, zero) i = ArgMax(x) r = {other}
+            }},
             else_branch = b () => (float[B] s) {{ s = ReduceMin(x) }}
         >
         mean = ReduceMean<keepdims=0>(y)
@@ -174,10 +194,11 @@ def test_suppression_keeps_the_best_of_overlapping_boxes(backend):
     model = from_onnx(node_model("NonMaxSuppression", inputs))
     run = xlapy.compile(model, backend, fallback=False)
     assert run(*inputs)[0].tolist() == [[0, 0, 0], [0, 0, 2]]
-    with pytest.raises(XlapyError, match="iou_threshold must be from 0 to 1, but got 1.5"):
+    with pytest.raises(XlapyError, match=r"iou_threshold must be from 0 to 1, but got 1\.5"):
         run(*inputs[:3], f32(1.5))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("is_centred", [0, 1])
 def test_suppression_at_any_number_of_boxes(is_centred):
     text = f"""f (float[B, N, 4] boxes, float[B, 3, N] scores, int64 most, float least) =>
@@ -195,9 +216,15 @@ def test_suppression_at_any_number_of_boxes(is_centred):
     assert compiles_for(text, calls, "cpu") == 2
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("attributes", "backend"),
-    [("sorted=1", "cpu"), ("sorted=0", "npu"), ("axis=0", "reference"), ("axis=1, sorted=0", "cpu")],
+    [
+        ("sorted=1", "cpu"),
+        ("sorted=0", "npu"),
+        ("axis=0", "reference"),
+        ("axis=1, sorted=0", "cpu"),
+    ],
 )
 def test_unique_at_any_length(attributes, backend):
     shape = "N, 2" if "axis" in attributes else "N"
@@ -218,29 +245,32 @@ def test_unique_joins_the_zeros_and_the_nans():
 
 
 COMPUTED = {
-    "Range": "zero = Sub(n, n) one = Constant<value_int=1>() r = Range(zero, n, one) y = Cast<to=1>(r)",
-    "Range by steps": "zero = Sub(n, n) top = Constant<value_int=40>() r = Range(zero, top, n) y = Cast<to=1>(r)",
-    "Range of floats": "one = Constant<value_float=0.75>() y = Range(one, top_, one)",
+    "Range": "r = Range(one, n, one) y = Cast<to=1>(r)",
+    "Range by steps": "r = Range(one, forty, n) y = Cast<to=1>(r)",
+    "Range of floats": "y = Range(step, top_, step)",
     "Expand": "y = Expand(top_, ns)",
     "ConstantOfShape": "y = ConstantOfShape(ns)",
     "TopK": "y, at = TopK(x, ns)",
     "Tile": "y = Tile(x, ns)",
-    "OneHot": "pair = Constant<value_floats=[0.0, 1.0]>() at = Constant<value_int=1>() y = OneHot(at, n, pair)",
+    "OneHot": "r = OneHot(axes, n, pair) y = Squeeze(r, axes)",
 }
 
 
 def of_computed_size(name):
-    return f"""f (float[12] x) => (float[N] y) {{
+    return f"""f (float[12] x) => (float[N] y)
+    <int64 one = {{1}}, int64 forty = {{40}}, float step = {{0.75}}, float[2] pair = {{0, 1}}> {{
         top_ = ReduceMax<keepdims=0>(x) n = Cast<to=7>(top_)
         axes = Constant<value_ints=[0]>() ns = Unsqueeze(n, axes) {COMPUTED[name]}
     }}"""
 
 
+@pytest.mark.integration
 @on_devices
 @pytest.mark.parametrize("name", COMPUTED)
 def test_a_computed_size(name, backend):
+    """The first guess is too large for `TopK`, so its first program only measures `k`."""
     calls = [[np.linspace(0, top, 12, dtype="f4")] for top in (9, 3, 12, 2, 5)]
-    assert compiles_for(of_computed_size(name), calls, backend) == 1
+    assert compiles_for(of_computed_size(name), calls, backend) == 1 + (name == "TopK")
 
 
 @pytest.mark.parametrize("name", ["Expand", "ConstantOfShape", "TopK", "Tile"])

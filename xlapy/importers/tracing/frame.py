@@ -65,6 +65,10 @@ class Frame:
         array = self._fold(value)
         return None if has_data(array) else array
 
+    def constant(self, value: Value) -> Array | None:
+        """Its numbers, if they are the same in every call. Unlike `folded`, it may be large."""
+        return self._compute(value, MAX_KNOWN_SIZE, None, None)
+
     def known(self, value: Value) -> Array:
         """Its numbers. The trace is then right only for the sizes and inputs that give those."""
         if (array := self._fold(value)) is not None and array.dtype != object:
@@ -281,7 +285,7 @@ class Frame:
                 return np.asarray(value.op.compute(arrays)[value.index])
         if result is None or result.dtype != object:
             return unknown if result is None else result
-        elements = list(map(settled, result.flat))
+        elements: list[Any] = list(map(settled, result.flat))
         if all(type(each) in (int, float) for each in elements):
             return convert(np.array(elements), value.element).reshape(result.shape)
         for index, each in enumerate(elements):

@@ -16,8 +16,8 @@ operator("Einsum")(einsum)
 
 
 @operator("MatMul")
-def mat_mul(a: Tensor, b: Tensor) -> Tensor:
-    weights = packed_matrix(b, 1) if a.rank and a.element == b.element else None
+def matrix_product(a: Tensor, b: Tensor) -> Tensor:
+    weights = packed_matrix(b, 1) if a.element == b.element else None
     return weights.multiply(a) if weights else matmul(a, b)
 
 
@@ -32,7 +32,10 @@ def gemm(
     )
     c = c if beta else None
     element = a.element if c is None and alpha == 1 else widened(a.element)
-    y = _scaled(a.op(ops.DotGeneral((), (), (left,), (right,), element), b), alpha)
+    if left == a.rank - 1 and (weights := packed_matrix(b, 1 - right)):
+        y = _scaled(weights.multiply(a.to(element)), alpha)
+    else:
+        y = _scaled(a.op(ops.DotGeneral((), (), (left,), (right,), element), b), alpha)
     y = y if c is None else y + _scaled(c.widened(), beta).broadcast_to(y.shape)
     return y.to(a.element)
 
