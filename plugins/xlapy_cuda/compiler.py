@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from xlapy import Executable
@@ -17,7 +17,14 @@ from xlapy.codegen import (
 from xlapy.instructions import Program
 from xlapy.ir import Function
 from xlapy.kernels import GridMachine, Routine, RoutineTable, schedule_grid
-from xlapy.passes import PassOptions, channels_last, fuse, split_reductions
+from xlapy.passes import (
+    PassOptions,
+    Rule,
+    channels_last,
+    fuse,
+    multiply_packed_bytes,
+    split_reductions,
+)
 from xlapy_cuda.executable import CudaExecutable
 from xlapy_cuda.options import CudaOptions
 from xlapy_cuda.ptx import GpuArithmetic, compile_ptx, nvptx_module
@@ -33,6 +40,9 @@ class CudaCompiler(KernelCompiler):
     @property
     def narrow_storage(self) -> bool:
         return MACHINE.narrow_storage
+
+    def patterns(self) -> Sequence[Rule]:
+        return (*super().patterns(), multiply_packed_bytes)
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         split = partial(split_reductions, results=MACHINE.busy_threads // 4)

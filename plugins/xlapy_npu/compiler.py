@@ -9,7 +9,7 @@ from xlapy import Compiler, Executable
 from xlapy.instructions import Compute, Copy, Program, assign_layouts, walk
 from xlapy.ir import ELEMENT_TYPES, F64, Function, Node, Op, derive_weights, ops
 from xlapy.kernels import LocalMemoryError, TileMachine, TileTable
-from xlapy.passes import PassOptions, Rule, fuse
+from xlapy.passes import PassOptions, Rule, fuse, multiply_packed_bytes
 from xlapy_npu import support
 from xlapy_npu.emitter import ProgramEmitter
 from xlapy_npu.executable import Manifest, NpuExecutable, deserialize
@@ -42,6 +42,9 @@ class NpuCompiler(Compiler):
 
     def supports(self, node: Node) -> bool:
         return (self.config.f64 or F64 not in node.elements) and support.supports(node)
+
+    def patterns(self) -> Sequence[Rule]:
+        return (multiply_packed_bytes,)
 
     def lowerings(self) -> Mapping[type[Op], Sequence[Rule]]:
         return dict.fromkeys((ops.DotGeneral, ops.Convolution), (support.sum_in_accumulators,))

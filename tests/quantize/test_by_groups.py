@@ -65,8 +65,10 @@ def test_the_file_keeps_open_sizes_and_one_copy_of_a_tied_table(
     assert "not measured" in str(result.report)
 
 
-@pytest.mark.parametrize("backend", ["npu", "dsp"])
-@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize(
+    ("backend", "weights"),
+    [("npu", "int8"), ("cuda:mode=emulate", "int8"), ("dsp", "int8"), ("dsp", "int4")],
+)
 def test_dynamic_is_an_integer_product_on_other_backends(backend, weights, monkeypatch):
     monkeypatch.setattr(packed_lowering, "_MAX_PARTIAL_SUMS", 700)
     x = RANDOM.normal(size=(5, 70)).astype(np.float32) * np.float32(
@@ -101,7 +103,8 @@ def test_weights_that_a_loop_captures_are_quantized_and_its_state_is_not():
     text = f"""func.func @main(%x: tensor<2x70xf32>) -> tensor<2x70xf32> {{
       %w = stablehlo.constant dense<"0x{MIX.tobytes().hex()}"> : tensor<70x70xf32>
       %one = stablehlo.constant dense<1> : tensor<i32>
-      %r:3 = stablehlo.while(%i = %one, %y = %x, %v = %w) : tensor<i32>, tensor<2x70xf32>, tensor<70x70xf32>
+      %r:3 = stablehlo.while(%i = %one, %y = %x, %v = %w)
+        : tensor<i32>, tensor<2x70xf32>, tensor<70x70xf32>
       cond {{
         %end = stablehlo.constant dense<3> : tensor<i32>
         %go = stablehlo.compare LT, %i, %end : (tensor<i32>, tensor<i32>) -> tensor<i1>

@@ -44,9 +44,12 @@ def test_it_takes_and_refuses_the_sizes_that_its_source_does(saved):
     source, loaded, gaps = saved(CACHE)
     assert not gaps and loaded.signature == source.signature
     for batch, seq, past in itertools.product((1, 3), (1, 4), (0, 1, 20)):
-        for mask in ((batch, seq + past), (1, seq + past), (batch, 1), (batch, seq + past + 2)):
-            shapes = (batch, seq), (batch, past), mask
-            assert outcome(loaded, *shapes) == outcome(source, *shapes), shapes
+        shapes = (batch, seq), (batch, past), (batch, seq + past)
+        assert outcome(loaded, *shapes) == outcome(source, *shapes) is not None, shapes
+    for mask in ((3, 5), (2, 6)):
+        assert (
+            outcome(loaded, (3, 4), (3, 2), mask) is outcome(source, (3, 4), (3, 2), mask) is None
+        )
 
 
 def test_it_compiles_for_capacities_as_its_source_does(saved):

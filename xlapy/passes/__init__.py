@@ -8,6 +8,7 @@ from xlapy.passes.int8_dot import fit_byte_products, is_byte_product
 from xlapy.passes.layout import channels_last
 from xlapy.passes.lifting import lift_constants
 from xlapy.passes.lowering.driver import Lowerings, Supports, expand, lower
+from xlapy.passes.lowering.packed import multiply_packed_bytes
 from xlapy.passes.options import PassOptions
 from xlapy.passes.order import PASS_NAMES
 from xlapy.passes.packing import pack_weights, pad_images
@@ -50,6 +51,7 @@ __all__ = [
     "lift_constants",
     "lower",
     "lower_collectives",
+    "multiply_packed_bytes",
     "optimize",
     "pack_weights",
     "pad_images",

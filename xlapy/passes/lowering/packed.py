@@ -6,8 +6,11 @@ import math
 from functools import reduce
 from typing import cast
 
+import numpy as np
+
 from xlapy.ir import F32, I8, I32, Builder, Node, Op, Value, ops
 from xlapy.ir.ops.packed import unpacked
+from xlapy.passes.packing import derive_from, known_array
 from xlapy.passes.rewrite import Replacement, Rule
 
 #: Each group has sums of its own until they are scaled. This many are held at a time, or one group.
@@ -16,12 +19,28 @@ _MAX_PARTIAL_SUMS = 1 << 22
 _MAX_GROUP_SIZE = 1 << 16
 
 
+def multiply_packed_bytes(node: Node, build: Builder) -> Replacement:
+    """A pattern for a backend that takes `PackedDot` whole, but decodes its weights to floats.
+
+    Constant 8-bit weights need no decoding, so an input that may be rounded meets them as integers.
+    """
+    is_bytes = isinstance(node.op, ops.PackedDot) and node.op.bits == 8
+    is_constant = is_bytes and known_array(node.operands[1]) is not None
+    return multiply_integers_by_groups(node, build) if is_constant else None
+
+
+def _signed(build: Builder, op: ops.PackedDot, packed: Value) -> Value:
+    if op.bits == 8 and known_array(packed) is not None:
+        return build.constant(derive_from(packed, "signed", lambda x: (x ^ 128).view(np.int8)))
+    return build.convert(build.subtract(unpacked(build, packed, op.bits), op.zero_point), I8)
+
+
 def multiply_integers_by_groups(node: Node, build: Builder) -> Replacement:
     op, (x, packed, scales, *offsets) = cast(ops.PackedDot, node.op), node.operands
     fits_bytes = op.bits < 8 or op.zero_point == 128
     if not op.may_round_input or offsets or not fits_bytes or x.element.bits > 32:
         return None
-    if op.group_size > _MAX_GROUP_SIZE:
+    if op.group_size > _MAX_GROUP_SIZE or not x.type.size:
         return None
     (columns, groups), size, depth = scales.shape, op.group_size, x.shape[-1]
     rows = math.prod(x.shape[:-1])
@@ -32,8 +51,7 @@ def multiply_integers_by_groups(node: Node, build: Builder) -> Replacement:
     steps = build.divide(build.reduce_max(build.abs(runs), -1), 127)
     divisors = build.broadcast_in_dim(build.maximum(steps, 2.0**-126), runs.shape, (0, 1))
     left = build.convert(build.apply(ops.RoundNearestEven(), build.divide(runs, divisors)), I8)
-    right = build.subtract(unpacked(build, packed, op.bits), op.zero_point)
-    right = build.reshape(build.convert(right, I8), (columns, groups, size))
+    right = build.reshape(_signed(build, op, packed), (columns, groups, size))
 
     def slab(first: int, last: int) -> Value:
         a, b, *factors = (build.slice_axis(x, 1, first, last) for x in (left, right, scales, steps))
