@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from attrs import evolve
+
 from xlapy import Executable
 from xlapy.backend import UnsupportedError
 from xlapy.codegen import (
@@ -16,7 +18,7 @@ from xlapy.codegen import (
 )
 from xlapy.instructions import Program
 from xlapy.ir import Function
-from xlapy.kernels import GridMachine, Routine, RoutineTable, schedule_grid
+from xlapy.kernels import GridMachine, MatrixUnit, Routine, RoutineTable, schedule_grid
 from xlapy.passes import (
     PassOptions,
     Rule,
@@ -27,13 +29,18 @@ from xlapy.passes import (
 )
 from xlapy_cuda.executable import CudaExecutable
 from xlapy_cuda.options import CudaOptions
-from xlapy_cuda.ptx import GpuArithmetic, compile_ptx, nvptx_module
+from xlapy_cuda.ptx import compile_ptx, nvptx_module
 from xlapy_cuda.steps import plan_steps
+from xlapy_cuda.tensor_cores import UNITS
+from xlapy_cuda.warp_model import EmulatedArithmetic
 
-MACHINE = GridMachine(narrow_storage=True)
+MACHINE = GridMachine(narrow_storage=True, matrix_units=UNITS)
 
 
 class CudaCompiler(KernelCompiler):
+    # Smaller blocks would leave most multiprocessors idle in the product with the values.
+    attention_block_scores = 1 << 23
+
     def __init__(self, options: CudaOptions) -> None:
         self.options = options
 
@@ -44,19 +51,25 @@ class CudaCompiler(KernelCompiler):
     def patterns(self) -> Sequence[Rule]:
         return (*super().patterns(), multiply_packed_bytes)
 
+    @property
+    def matrix_units(self) -> Sequence[MatrixUnit]:
+        """Turing's tensor cores have other shapes, and go unused."""
+        return () if self.options.arch == "sm_75" else MACHINE.matrix_units
+
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         split = partial(split_reductions, results=MACHINE.busy_threads // 4)
         return options.run_stage("backend", function, layout=channels_last, split=split, fuse=fuse)
 
     def run_backend(self, program: Program) -> Executable:
-        table = RoutineTable(partial(schedule_grid, machine=MACHINE), MACHINE.access_bytes)
+        machine = evolve(MACHINE, matrix_units=self.matrix_units)
+        table = RoutineTable(partial(schedule_grid, machine=machine), MACHINE.access_bytes)
         steps, routines = plan_steps(program, table, program.body), table.routines
         for name, routine in routines.items():
             if routine.local_offsets()[1] > MACHINE.shared_bytes:
                 raise UnsupportedError(f"kernel {name} needs more shared memory than a block has")
         listings = partial(_listings, routines, self.options.arch)
         if self.options.mode == "emulate":
-            ir = host_grid_module(routines, GpuArithmetic)
+            ir = host_grid_module(routines, EmulatedArithmetic)
             image = compile_object(ir, host_target(), coroutines=True)
         else:
             image = listings()["assembly"].encode()

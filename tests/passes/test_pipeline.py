@@ -74,7 +74,8 @@ def test_with_every_pass_off_nothing_changes():
 def test_the_dump_sees_each_pass_that_runs_and_no_other():
     seen = set()
     optimize(tangled_function(7), PassOptions({"cse"}, lambda name, function: seen.add(name)))
-    assert seen == set(GRAPH_PASSES) - {"cse"}
+    # Layers are recognised only for a backend that is known to gain by it.
+    assert seen == set(GRAPH_PASSES) - {"cse", "recognize_layers"}
 
 
 def test_a_misspelt_pass_suggests_the_nearest():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from attrs import field, frozen
 
@@ -13,9 +14,13 @@ from xlapy.backend.executable import Executable
 from xlapy.errors import UnsupportedError
 from xlapy.instructions.program import Program
 from xlapy.ir import Function, Node, Op
+from xlapy.ir.ops.attention import BLOCK_SCORES
 from xlapy.passes import PassOptions
 from xlapy.passes.hidden import Hidden
 from xlapy.passes.rewrite import Rule
+
+if TYPE_CHECKING:
+    from xlapy.backend.record import Deviation
 
 
 @frozen
@@ -72,6 +77,8 @@ class Compiler(ABC):
     #: Whether its time follows an axis's length and not its capacity. It is then given `ops.Mask`
     #: and `ops.Live` in place of plain selects, and is compiled for fewer and larger capacities.
     live_extents: bool = False
+    #: About how many scores the lowering of a declined `ops.Attention` holds at once.
+    attention_block_scores: int = BLOCK_SCORES
 
     @abstractmethod
     def supports(self, node: Node) -> bool:
@@ -115,6 +122,10 @@ class Compiler(ABC):
         A call that should reach the backend whole needs no entry: accept it in `supports`.
         """
         return {}
+
+    def deviations(self) -> Sequence[Deviation]:
+        """Those that depend on the options or the processor, beyond `Capabilities.deviations`."""
+        return ()
 
     def estimate_cost(self, node: Node) -> float | None:
         """Seconds to run a supported node, or None to have xlapy guess from its size."""

@@ -13,6 +13,7 @@ from attrs import evolve
 from xlapy.backend import (
     ArchiveError,
     Compiler,
+    Deviation,
     DeviceBuffer,
     Executable,
     ProfileEvent,
@@ -21,32 +22,32 @@ from xlapy.backend import (
     pack,
     unpack,
 )
-from xlapy.codegen.arithmetic import NATIVE_ELEMENTS, can_calculate
+from xlapy.codegen.arithmetic import NATIVE_ELEMENTS, Arithmetic, can_calculate
 from xlapy.codegen.chips import chip_objection, describe_chip
-from xlapy.codegen.dot_products import preferred_bytes
 from xlapy.codegen.native import LoadedObject, compile_assembly, compile_object
 from xlapy.codegen.parallel import ObjectCompiler
+from xlapy.codegen.products import deviations_of, lay_out_factors, unit_for
 from xlapy.codegen.target import Target
+from xlapy.codegen.text import Body
+from xlapy.codegen.unit_arithmetic import UnitArithmetic
 from xlapy.codegen.whole_program import ENTRY, RUN_STEPS_MODULE, render_program
 from xlapy.instructions.program import Program
-from xlapy.ir import F32, Array, Builder, Function, Node, ops
+from xlapy.ir import F32, Array, Builder, ElementType, Function, Node, ops
 from xlapy.ir.types import HALF_FLOATS
-from xlapy.kernels import has_kernel, panel_width
+from xlapy.kernels import MatrixUnit, has_kernel
+from xlapy.kernels.attention import has_attention_kernel
 from xlapy.lazy import lazy
 from xlapy.passes import (
     PassOptions,
     Rule,
-    fit_byte_products,
     fuse,
     is_byte_product,
-    pack_weights,
-    pad_images,
     split_reductions,
 )
 from xlapy.passes.layout import layout_for_vectors
 from xlapy.passes.lowering.overlap_add import is_mostly_zeros
 from xlapy.passes.maxima import recast_maxima
-from xlapy.passes.narrow_weights import absorb_widening, interleave_weights, widen_left_factors
+from xlapy.passes.narrow_weights import absorb_widening
 from xlapy.passes.scans import is_recurrence, split_scans
 
 _EntryFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -61,15 +62,28 @@ class KernelCompiler(Compiler):
         """What its machine says. With it, f16 and bf16 are native and weights stay packed."""
         return False
 
+    @property
+    def matrix_units(self) -> Sequence[MatrixUnit]:
+        """What its machine lists. It accepts their products, and declares their deviations."""
+        return ()
+
+    @property
+    def _held(self) -> frozenset[ElementType]:
+        return NATIVE_ELEMENTS | HALF_FLOATS if self.narrow_storage else NATIVE_ELEMENTS
+
+    def deviations(self) -> Sequence[Deviation]:
+        return deviations_of([x for x in self.matrix_units if {x.lhs, x.rhs} <= self._held])
+
     def supports(self, node: Node) -> bool:
-        op, elements = node.op, node.elements
-        held = NATIVE_ELEMENTS | HALF_FLOATS if self.narrow_storage else NATIVE_ELEMENTS
+        op, elements, held = node.op, node.elements, self._held
         if isinstance(op, ops.While | ops.Case):
             return True
         if isinstance(op, ops.Elementwise):
             return can_calculate(node, held)
         if not elements <= held:
             return False
+        if unit_for(node, self.matrix_units) and not is_mostly_zeros(node):
+            return True
         if isinstance(op, ops.Mask | ops.Live):
             return self.live_extents
         if isinstance(op, ops.PackedDot):
@@ -91,17 +105,8 @@ class KernelCompiler(Compiler):
 def prepare_products(function: Function, target: Target, options: PassOptions) -> Function:
     """The passes that suit the vector schedules. They come just before fusion."""
     return options.run_stage(
-        "backend", function, layout=layout_for_vectors, pack=partial(_pack, target)
+        "backend", function, layout=layout_for_vectors, pack=partial(lay_out_factors, target)
     )
-
-
-def _pack(target: Target, function: Function) -> Function:
-    if target.machine.narrow_storage:
-        function = widen_left_factors(interleave_weights(function, target.machine.lanes(4)))
-    function = pad_images(function)
-    if target.machine.multiplies_bytes:
-        function = fit_byte_products(function, preferred_bytes(target))
-    return pack_weights(function, partial(panel_width, machine=target.machine))
 
 
 @cache
@@ -113,13 +118,18 @@ class JitExecutable(Executable):
     """A whole program as one native call in this process, on buffers in host memory."""
 
     def __init__(self, program: Program, target: Target) -> None:
+        self.program, self.target = program, target
         with ObjectCompiler(target) as compiler:
             hand_over = compiler.add if target.machine.threads > 1 else None
-            rendered = render_program(program, target, hand_over=hand_over)
+            rendered = render_program(program, target, self.arithmetic, hand_over=hand_over)
             images = compiler.finish(rendered.rest)
-        self.program, self.target, self.ir = program, target, rendered.ir
+        self.ir = rendered.ir
         self.scratch_size = rendered.scratch_size  # type: ignore[misc]
         self._link([*images, _run_steps_image(target)])
+
+    def arithmetic(self, body: Body) -> Arithmetic:
+        """What spells elementwise ops and matrix units. Override it to use an instruction."""
+        return UnitArithmetic(body, self.target)
 
     def _link(self, images: Sequence[bytes]) -> None:
         self._images, self._code = tuple(images), LoadedObject(images, [ENTRY])
@@ -184,7 +194,7 @@ class JitExecutable(Executable):
 
     @lazy
     def _with_probes(self) -> tuple[LoadedObject, Sequence[str]]:
-        rendered = render_program(self.program, self.target, probes=True)
+        rendered = render_program(self.program, self.target, self.arithmetic, probes=True)
         return LoadedObject(compile_object(rendered.ir, self.target), [ENTRY]), rendered.probed
 
     def listings(self) -> Mapping[str, str]:
@@ -198,6 +208,8 @@ class JitCompiler(KernelCompiler):
 
     executable_type: type[JitExecutable] = JitExecutable
     reads_stop_flag = True
+    #: Whether it takes attention whole. Only `schedule_vectors` can schedule that kernel.
+    fuses_attention: bool = False
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -206,7 +218,13 @@ class JitCompiler(KernelCompiler):
     def narrow_storage(self) -> bool:
         return self.target.machine.narrow_storage
 
+    @property
+    def matrix_units(self) -> Sequence[MatrixUnit]:
+        return self.target.machine.matrix_units
+
     def supports(self, node: Node) -> bool:
+        if self.fuses_attention and has_attention_kernel(node):
+            return node.elements <= self._held
         if is_recurrence(node):
             return node.elements <= NATIVE_ELEMENTS
         return (is_byte_product(node) and not is_mostly_zeros(node)) or super().supports(node)
@@ -223,7 +241,7 @@ class JitCompiler(KernelCompiler):
                 min_elements=1 << 18,
             )
 
-        packing = partial(_pack, self.target)
+        packing = partial(lay_out_factors, self.target)
         function = options.run_stage(
             "backend",
             function,

@@ -26,7 +26,17 @@ from xlapy.ir.algebra import identity, sums_narrow_floats, total_type
 from xlapy.ir.ops.indexing import Addressing
 from xlapy.ir.ops.reduction import COMMUTATIVE, combiner_of
 from xlapy.kernels.index import Axis, Guard, Index, flatten, unflatten, within
-from xlapy.kernels.kernel import Apply, Expr, Holds, IndexValue, Literal, Lookup, Read, Reduction
+from xlapy.kernels.kernel import (
+    Apply,
+    Expr,
+    Holds,
+    IndexValue,
+    Literal,
+    Lookup,
+    Read,
+    Reduction,
+    Widened,
+)
 from xlapy.kernels.scalar import FusibleProduct, result_element
 
 T = TypeVar("T")
@@ -278,12 +288,12 @@ def _reduction(
     if not sums_narrow_floats(body):
         return Reduction(moving, tuple(initial), tuple(inputs), body, combiner).results
     assert combiner
-    start, term = (_converted(each, F32) for each in (*initial, *inputs))
+    start, term = (converted(each, F32) for each in (*initial, *inputs))
     (total,) = _reduction(axes, [start], [term], _body_of(combiner, F32))
-    return [_converted(total, inputs[0].element)]
+    return [converted(total, inputs[0].element)]
 
 
-def _converted(value: Expr, element: ElementType) -> Expr:
+def converted(value: Expr, element: ElementType) -> Expr:
     return value if value.element == element else apply(ops.Convert(element), value)
 
 
@@ -299,9 +309,10 @@ def _commutative_combiner(body: Function) -> Op | None:
 
 def _sum_of_products(element: ElementType, axes: Sequence[Axis], *factors: Expr) -> Expr:
     wide = total_type(element)
-    product = apply(FusibleProduct(), *[_converted(factor, wide) for factor in factors])
+    widened = [x if x.element == wide else Widened(wide, ops.Convert(wide), (x,)) for x in factors]
+    product = apply(FusibleProduct(), *widened)
     (total,) = _reduction(axes, [zero(wide)], [product], _body_of(ops.Add(), wide))
-    return _converted(total, element)
+    return converted(total, element)
 
 
 def _dot(

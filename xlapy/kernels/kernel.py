@@ -59,6 +59,17 @@ class Literal(Expr):
 
 
 @frozen(eq=False, repr=False)
+class Provided(Expr):
+    """What only the schedule that knows this kind of kernel can compute."""
+
+    #: What is computed from it then stays inside the scope that provides it.
+    varies_with: tuple[Axis, ...] = ()
+
+    def _more_axes(self) -> Iterable[Axis]:
+        return self.varies_with
+
+
+@frozen(eq=False, repr=False)
 class Read(Expr):
     """An element of operand number `operand`, or zero where `guard` fails.
 
@@ -109,6 +120,14 @@ class Apply(Expr):
 
     def _operands(self) -> tuple[Expr, ...]:
         return self.operands
+
+
+@frozen(eq=False, repr=False)
+class Widened(Apply):
+    """A factor of a dot or a convolution, converted by that op itself to the type of its sums.
+
+    So its operand has the type that the program gave it, which is what asks for a matrix unit.
+    """
 
 
 @frozen(eq=False, repr=False)

@@ -17,6 +17,7 @@ from xlapy.kernels.kernel import (
     Kernel,
     Literal,
     Lookup,
+    Provided,
     Read,
     Reduced,
     Reduction,
@@ -112,6 +113,12 @@ class RoutineText:
                 return f"if {name(each.condition)} {{"
             case loops.Barrier():
                 return "barrier"
+            case loops.MultiplyAccumulate():
+                operands = ", ".join(map(name, (each.lhs, each.rhs, each.total)))
+                return f"{typed(each.result)} = multiply_accumulate({each.unit.name}) {operands}"
+            case loops.LoadFragment():
+                lines = f"pitch {each.pitch}" + " transposed" * each.transposed
+                return f"{typed(each.result)} = load_fragment {self._address(each.address)} {lines}"
 
 
 class _KernelText:
@@ -171,6 +178,8 @@ class _KernelText:
                 return self._guard(expr.guard) or "True"
             case Apply():
                 return f"{_op(expr.op)} {self._list(expr.operands)}"
+            case Provided():
+                return "attention()"
         assert isinstance(expr, Reduced)
         return self._fold(expr.reduction)
 

@@ -17,8 +17,9 @@ from xlapy.ir.graph import copy_node
 from xlapy.ir.ops.interleaved import INTERLEAVED_DOTS
 from xlapy.passes.demand import Bounds, Demand, find_demand
 from xlapy.passes.extents import Prefix, reshaped
-from xlapy.passes.int8_dot import is_byte_product
+from xlapy.passes.packing import KnownSmall
 from xlapy.passes.scans import is_recurrence
+from xlapy.passes.unit_products import is_byte_product
 
 #: Bounds the size of one kernel's code, and the cost of copying cheap nodes into many fusions.
 MAX_FUSED_NODES = 192
@@ -149,6 +150,8 @@ def _row_length(shape: tuple[int, ...]) -> int:
 
 def _is_cheap(node: Node) -> bool:
     """Whether computing it again in each consumer costs no more than reading it."""
+    if isinstance(node.op, KnownSmall):
+        return True
     if isinstance(node.op, ops.Elementwise):
         return node.type.size == 1 and not any(each.is_float for each in node.elements)
     return isinstance(node.op, _VIEWS) or (
@@ -164,7 +167,7 @@ def _takes_long_rows(node: Node) -> bool:
 def _may_be_root(node: Node) -> bool:
     fusible = (ops.Elementwise, *_VIEWS, *_LOOKUPS, *_CONTRACTIONS, *_FOLDS, *_ROOTS_ONLY)
     # A reshape of stored data is a view, and needs no kernel.
-    return isinstance(node.op, fusible) and not isinstance(node.op, ops.Reshape)
+    return isinstance(node.op, (*fusible, ops.Attention)) and not isinstance(node.op, ops.Reshape)
 
 
 def _may_join(group: _Group, node: Node, accesses: set[_Access]) -> bool:
@@ -275,7 +278,7 @@ def _rereads(node: Node, slot: int) -> bool:
         return slot > 1
     if isinstance(op, ops.Pad | ops.DynamicSlice):
         return slot > 0
-    return isinstance(op, (ops.Gather, ops.Take, ops.ReduceWindow, *_CONTRACTIONS))
+    return isinstance(op, (ops.Gather, ops.Take, ops.ReduceWindow, ops.Attention, *_CONTRACTIONS))
 
 
 def _is_bounded(node: Node, demand: Demand) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -42,15 +42,18 @@ def absorb_widening(node: Node, build: Builder) -> Value | None:
     return None
 
 
-def widen_left_factors(function: Function) -> Function:
-    """Widen once what a product would widen for each window, or for each block of its columns."""
+def widen_left_factors(function: Function, spares: Callable[[Node], bool]) -> Function:
+    """Widen once what a product would widen for each window, or for each block of its columns.
+
+    It `spares` those that a matrix unit takes as they are.
+    """
 
     def widen(node: Node, build: Builder) -> Value | None:
         op = node.op
         if not isinstance(op, ops.DotGeneral | ops.Convolution):
             return None
         lhs, rhs = node.operands
-        if lhs.element not in HALF_FLOATS or known_array(lhs) is not None:
+        if lhs.element not in HALF_FLOATS or known_array(lhs) is not None or spares(node):
             return None
         if isinstance(op, ops.DotGeneral):
             depth = math.prod(pick(lhs.shape, op.lhs_contracting))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from attrs import evolve, frozen
 
-from xlapy.diagnose.rounding import sums
+from xlapy.diagnose.rounding import softmax, sums
 from xlapy.diagnose.rounding.budgets import Rules
 from xlapy.diagnose.rounding.estimate import (
     TINY,
@@ -149,14 +151,23 @@ class Oracle:
         is_open = isinstance(op, ops.RngBitGenerator) and not rules.conventions
         return [Estimate.of(value, 0 if exact and not is_open else UNKNOWN) for value in values]
 
-    def _widen_sum(self, op: Op, result: Estimate, operands: list[Estimate]) -> Estimate:
+    def _widen_sum(
+        self, op: ops.DotGeneral | ops.Convolution, result: Estimate, operands: list[Estimate]
+    ) -> Estimate:
         """Each product and partial sum is one more chance for a declared deviation."""
         element = result.element
         if element.kind not in Kind.INEXACT or not self.rules.deviations:
             return result
         slack = result.slack * max(self.rules.ulps(op, element), 1)
-        if self.rules.declared("flushes_subnormals", op, element):
-            slack = slack + 2 * operands[1].value.size * smallest_normal(element)
+        flushes = partial(self.rules.declared, "flushes_subnormals", op)
+        shape = operands[1].value.shape
+        folded = op.rhs_contracting if isinstance(op, ops.DotGeneral) else op.kernel_axes[1:]
+        steps = math.prod(shape[axis] for axis in folded) * (4 if element.is_complex else 1)
+        if flushes(element):
+            slack = slack + 2 * steps * smallest_normal(element)
+        elif all(flushes(each.element) for each in operands):
+            # What multiplies narrow factors also keeps their sums, in f32.
+            slack = slack + 2 * steps * smallest_normal(F32)
         return result.loosened(slack)
 
     def _formula(self, node: Node, operands: list[Estimate], values: list[Array]) -> list[Estimate]:
@@ -167,14 +178,20 @@ class Oracle:
         else:
             whole = _traced(node, lambda build, *given: build.apply_all(op, *given))
             formula = lower(whole, lambda each: not isinstance(each.op, _BATCH_NORMS))
+        bounds_own_sum = isinstance(op, ops.Softmax) and self.rules.worst_case
+        oracle = Oracle(evolve(self.rules, worst_case=False)) if bounds_own_sum else self
         results = []
-        for value, steps in zip(values, self.run(formula, operands)):
+        for value, steps in zip(values, oracle.run(formula, operands)):
             result = Estimate.of(value, 2 * steps.slack + distance(value, steps.value))
             if result.element.is_float:
                 size, element = finite(result.magnitude), result.element
                 slack = result.slack + max(self.rules.ulps(op, element), 1) * ulp(size, element)
                 if isinstance(op, ops.Gelu):  # 1 + erf(x) is as fair a formula as erfc(-x).
                     slack = slack + 4 * epsilon(element) * finite(operands[0].magnitude)
+                elif isinstance(op, ops.Softmax) and bounds_own_sum:
+                    slack = slack + softmax.lost_in_total(op, result)
+                elif isinstance(op, ops.Attention):
+                    slack = slack + softmax.lost_in_blocks(op, operands)
                 result = result.loosened(slack)
             results.append(result)
         return results

@@ -6,17 +6,23 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
+from xlapy.kernels.attention import AttentionKernel
 from xlapy.kernels.contraction import Contraction, find_contraction
 from xlapy.kernels.kernel import Kernel
 from xlapy.kernels.machine import Machine
 from xlapy.kernels.routine import Memory, Routine
 from xlapy.kernels.space import Span
+from xlapy.kernels.unit_tile import find_unit
+from xlapy.kernels.vector.attention import Tiles, emit_attention
+from xlapy.kernels.vector.attention_sizes import choose_attention
 from xlapy.kernels.vector.decoding import schedule_decoding
 from xlapy.kernels.vector.gemm import GemmEmitter
 from xlapy.kernels.vector.gemm_sizes import MIN_COLUMNS, choose_blocking, stored_panel_vectors
-from xlapy.kernels.vector.int8_dot import as_word_product
 from xlapy.kernels.vector.loop_sizes import choose_loops
 from xlapy.kernels.vector.loops import LoopEmitter
+from xlapy.kernels.vector.unit_attention import UnitTiles
+from xlapy.kernels.vector.unit_gemm import UnitGemmEmitter
+from xlapy.kernels.vector.unit_sizes import choose_unit_blocking
 
 _SMALLEST_CACHE = 256
 #: A product with fewer rows, or no more depth, does not repay gathering its right factor.
@@ -28,19 +34,31 @@ _MIN_ROW = 8
 
 def schedule_vectors(kernel: Kernel, operands: Sequence[Memory], machine: Machine) -> Routine:
     """For a SIMD processor: one thread to a task, with explicit vectors."""
+    if isinstance(kernel, AttentionKernel):
+        sizes = choose_attention(kernel, machine)
+        return emit_attention(kernel, operands, sizes, UnitTiles if sizes.matrix_unit else Tiles)
+    product = _find_wide_product(kernel)
+    found = product and find_unit(product, machine.units)
+    if chosen := found and choose_unit_blocking(kernel, found, operands, machine):
+        found, blocking = chosen
+        return UnitGemmEmitter(kernel, found, operands, blocking).emit()
     if machine.narrow_storage and (routine := schedule_decoding(kernel, operands, machine)):
         return routine
+    if product and (product.rows.axes or stored_panel_vectors(product, machine)):
+        blocking = choose_blocking(kernel, product, operands, machine)
+        return GemmEmitter(kernel, product, operands, blocking).emit()
+    return LoopEmitter(kernel, operands, choose_loops(kernel, operands, machine)).emit()
+
+
+def _find_wide_product(kernel: Kernel) -> Contraction | None:
+    """One whose columns fill vectors."""
     product = find_contraction(kernel, needs_rows=False)
     # Padding in the midst of the depth would take a division in every step.
-    product = _one_row_at_a_time(product) if product and product.depth.is_prefix else None
-    wide = product and product.columns.extent >= MIN_COLUMNS
-    if product and wide and product.columns.axes[-1] is kernel.axes[-1]:
-        words = as_word_product(kernel, product, operands) if machine.multiplies_bytes else None
-        if words or product.rows.axes or stored_panel_vectors(product, machine):
-            product, operands = words or (product, operands)
-            blocking = choose_blocking(kernel, product, operands, machine)
-            return GemmEmitter(kernel, product, operands, blocking).emit()
-    return LoopEmitter(kernel, operands, choose_loops(kernel, operands, machine)).emit()
+    if product is None or not product.depth.is_prefix:
+        return None
+    product = _one_row_at_a_time(product)
+    is_wide = product.columns.extent >= MIN_COLUMNS and product.columns.axes[-1] is kernel.axes[-1]
+    return product if is_wide else None
 
 
 def _one_row_at_a_time(product: Contraction) -> Contraction:

@@ -30,6 +30,7 @@ from xlapy.importers.onnx.operators import (
     sequences,
     shapes,
     signal,
+    transformer,
     unique,
 )
 from xlapy.importers.onnx.operators.registry import OPERATORS, Context, Operator
@@ -67,5 +68,6 @@ __all__ = [
     "sequences",
     "shapes",
     "signal",
+    "transformer",
     "unique",
 ]
