@@ -77,6 +77,14 @@ def test_a_size_that_is_needed_as_a_number_is_fixed_and_said_to_be(saved):
     assert outcome(loaded, (3, 6)) == outcome(source, (3, 6)) is not None
 
 
+def test_an_axis_that_is_open_only_in_name_is_fixed_with_no_word(saved):
+    _, loaded, gaps = saved("""(float[batch, n] x) => (float[batch, 1] y) {
+      w = Constant<value = float[2, 1] {1, 2}>()
+      y = MatMul(x, w)
+    }""")
+    assert not gaps and str(loaded.signature.inputs[0].type) == "f32[?,2]"
+
+
 def test_a_size_from_data_is_refused(saved, tmp_path):
     with pytest.raises(XlapyError, match="comes from data, which a graph file cannot hold"):
         saved("(float[n] x) => (int64[1, m] y) { y = NonZero(x) }")

@@ -132,14 +132,13 @@ def _by_groups(
     if data is not None:
         samples = Samples.of(source.signature, data)
         batches = list(islice(samples.batches(_MEASURED_ROWS), _MEASURED_BATCHES))
-        types = types or list(map(TensorType.of, batches[0]))
-        trace = source.trace(
-            source.request(list(map(TensorType.of, batches[0])), dict(enumerate(batches[0])))
-        )
+        sampled = list(map(TensorType.of, batches[0]))
+        trace = source.trace(source.request(sampled, dict(enumerate(batches[0]))))
+        types = types or sampled
     else:
         trace = example_trace(source, types)
     if trace.error:
-        raise XlapyError(f"the model needs samples, to find its sizes: {trace.error}")
+        raise trace.error
     packer = WeightPacker(options, None if backend is None else _acceptance(Target.of(backend)))
     first = packer.convert(trace.module.main)
     requested_nodes(node_names(first.original), options.keep_float)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -22,7 +22,9 @@ from xlapy.runtime.buckets import agreeing_trace, resized
 from xlapy.runtime.capacities import axes_of
 from xlapy.text.syntax import OpenTensorType
 
-MAX_TRACES = 32
+_MAX_TRACES = 32
+#: Enough for the probes of seven independent sizes. The least common cases come last.
+_MAX_POINTS = 25_000
 #: The sizes at which guards are tried: the small ones, and those around each power of two.
 _PROBES = (*range(2, 15), *[(1 << bits) + step for bits in range(4, 16) for step in (-1, 0, 1)])
 #: The first made-up size, and the step to the next. Images often need a multiple of some size.
@@ -83,8 +85,10 @@ class Variants:
         self.gaps: list[str] = []
         self._start = _checked(model.signature, example_trace(model, types))
         while pinned := _pinned_axes(self._start):
-            given, symbols = dict(axes_of(types or ())), self._start.symbols
-            for symbol in dict.fromkeys(pinned.values()):
+            symbols = self._start.symbols
+            given = dict(axes_of(types or self._start.request.types))
+            is_forced = not types and _takes_no_others(model, self._start, pinned)
+            for symbol in () if is_forced else dict.fromkeys(pinned.values()):
                 cause = f"{symbols.pinned[symbol] or 'the model'} needs"
                 cause += f" {symbols.atoms[symbol].name} as a number"
                 if not types:
@@ -102,10 +106,10 @@ class Variants:
         # Exporters give one name to axes that need not agree, so each has a symbol of its own.
         ranges = {frozenset([place]): (0, math.inf) for place in places}
         settled = []
-        for types in self._points():
+        for types in itertools.islice(self._points(), _MAX_POINTS):
             if any(each.bind(types, _no_values) is not None for each in settled):
                 continue
-            if len(settled) == MAX_TRACES:
+            if len(settled) == _MAX_TRACES:
                 sizes = {signature.name_of(x): size for x, size in axes_of(types) if x in places}
                 example = ", ".join(f"{name} = {size}" for name, size in sizes.items())
                 self.gaps.append(f"some sizes, such as {example}, are left out of the file")
@@ -148,6 +152,19 @@ class Variants:
 
 def _pinned_axes(trace: Trace) -> dict[Place, int]:
     return {place: x for place, x in trace.places.items() if x in trace.symbols.pinned}
+
+
+def _takes_no_others(model: Model, trace: Trace, places: Iterable[Place]) -> bool:
+    """Whether these axes are open only in name, since other sizes are mended back to theirs."""
+    types = trace.request.types
+    sizes = dict(axes_of(types))
+    larger = resized(types, {place: sizes[place] + 2 for place in places})
+    try:
+        return agreeing_trace(model, evolve(trace.request, types=larger)).request.types == types
+    except StoppedError:
+        raise
+    except XlapyError:
+        return False
 
 
 def _no_values(index: int) -> NoReturn:
