@@ -1,5 +1,6 @@
 import itertools
 
+import jax
 import numpy as np
 import onnx.parser
 import pytest
@@ -61,6 +62,17 @@ def test_it_compiles_for_capacities_as_its_source_does(saved):
         XlapyError, match=r"m\.xgraph has no graph for these sizes: it needs .*total"
     ):
         runs[1](*[np.ones((2, x), np.float32) for x in (2, 2, 7)])
+
+
+def test_a_polymorphic_export_keeps_its_sizes_and_its_assertions(tmp_path):
+    batch, *lengths = jax.export.symbolic_shape("b, s, p")
+    types = [jax.ShapeDtypeStruct((batch, each), np.float32) for each in lengths]
+    joined = jax.jit(lambda new, old: jax.numpy.concatenate([old, new], 1).cumsum(1))
+    source = xlapy.parse(jax.export.export(joined)(*types).mlir_module())
+    assert not write_graph_file(source, tmp_path / "m.xgraph")[1]
+    loaded = xlapy.load(tmp_path / "m.xgraph")
+    for shapes in (((1, 1), (1, 6)), ((3, 2), (3, 2)), ((2, 0), (2, 3)), ((2, 4), (3, 4))):
+        assert outcome(loaded, *shapes) == outcome(source, *shapes), shapes
 
 
 def test_a_size_that_is_needed_as_a_number_is_fixed_and_said_to_be(saved):

@@ -128,7 +128,9 @@ class _Sizes(dict[int, int]):
             if isinstance(stored, TensorType) and stored.rank != getattr(given, "rank", None):
                 return f"{stored.rank} axes in input {index}"
         for (index, axis), symbol in extents.places.items():
-            self[symbol] = self._types[index].shape[axis]  # type: ignore[union-attr]
+            size = self._types[index].shape[axis]  # type: ignore[union-attr]
+            if self.setdefault(symbol, size) != size:
+                return f"axis {axis} of input {index} to match the others of its name"
         broken = (x for guard, x in zip(extents.guards, self._variant.rules) if self._breaks(guard))
         return next(broken, None)
 

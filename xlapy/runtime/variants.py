@@ -17,6 +17,8 @@ from xlapy.errors import StoppedError, UnsupportedError, XlapyError
 from xlapy.importers.model import Model, Signature
 from xlapy.importers.trace import Place, Request, Trace
 from xlapy.ir import TensorType, Type, formulas
+from xlapy.ir.symbols import Range
+from xlapy.passes.padding.extents import Extents
 from xlapy.runtime.batchable import assumptions
 from xlapy.runtime.buckets import agreeing_trace, resized
 from xlapy.runtime.capacities import axes_of
@@ -103,9 +105,7 @@ class Variants:
 
     def __iter__(self) -> Iterator[Trace]:
         signature, places = self.model.signature, frozenset(self._start.places)
-        # Exporters give one name to axes that need not agree, so each has a symbol of its own.
-        ranges = {frozenset([place]): (0, math.inf) for place in places}
-        settled = []
+        ranges, settled = self._ranges(), list[Extents]()
         for types in itertools.islice(self._points(), _MAX_POINTS):
             if any(each.bind(types, _no_values) is not None for each in settled):
                 continue
@@ -117,8 +117,21 @@ class Variants:
             request = evolve(self._start.request, types=types, ranges=ranges)
             if self._succeeds(request, trace := Trace(request), must=not settled):
                 yield _checked(signature, trace)
-            # A trace that fails would fail in the same way wherever its guards hold.
-            settled.append(assumptions(trace))
+                settled.append(assumptions(trace))
+            else:
+                settled.append(_failing_like(trace))
+
+    def _ranges(self) -> Mapping[frozenset[Place], Range]:
+        """The axes that share each symbol."""
+        places, request = self._start.places, self._start.request
+        # Exporters give one name to axes that need not agree, so each has a symbol of its own,
+        # unless the model then needs their numbers to see that they do agree.
+        apart = {frozenset([place]): (0, math.inf) for place in places}
+        trace = Trace(request := evolve(request, ranges=apart))
+        if self._succeeds(request, trace, must=False) and not trace.symbols.pinned:
+            return apart
+        groups = (frozenset(x for x in places if places[x] == symbol) for symbol in places.values())
+        return dict.fromkeys(groups, (0, math.inf))
 
     def _succeeds(self, request: Request, trace: Trace, *, must: bool) -> bool:
         try:
@@ -148,6 +161,18 @@ class Variants:
                 sizes = {place: formulas.evaluate(each, known) for place, each in axes.items()}
                 if min(sizes.values(), default=0) >= 0:
                     yield resized(trace.request.types, sizes)
+
+
+def _failing_like(trace: Trace) -> Extents:
+    """The sizes at which it would fail again. Those that only its message read play no part."""
+    symbols, extents = trace.symbols, assumptions(trace)
+    examples = {x: symbols.atoms[x].example for x in symbols.pinned}
+    pins = {
+        (formulas.add(formulas.atom(symbol), formulas.constant(-size)), "==")
+        for symbol, size in examples.items()
+        if size > 1
+    }
+    return evolve(extents, guards=tuple(each for each in extents.guards if each not in pins))
 
 
 def _pinned_axes(trace: Trace) -> dict[Place, int]:
