@@ -6,7 +6,7 @@ from xlapy import XlapyError
 from xlapy.ir import BF16, F32, F64, I8, I32, Builder, ops
 from xlapy.ir.ops.packed import unpack_bits
 from xlapy.passes.lowering import packed as packed_lowering
-from xlapy.quantize import packed_layers, quantize
+from xlapy.quantize import measuring, packed_layers, quantize
 from xlapy.quantize.matrices import pack_matrix
 
 RANDOM = np.random.default_rng(0)
@@ -136,7 +136,8 @@ def test_the_search_beats_scaling_by_the_largest_weight():
 
 
 @pytest.mark.parametrize("options", [{}, {"weights": "int4"}], ids=str)
-def test_scores_that_disagree_get_a_warning_though_the_cosine_is_high(options):
+def test_scores_that_disagree_get_a_warning_though_the_cosine_is_high(options, monkeypatch):
+    monkeypatch.setattr(measuring, "_TALLIED_AT_ONCE", 200)
     rows, alike = abs(RANDOM.normal(size=(40, 70))).astype(np.float32), 1 + MIX / 300
     result = quantize(dense(alike), rows, **options)
     (output,), run = result.report.outputs, xlapy.compile(result.model)

@@ -37,8 +37,8 @@ from xlapy.runtime.variants import example_trace
 
 #: The report's errors are measured on no more batches than this.
 _MEASURED_BATCHES = 8
-#: The rows in each of those, where no profile is recorded and the model leaves that open.
-_MEASURED_ROWS = 32
+#: With weights by groups: how many batches, and their rows if the model leaves that open.
+_GROUP_BATCHES, _GROUP_ROWS = 32, 8
 
 
 @frozen(eq=False)
@@ -131,7 +131,7 @@ def _by_groups(
     batches = []
     if data is not None:
         samples = Samples.of(source.signature, data)
-        batches = list(islice(samples.batches(_MEASURED_ROWS), _MEASURED_BATCHES))
+        batches = list(islice(samples.batches(_GROUP_ROWS), _GROUP_BATCHES))
         sampled = list(map(TensorType.of, batches[0]))
         trace = source.trace(source.request(sampled, dict(enumerate(batches[0]))))
         types = types or sampled

@@ -19,6 +19,8 @@ from xlapy.runtime import compile
 
 #: A multiplier and a shift, as a kernel holds them.
 _RESCALE_BYTES = 8
+#: A language model's scores would take gigabytes in f64.
+_TALLIED_AT_ONCE = 1 << 22
 
 
 def weight_bytes(function: Function) -> int:
@@ -99,6 +101,10 @@ class _Tally:
             # Its size comes from data, so no element is known to stand for another.
             self.error_squares = self.worst = math.inf
             self.products = math.nan
+            return
+        if expected.size > _TALLIED_AT_ONCE and expected.ndim > 1 and len(expected) > 1:
+            for halves in zip(np.array_split(expected, 2), np.array_split(actual, 2)):
+                self.add(*halves)
             return
         # More axes would be an image or a key-value cache.
         are_scores = element_type(expected.dtype).is_float and expected.ndim in (2, 3)

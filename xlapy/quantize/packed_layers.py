@@ -152,7 +152,8 @@ class WeightPacker:
     def convert(self, function: Function) -> PackedGraph:
         original = eliminate_dead_code(inline_calls(function))
         names, layers = node_names(original), list[LayerReport]()
-        kept = {x for each in self._options.keep_float for x in matching_nodes(names, each)}
+        patterns = self._options.keep_float
+        kept = {x: "on request" for each in patterns for x in matching_nodes(names, each)}
         tables = [matrix for node, matrix in _tables(original, {}) if node not in kept]
 
         def convert_region(region: Function, captures: _Captures) -> Function:
@@ -165,9 +166,7 @@ class WeightPacker:
                     ]
                     op = op.with_regions(inner)
                 elif found := _weights(node, captures):
-                    made = (
-                        "on request" if node in kept else self._replace(build, node, *found, tables)
-                    )
+                    made = kept.get(node) or self._replace(build, node, *found, tables)
                     if isinstance(made, PackedMatrix):
                         error, bits = made.relative_error, made.bits
                         layers.append(LayerReport(names[node], op.name, "", error, bits=bits))
@@ -190,12 +189,8 @@ class WeightPacker:
             return "it has a batch of matrices"
         if isinstance(packed := self._pack(matrix, tables), str):
             return packed
-        sizes, zero, dynamic = (
-            (packed.bits, packed.group_size),
-            packed.zero_point,
-            self._options.dynamic,
-        )
-        op: Op = ops.PackedDot(*sizes, zero_point=zero, may_round_input=dynamic)
+        sizes, zero = (packed.bits, packed.group_size), packed.zero_point
+        op: Op = ops.PackedDot(*sizes, zero_point=zero, may_round_input=self._options.dynamic)
         if isinstance(node.op, _LOOKUPS):
             op = ops.PackedTake(*sizes, matrix.shape[1], zero_point=zero)
         (other,) = build.current([node.operands[1 - side]])
@@ -205,10 +200,8 @@ class WeightPacker:
             if not self._accepts(made := next(x for x in probe.nodes if x.op is op)):
                 return f"the backend declines {made}"
         build.location = node.location
-        build.bind(
-            node.results,
-            [_restored(build, node, side, _apply(build, node, side, op, other, packed))],
-        )
+        result = _apply(build, node, side, op, other, packed)
+        build.bind(node.results, [_restored(build, node, side, result)])
         return packed
 
     def _pack(self, matrix: _Matrix, tables: list[_Matrix]) -> PackedMatrix | str:
