@@ -19,7 +19,14 @@ from xlapy.codegen import (
 from xlapy.instructions import Program
 from xlapy.ir import Function
 from xlapy.kernels import GridMachine, MatrixUnit, Routine, RoutineTable, schedule_grid
-from xlapy.passes import PassOptions, channels_last, fuse, split_reductions
+from xlapy.passes import (
+    PassOptions,
+    Rule,
+    channels_last,
+    fuse,
+    multiply_packed_bytes,
+    split_reductions,
+)
 from xlapy_cuda.executable import CudaExecutable
 from xlapy_cuda.options import CudaOptions
 from xlapy_cuda.ptx import compile_ptx, nvptx_module
@@ -40,6 +47,9 @@ class CudaCompiler(KernelCompiler):
     @property
     def narrow_storage(self) -> bool:
         return MACHINE.narrow_storage
+
+    def patterns(self) -> Sequence[Rule]:
+        return (*super().patterns(), multiply_packed_bytes)
 
     @property
     def matrix_units(self) -> Sequence[MatrixUnit]:
