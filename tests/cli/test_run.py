@@ -180,8 +180,8 @@ def test_each_command_takes_sizes_from_data_or_says_why_not(workspace):
     Path("m.onnx").write_bytes(parse_model(COUNTED).SerializeToString())
     np.save("v.npy", np.float32([700, -2, 3]))
     xlapy("compile", "m.onnx", "--bucket", "n=4", "--bucket", "from_data=800", "-o", "m.xlapy")
-    for model in (["m.onnx"], ["m.onnx", "--exact-shapes"], ["m.xlapy"]):
-        outputs = xlapy("run", *model, "v.npy", "--json").json["outputs"]
+    for model in ("m.onnx", "m.xlapy"):
+        outputs = xlapy("run", model, "v.npy", "--json").json["outputs"]
         assert [each["values"] for each in outputs] == [[700, 3], list(range(703))]
     assert xlapy("bench", "m.onnx", "v.npy", "--seconds", 0, "--json").json["results"][0]["calls"]
     assert "f32[?]" in xlapy("inspect", "m.onnx", "v.npy").out

@@ -39,7 +39,6 @@ from xlapy.runtime import CompiledModel, device_put
 )
 @click.option("--resident", is_flag=True, help="Upload the inputs once, outside the timing.")
 @options.seed_option
-@options.exact_shapes_option
 @options.fallback_option
 @options.disable_option
 @json_option
@@ -51,7 +50,6 @@ def bench(
     seconds: float,
     resident: bool,
     seed: int,
-    exact_shapes: bool,
     fallback: bool,
     disabled: Sequence[str],
     as_json: bool,
@@ -76,7 +74,7 @@ def bench(
 
     entries = []
     for backend in backends:
-        compiled = options.compile_to_run(model, inputs, backend, fallback, disabled, exact_shapes)
+        compiled = options.compile_to_run(model, inputs, backend, fallback, disabled)
         with progress(f"timing {backend}"):
             entries.append(inputs.pass_to(partial(measure, compiled)))
 

@@ -42,9 +42,6 @@ fallback_option = click.option(
     default=True,
     help="Whether cpu may run what the backend cannot. By default it may, with a warning.",
 )
-exact_shapes_option = click.option(
-    "--exact-shapes", is_flag=True, help="Compile for each shape, and never for capacities."
-)
 seed_option = click.option(
     "--seed", type=click.IntRange(min=0), default=0, help="For inputs that are filled at random."
 )
@@ -117,15 +114,12 @@ def compile_to_run(
     backend: str,
     fallback: bool,
     disabled: Sequence[str],
-    exact_shapes: bool,
 ) -> CompiledModel:
     passes = PassOptions(disabled=disabled)
     if isinstance(model, ShippedModel) and not _backend_was_given():
         backend = model.backend.spec
     with progress(f"compiling for {backend}"):
-        compiled = runtime.compile(
-            model, backend, fallback, passes=passes, exact_shapes=exact_shapes, lazy=True
-        )
+        compiled = runtime.compile(model, backend, fallback, passes=passes, lazy=True)
         types, values = inputs.types(), inputs.static_values()
         try:
             compiled.prepare(*types, static_values=values)

@@ -40,7 +40,6 @@ from xlapy.text.syntax import DeclaredType, OpenTupleType
     help="Write where the time went, as a .json trace for Perfetto or chrome://tracing.",
 )
 @options.seed_option
-@options.exact_shapes_option
 @options.fallback_option
 @options.disable_option
 @json_option
@@ -53,7 +52,6 @@ def run(
     random: bool,
     trace_path: Path | None,
     seed: int,
-    exact_shapes: bool,
     fallback: bool,
     disabled: Sequence[str],
     as_json: bool,
@@ -74,7 +72,7 @@ def run(
     if random:
         inputs.fill_at_random(seed)
     inputs.arguments()  # A missing input should not wait for the compile.
-    compiled = options.compile_to_run(model, inputs, backend, fallback, disabled, exact_shapes)
+    compiled = options.compile_to_run(model, inputs, backend, fallback, disabled)
     with progress(f"running on {backend}"):
         given, events = inputs.pass_to(
             lambda arguments: (
