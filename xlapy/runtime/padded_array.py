@@ -23,8 +23,10 @@ def corner(shape: Sequence[int]) -> tuple[slice, ...]:
 class Storage:
     """The memory of several arrays, each of which is a prefix of the next."""
 
-    def __init__(self, whole: DeviceArray) -> None:
+    def __init__(self, whole: DeviceArray, maker: object = None) -> None:
         self.whole = whole
+        #: Which result of which compiled model it holds.
+        self.maker = maker
         #: The shape of the longest, or None while a call is making a longer one.
         self.filled: tuple[int, ...] | None = None
         self.is_shared = False
@@ -40,13 +42,14 @@ class PaddedArray(DeviceArray):
         super().__init__(TensorType(shape, whole.type.element), whole.device, whole.buffer, None)
         self.storage, storage.filled = storage, self.shape
 
-    def lend_room(self) -> DeviceArray | None:
+    def lend_room(self, maker: object) -> DeviceArray | None:
         """Its memory, for a call to append in. None if another call has done so already.
 
-        Appending leaves every real element as it is, so this array stays good.
+        Its own maker leaves every real element as it is, so this array stays good. Another might
+        round them, as one with a lower precision does.
         """
         with _lock:
-            if self.storage.filled != self.shape:
+            if self.storage.filled != self.shape or self.storage.maker != maker:
                 return None
             self.storage.filled, self.storage.is_shared = None, True
         return DeviceArray(self.storage.whole.type, self.device, self.buffer, LENT)

@@ -91,7 +91,7 @@ class PaddedRunner:
         )
         for index, shape in extents.shapes.items():
             outputs[index] = self._trimmed(
-                outputs[index], [evaluate(x, sizes) for x in shape], lent
+                index, outputs[index], [evaluate(x, sizes) for x in shape], lent
             )
         for index in environment.settings.donate:
             for leaf in _flat([given[index]]):
@@ -110,7 +110,8 @@ class PaddedRunner:
             _ = given.buffer  # Raises if it is deleted.
             whole = given.storage.whole
             if whole.type == type_ and given.device is device and index not in self._fills:
-                if is_appended and (room := given.lend_room()) is not None:
+                maker = self._maker(extents.appends.get(index))
+                if is_appended and (room := given.lend_room(maker)) is not None:
                     lent[id(room.buffer)] = given.storage
                     return room
                 is_overwritten = is_appended or index in settings.donate
@@ -134,7 +135,12 @@ class PaddedRunner:
                 positions[size:] = positions[0]
         return device.put(array) if placed is None else placed
 
-    def _trimmed(self, whole: DeviceArray, shape: list[int], lent: Mapping[int, Storage]) -> Any:
+    def _maker(self, result: int | None) -> object:
+        return self._environment, result
+
+    def _trimmed(
+        self, index: int, whole: DeviceArray, shape: list[int], lent: Mapping[int, Storage]
+    ) -> Any:
         if self._fills:
             return np.array(whole.numpy()[corner(shape)])
         if storage := lent.get(id(whole.buffer)):
@@ -142,7 +148,7 @@ class PaddedRunner:
         if tuple(shape) == whole.shape:
             return whole
         if not whole.device.host_memory or whole.type in self._input_types:
-            return PaddedArray(shape, Storage(whole))
+            return PaddedArray(shape, Storage(whole, self._maker(index)))
         # No call can take it as it lies, and whoever keeps it should not keep its padding.
         trimmed = whole.device.empty(whole.type.with_shape(shape))
         trimmed.numpy()[...] = whole.numpy()[corner(shape)]
