@@ -21,6 +21,7 @@ from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.files import write_atomically
 from xlapy.importers.model import Input, Model, Signature
+from xlapy.importers.trace import Place
 from xlapy.ir import TensorType, Type, formulas, ops
 from xlapy.passes.padding.extents import Extents
 from xlapy.runtime.arguments import InputError
@@ -46,10 +47,47 @@ def refuse_shape(
             name = signature.name_of(place)
             problem += f": {name} is {size}, and its largest capacity is {largest}"
             break
+    else:
+        found = (_disagreement(signature, types, x.extents) for x in programs if x.extents)
+        if sizes := next(filter(None, found), ""):
+            problem += f": the sizes disagree: {sizes}"
     compiled = (each.extents.types if each.extents else each.parameter_types for each in programs)
     ready = "; ".join(dict.fromkeys(map(str, compiled))) or "nothing"
     causes = dict.fromkeys(cause for each in programs for cause in each.report.specialized)
     raise InputError("\n  ".join([f"{problem}. It is compiled for: {ready}", *causes]))
+
+
+def _disagreement(signature: Signature, types: Sequence[Type], extents: Extents) -> str:
+    """The sizes in a relation that a program needs, if these types break one."""
+    given, first = dict(axes_of(types)), dict[int, Place]()
+
+    def spell(places: Sequence[Place]) -> str:
+        *others, last = (
+            f"{signature.name_of(x)} of {signature.describe_input(x[0])} is {given[x]}"
+            for x in places
+        )
+        return f"{', '.join(others)}, but {last}"
+
+    if not given.keys() >= extents.places.keys():
+        return ""
+    for place, symbol in extents.places.items():
+        if given[first.setdefault(symbol, place)] != given[place]:
+            return spell([first[symbol], place])
+    sizes = {symbol: given[place] for symbol, place in first.items()}
+    extents.admits(sizes)
+    sources = {symbol: {place} for symbol, place in first.items()}
+
+    def places_of(formula: formulas.Formula) -> set[Place]:
+        return {place for atom in formulas.atoms_of(formula) for place in sources.get(atom, ())}
+
+    for number, (_, left, right) in extents.steps:
+        sources[number] = places_of(left + right)
+    for formula, relation in extents.guards:
+        is_settled = sizes.keys() >= set(formulas.atoms_of(formula))
+        is_broken = relation == "==" and is_settled and formulas.evaluate(formula, sizes)
+        if is_broken and len(places := sorted(places_of(formula))) > 1:
+            return spell(places)
+    return ""
 
 
 def explain_outgrown(error: XlapyError, program: CompiledProgram) -> XlapyError:
