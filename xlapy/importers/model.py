@@ -20,7 +20,7 @@ from xlapy.ir import Array, Builder, Module, TensorType, Type, formulas, ops
 from xlapy.ir.numerics import convert
 from xlapy.ir.ops.sizes import open_sizes_in
 from xlapy.ir.sizes import Size, formula_of, size_of
-from xlapy.passes.padding.driver import pad_to_capacities, unbounded_symbols
+from xlapy.passes.padding.driver import HUGE, pad_to_capacities, unbounded_symbols
 from xlapy.text.limits import check_size
 from xlapy.text.syntax import DeclaredType, OpenTensorType, admits
 
@@ -188,6 +188,7 @@ class Model:
             with trace.active():
                 module = self._build(tuple(types), values)
         except XlapyError as error:
+            _add_sizes_from_data(error, trace)
             if isinstance(error, NeedsValueError) or not (trace.guessed and trace.top):
                 raise
             module, trace.error = trace.top.module(), error
@@ -312,6 +313,18 @@ def static_inputs(
     """The inputs that are compiled in for these arguments. `Input.is_static` is only a guess."""
     request = model.request(types, values)
     return sorted(model.trace(request).compiled_in) if request.values else []
+
+
+def _add_sizes_from_data(error: XlapyError, trace: Trace) -> None:
+    """A message spells such a size by its name, but its value is what went wrong."""
+    atoms = [trace.symbols.atoms[each] for each in sorted(trace.symbols.from_data - trace.guessed)]
+    values = [
+        f"{each.name} is {each.example}" + (" or beyond" if abs(each.example) == HUGE else "")
+        for each in atoms
+        if each.name in str(error)
+    ]
+    if values and len(error.args) == 1:
+        error.args = (f"{error}\n  where {', and '.join(values)}",)
 
 
 def _declared(type_: Type) -> DeclaredType:

@@ -301,3 +301,9 @@ def test_noise_is_fresh_in_each_call_and_repeats_with_a_seed():
     drawn = [[run(np.zeros(n, "f4"))[0].tolist() for n in (4, 4, 6)] for run in (first, second)]
     assert drawn[0] == drawn[1]
     assert drawn[0][0] != drawn[0][1]
+
+
+@pytest.mark.parametrize(("size", "shown"), [(-3, "-3$"), (1e15, r"\d+ or beyond")])
+def test_an_impossible_size_is_shown(size, shown):
+    with pytest.raises(XlapyError, match=f"where size 1 of .* is {shown}"):
+        compiled(of_computed_size("ConstantOfShape"))(np.full(12, size, "f4"))

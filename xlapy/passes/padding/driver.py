@@ -18,7 +18,7 @@ from xlapy.passes.padding.rules import RULES, by_loops, joined_type
 from xlapy.passes.padding.scope import Restart, Scope, capacity, pin
 
 #: A size from data is cut to this, so that no arithmetic on it wraps around.
-_HUGE = 1 << 40
+HUGE = 1 << 40
 #: A size from data that a guard keeps to this, or less, needs no capacity of its own.
 _TIGHT = 512
 #: Positions are i32.
@@ -183,7 +183,7 @@ class _Padder:
         build, name = scope.build, self._symbols.atoms[symbol].name
         is_cut = value.element == I64 and self._symbols.atoms[symbol].bound is None
         scope.measured[symbol] = (
-            build.minimum(build.maximum(value, -_HUGE), _HUGE) if is_cut else value
+            build.minimum(build.maximum(value, -HUGE), HUGE) if is_cut else value
         )
         if guards := self._on_data.get(symbol):
             self._checked.append(name)
