@@ -220,7 +220,7 @@ class CompiledModel:
                     error.with_traceback(None),
                 )
             except OutOfMemoryError as error:
-                is_padded = extents and extents.places and not specialization.runner
+                is_padded = recipe and recipe.limits and not specialization.runner
                 if not (is_padded and programs.may_compile) or call.exact_reason:
                     raise
                 call.exact_reason = f"its capacities do not fit the device: {error}"

@@ -38,7 +38,7 @@ class Call:
     measured: dict[str, int] = field(factory=dict)
     failed: list[Specialization] = field(factory=list)
     unrolls: bool = False
-    #: Why no program for capacities will do, if that is known.
+    #: Why no program with room to spare will do, if that is known.
     exact_reason: str = ""
 
 
@@ -132,7 +132,10 @@ class Programs:
             request = self._request(call)
             with self._turn(request):
                 if not (found := self.find(call)):
-                    made = self._compile(self.recipe(request), call.exact_reason)
+                    recipe = self.recipe(request)
+                    if call.exact_reason:
+                        recipe = recipe.without_room(call.exact_reason)
+                    made = self._compile(recipe)
                     found = made, made.sizes_for(call) or {}
         specialization = self._use(found[0])
         if self.may_compile and (extents := specialization.program.extents) and extents.places:
@@ -215,10 +218,8 @@ class Programs:
         with self._lock:
             return self._turns.setdefault(tuple(sizes), fork_safe(threading.RLock()))
 
-    def _compile(
-        self, recipe: Recipe, reason: str = "", *, is_asked_for: bool = False
-    ) -> Specialization:
-        program, reason = None, reason or self._exact_reason
+    def _compile(self, recipe: Recipe, *, is_asked_for: bool = False) -> Specialization:
+        program, reason = None, self._exact_reason
         if recipe.request.open_axes and not reason:
             try:
                 program = recipe.program()

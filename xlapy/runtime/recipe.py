@@ -91,6 +91,14 @@ class Recipe:
         request = evolve(self.request, open_axes=frozenset())
         return evolve(self, request=request, limits=None, reasons=(reason,))
 
+    def without_room(self, reason: str) -> Recipe:
+        """Exact, and each size from data has its own value for a capacity."""
+
+        def limits(trace: Trace) -> dict[int, int]:
+            return {x: abs(trace.symbols.atoms[x].example) for x in self.choose_limits(trace)}
+
+        return evolve(self.exact(reason), choose_limits=limits)
+
     def _refuse_new_fallback(self, stages: Stages) -> None:
         declined = [] if self.target.compiler.live_extents else _declined(stages)
         if declined and len(declined) > len(exact := _declined(self.exact("").stages()[0])):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import xlapy
+from tests.support.backends import remote_backend
 from tests.support.onnx_models import by_onnx_runtime, node_model, parse_model
 from xlapy.errors import XlapyError
 from xlapy.importers.onnx import from_onnx
@@ -307,3 +308,11 @@ def test_noise_is_fresh_in_each_call_and_repeats_with_a_seed():
 def test_an_impossible_size_is_shown(size, shown):
     with pytest.raises(XlapyError, match=f"where size 1 of .* is {shown}"):
         compiled(of_computed_size("ConstantOfShape"))(np.full(12, size, "f4"))
+
+
+def test_a_size_from_data_that_fits_the_device_runs_though_its_capacity_would_not():
+    run = compiled(of_computed_size("ConstantOfShape"), remote_backend(memory_bytes=6000))
+    for size in (3, 1100, 1100, 5):
+        assert run(np.full(12, size, "f4"))[0].shape == (size,)
+    with pytest.raises(XlapyError, match="memory"):
+        run(np.full(12, 2000, "f4"))
