@@ -237,11 +237,11 @@ def test_a_model_of_lower_precision_leaves_the_state_that_it_continues_as_it_was
 
 def test_a_file_names_the_sizes_that_disagree(tmp_path):
     buckets = {"past": [8], "new": [2]}
-    xlapy.compile(decoder(), "reference", buckets=buckets).save(path := tmp_path / "m.xlapy")
+    xlapy.compile(decoder(), "npu", buckets=buckets).save(path := tmp_path / "m.xlapy")
     with pytest.raises(xlapy.XlapyError, match=r"past of .* is 5, new of .* is 2, but total .* 6"):
         xlapy.load(path)(numbers(5, 8), numbers(2, 8), numbers(6))
     build = Builder()
     total = build.module(build.add(build.input(["n"], F32), build.input(["n"], F32)))
-    xlapy.compile(total, "reference", buckets={"n": [8]}).save(path)
+    xlapy.compile(total, "npu", buckets={"n": [8]}).save(path)
     with pytest.raises(xlapy.XlapyError, match="n of input 0 is 3, but n of input 1 is 4"):
         xlapy.load(path)(numbers(3), numbers(4))
