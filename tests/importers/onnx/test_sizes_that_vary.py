@@ -316,3 +316,13 @@ def test_a_size_from_data_that_fits_the_device_runs_though_its_capacity_would_no
         assert run(np.full(12, size, "f4"))[0].shape == (size,)
     with pytest.raises(XlapyError, match="memory"):
         run(np.full(12, 2000, "f4"))
+
+
+def test_a_loop_that_is_unrolled_may_take_no_steps():
+    text = """f (float[N] x) => (int64[M] y) <int64 zero = {0}, int64 one = {1}> {
+        steps = Size(x)
+        y = Loop(steps, "") <body = step (int64 i, bool c) => (bool again, int64 total) {
+            again = Identity(c) r = Range(zero, i, one) total = ReduceSum<keepdims=0>(r)
+        }>
+    }"""
+    compiles_for(text, [[np.ones(n, "f4")] for n in (4, 0)])

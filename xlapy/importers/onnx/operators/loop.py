@@ -221,5 +221,21 @@ def _unrolled(
         state = results[: len(state)]
         rows.append(results[len(state) :])
     if not rows and len(body.outputs) > 1 + len(state):
-        return _Loop(node.constant(0, I64), None, tensors_only(state), body, node).build()
+        return *state, *_no_rows(state, body, node)
     return *state, *(stack(column, 0) for column in zip(*rows))
+
+
+def _no_rows(state: Sequence[Any], body: Graph, node: Context) -> list[Tensor]:
+    """What a loop of no steps collects. A first step, which never runs, gives the rows' types."""
+
+    def first_rows() -> list[Value]:
+        results = _step(body, node, node.constant(0, I64), state)
+        return [each.value for each in tensors_only(results[1 + len(state) :])]
+
+    first_inner = len(node.build.frame.trace.symbols.atoms)
+    return [
+        node.constant(0, row.element).broadcast_to(
+            (0, *[0 if is_inner(size, first_inner) else size for size in row.shape])
+        )
+        for row in node.build.region([], first_rows).results
+    ]
