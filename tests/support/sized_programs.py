@@ -144,6 +144,17 @@ def scatter(b, x, axis, r):
     return b.apply(op, x, _places(b, x, axis), x)
 
 
+def scatter_part(b, x, axis, r):
+    """Windows that are shorter than an open axis, and may overlap or stick out."""
+    along = r.choice([axis, r.randrange(x.type.rank)])
+    update = b.slice_axis(x, axis, 0, x.shape[axis] // 2)
+    starts = b.add(b.broadcast_to(_index(b, x), (2,)), b.constant([-1, -2], I32))
+    replace = Builder.trace([SCALAR] * 2, lambda _, held, new: new)
+    rank, pair = x.type.rank, [b.reshape(y, (*y.shape, 1)) for y in (update, b.negate(update))]
+    op = ops.Scatter(range(rank), (), (), (), [along], 1, r.choice([_body(ops.Add()), replace]))
+    return b.apply(op, x, starts, b.concatenate(pair, rank))
+
+
 def _fold_windows(b, x, axis, op, init, size, stride, low, high):
     sizes, strides, ones = _only(x, axis, size, 1), _only(x, axis, stride, 1), [1] * x.type.rank
     sides = _only(x, axis, low), _only(x, axis, high)
@@ -226,7 +237,7 @@ def norm(b, x, axis, r):
 EXACT_STEPS = (
     *(total, extreme, size_as_value, positions, arg_max, gram, transpose, merge, reverse, part),
     *(join, pad, dynamic_slice, dynamic_update, gather, scatter, pool, running_total, convolve),
-    *(sort, top_k, loop, branch, check),
+    *(sort, top_k, loop, branch, check, scatter_part),
 )
 STEPS = (*EXACT_STEPS, softmax, norm)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -312,7 +313,9 @@ def _gather(scope: Scope, node: Node, op: ops.Gather, operands: list[Value]) -> 
 def _scatter(scope: Scope, node: Node, op: ops.Scatter, operands: list[Value]) -> Outcome:
     count, loops = len(node.results), loops_of(scope, node)
     looped = {x.operands.get(count + 1) for x in loops}
-    _require_fixed(*[x for at, x in enumerate(node.operands[-1].shape) if at not in looped])
+    for place, size in enumerate(node.operands[-1].shape):
+        if is_open(size) and place not in looped:
+            return Builder.trace(node.operand_types, partial(_indexed_window, op, place))
     # An update that starts beyond the table is skipped.
     beyond, shape = max(operands[0].shape, default=0), node.operands[count].shape
     for axis in (x.operands[count] for x in loops if x.result is None):
@@ -323,6 +326,38 @@ def _scatter(scope: Scope, node: Node, op: ops.Scatter, operands: list[Value]) -
     for at in range(count + 1, len(operands)):
         operands[at] = scope.mark(operands[at], node.operands[at].shape)
     return by_loops(scope, node, op, operands, range(len(operands)))
+
+
+def _indexed_window(op: ops.Scatter, place: int, build: Builder, *given: Value) -> Sequence[Value]:
+    """With an index for each position along one axis of the windows, so that a mask can skip it."""
+    count, vector = len(given) // 2, op.index_vector_dim
+    tables, indices, updates = given[:count], given[count], given[count + 1 :]
+    axis = op.addressing.kept_axes(tables[0].type.rank)[op.update_window_dims.index(place)]
+    batch, size = op.addressing.batch_shape(indices.shape), updates[0].shape[place]
+    if vector == indices.type.rank:
+        indices = build.reshape(indices, (*batch, 1))
+    # The new axis is the last of the indices' own, which keeps the order of the windows.
+    shape, columns = (*batch, size, 1), {}
+    for entry, along in enumerate(op.scatter_dims_to_operand_dims):
+        start = build.reshape(build.slice_axis(indices, vector, entry, entry + 1), batch)
+        start = build.convert(start, I32) if start.element.bits < 32 else start
+        # So that it fits, and the sum below cannot wrap around.
+        start = build.minimum(start, tables[0].shape[along])
+        start = build.maximum(start, I32.integer_range[0]) if start.element.is_signed else start
+        columns[along] = build.broadcast_in_dim(build.convert(start, I32), shape, range(len(batch)))
+    steps = build.iota(shape, I32, len(batch))
+    columns[axis] = build.add(columns[axis], steps) if axis in columns else steps
+    order = [*[x for x in range(updates[0].type.rank) if x != place], place]
+    indexed = evolve(
+        op,
+        update_window_dims=[order.index(x) for x in op.update_window_dims if x != place],
+        inserted_window_dims=sorted([*op.inserted_window_dims, axis]),
+        scatter_indices_batching_dims=[x - (x > vector) for x in op.scatter_indices_batching_dims],
+        scatter_dims_to_operand_dims=list(columns),
+        index_vector_dim=len(batch) + 1,
+    )
+    indices = build.concatenate(list(columns.values()), len(batch) + 1)
+    return build.apply_all(indexed, *tables, indices, *[build.transpose(x, order) for x in updates])
 
 
 def _has_open_padding(window: Sequence[WindowAxis]) -> bool:
