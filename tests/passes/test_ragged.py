@@ -62,6 +62,20 @@ def last(b, x, *_):
     return b.add(x, b.broadcast_to(b.slice_axis(x, 1, x.shape[1] - 1, x.shape[1]), x.shape))
 
 
+def _scan(b, x, low, high):
+    add, ones = Builder.trace([TensorType((), F32)] * 2, Builder.add), (1, 1)
+    op = ops.ReduceWindow((1, x.shape[1]), ones, ones, ones, (0, low), (0, high), add)
+    return b.apply(op, x, b.constant(0, F32))
+
+
+def running_total(b, x, *_):
+    return _scan(b, x, x.shape[1] - 1, 0)
+
+
+def remaining_total(b, x, *_):
+    return _scan(b, x, 0, x.shape[1] - 1)
+
+
 def checked(b, x, *_):
     b.apply_all(ops.Check("it must be finite"), b.apply(ops.IsFinite(), x), x)
     return x
@@ -69,8 +83,8 @@ def checked(b, x, *_):
 
 JOINED = [attend, flat, halve, extend, prepend, greatest, smooth, checked]
 JOINED += [steps.total, steps.count, steps.length, steps.positions, steps.softmax]
-JOINED += [steps.window, steps.pick]
-APART = [append, last, steps.reverse, steps.sort, steps.roll, steps.put]
+JOINED += [steps.window, steps.pick, steps.reverse, last, running_total, remaining_total]
+APART = [append, steps.sort, steps.roll, steps.put]
 
 
 def model_of(chain):

@@ -11,16 +11,14 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from attrs import evolve
-
-from xlapy.ir import I32, Builder, Function, Node, TensorType, Value, extremes, formulas, ops
+from xlapy.ir import I32, Builder, Function, Node, Op, TensorType, Value, extremes, formulas, ops
 from xlapy.ir.axes import AxisLoop
 from xlapy.ir.formulas import Formula
 from xlapy.ir.ops.sizes import SizeValue, open_sizes_in
-from xlapy.ir.sizes import are_same, formula_of, is_same, size_of
+from xlapy.ir.sizes import are_same, formula_of, is_same, range_of, size_of
 from xlapy.ir.symbols import Symbols
 from xlapy.passes.padding.reshaping import regrouping
-from xlapy.passes.padding.rules import identity_of
+from xlapy.passes.padding.rules import identity_of, is_scan
 from xlapy.passes.rewrite import Replacement, rewrite
 from xlapy.passes.rows import NotProvenError, Rows, decomposed, flattened, prove_rows, symbols_in
 
@@ -36,7 +34,7 @@ def with_row_lengths(
     With none, the positions are independent as they are. Raises `NotProvenError`.
     """
     masker = _Masker(symbols, symbol)
-    function = rewrite(function, [masker.open_composite])
+    function = rewrite(function, [masker.open_composite, masker.gather_from_end])
     masked = masker.run(function, prove_rows(function, symbols, symbol))
     # A mask makes a tensor that was the same in all rows differ between them.
     prove_rows(masked, symbols, symbol)
@@ -90,6 +88,35 @@ class _Masker:
         if not isinstance(node.op, ops.Composite) or _masks_whole(node) or not self._unlooped(node):
             return None
         return build.inline(flattened(decomposed(node)), *node.operands)
+
+    def gather_from_end(self, node: Node, build: Builder) -> Replacement:
+        """A slice or a reversal that starts at a row's own length takes indices for each row."""
+        op = node.op
+        if not isinstance(op, ops.Slice | ops.Reverse):
+            return None
+        (source,), shape = node.operands, node.type.shape
+        if isinstance(op, ops.Slice):
+            runs = dict(enumerate(zip(op.start, op.strides)))
+        else:
+            runs = {axis: (shape[axis] - 1, -1) for axis in op.axes}
+        axis = next((x for x, (start, _) in runs.items() if self._varies(start)), None)
+        rows = next((x for x, size in enumerate(source.shape) if is_same(size, self._rows)), None)
+        if axis is None or rows is None or rows == axis or range_of(source.shape[axis])[0] < 1:
+            return None
+        (start, step), pair = runs[axis], sorted((rows, axis))
+        grid = [self._rows if x == rows else shape[x] for x in pair]
+        steps = build.multiply(build.iota(grid, I32, pair.index(axis)), step)
+        indices = build.add(build.broadcast_to(build.constant(start, I32), grid), steps)
+        others = [x for x in range(len(shape)) if x not in pair]
+        sizes = [1 if x in pair else size for x, size in enumerate(source.shape)]
+        gather = ops.Gather(others, (axis,), (rows,), (pair.index(rows),), (axis,), 2, sizes)
+        if isinstance(op, ops.Reverse):
+            rest: Op = ops.Reverse([x for x in op.axes if x != axis])
+        else:
+            bounds = zip((op.start, op.limit, op.strides), (0, shape[axis], 1))
+            rest = ops.Slice(*[(*old[:axis], new, *old[axis + 1 :]) for old, new in bounds])
+        gathered = build.apply(gather, source, indices)
+        return gathered if rest == ops.Reverse(()) else build.apply(rest, gathered)
 
     def run(self, function: Function, states: Mapping[Value, Rows]) -> Function:
         build, values, self._states = self._build, self._values, states
@@ -161,7 +188,14 @@ class _Masker:
         ):
             fill, others = 0, (op.padding_low, op.window_strides, op.lhs_dilation, op.rhs_dilation)
         elif isinstance(op, ops.ReduceWindow) and len(operands) == 2:
-            fill, others = operands[1], evolve(op, padding_high=op.padding_low)
+            fill, others = (
+                operands[1],
+                tuple(
+                    (x.size, x.stride, x.low, x.base_dilation, x.dilation)
+                    for axis, x in enumerate(op.window)
+                    if not is_scan(node, axis)
+                ),
+            )
         elif not unlooped and isinstance(op, ops.BroadcastInDim | ops.Iota):
             return ()
         if self._varies(op if others is None else others) or (unlooped and fill is None):

@@ -391,6 +391,23 @@ def _convolution(scope: Scope, node: Node, op: ops.Convolution, operands: list[V
     return by_loops(scope, node, op, operands, (0, 1))
 
 
+def is_scan(node: Node, axis: int) -> bool:
+    """Or a fold of the whole axis. A longer window only folds more inits, which changes nothing."""
+    op, value = node.op, node.operands[0]
+    assert isinstance(op, ops.ReduceWindow)
+    init, neutral = node.operands[len(node.results)].op, identity_of(op.combiner, value)
+    motion, size = op.window[axis], value.shape[axis]
+    sides = ((motion.size - 1, 0), (0, motion.size - 1), (0, 0))
+    return (
+        isinstance(init, ops.Constant)
+        and neutral is not None
+        and bool(init.value == neutral)
+        and motion.stride == motion.base_dilation == motion.dilation == 1
+        and any(is_same(motion.size, each) for each in (size, maximum(size, 1)))
+        and any(are_same((motion.low, motion.high), each) for each in sides)
+    )
+
+
 def _reduce_window(
     scope: Scope, node: Node, op: ops.ReduceWindow, operands: list[Value]
 ) -> Outcome:
@@ -405,17 +422,9 @@ def _reduce_window(
                 plain, *[b.apply(pad, *pair) for pair in zip(x, x[count:])], *x[count:]
             ),
         )
-    init, neutral = node.operands[count].op, identity_of(op.combiner, operands[0])
-    is_neutral = isinstance(init, ops.Constant) and neutral is not None and init.value == neutral
     for axis, (motion, size) in enumerate(zip(window, shape)):
-        if is_open(motion.size):
-            # A scan, or a fold of the whole axis. At the capacity it folds more inits.
-            sides = ((motion.size - 1, 0), (0, motion.size - 1), (0, 0))
-            is_whole = any(is_same(motion.size, each) for each in (size, maximum(size, 1)))
-            is_plain = motion.stride == motion.base_dilation == motion.dilation == 1
-            is_scan = any(are_same((motion.low, motion.high), each) for each in sides)
-            if not (is_neutral and is_plain and is_scan and is_whole):
-                pin([motion.size, motion.low, motion.high])
+        if is_open(motion.size) and not is_scan(node, axis):
+            pin([motion.size, motion.low, motion.high])
         for at in range(count):
             operands[at] = scope.fit_axis(operands[at], axis, capacity(size))
             if range_of(motion.high)[1] > 0 or (is_open(motion.size) and not is_open(motion.low)):
