@@ -245,3 +245,10 @@ def test_a_file_names_the_sizes_that_disagree(tmp_path):
     xlapy.compile(total, "npu", buckets={"n": [8]}).save(path)
     with pytest.raises(xlapy.XlapyError, match="n of input 0 is 3, but n of input 1 is 4"):
         xlapy.load(path)(numbers(3), numbers(4))
+
+
+def test_parts_of_open_sizes_that_fill_a_fixed_one_give_no_padding():
+    run = xlapy.compile(decoder(), "reference")
+    for past in (5, 4, 2):
+        step(run, numbers(past, 8), numbers(6 - past, 8))
+    assert run.compilations == 2
