@@ -167,12 +167,19 @@ class _Threader:
                 key = _state_of(op)
                 results, step = [state[key]], SEED_STEP if op.seed is None else _STREAM_STEP
                 state[key] = build.add(state[key], build.constant(step))
-            elif any(map(has_hidden_ops, op.regions)):
+            elif any(map(has_hidden_ops, op.regions)) or self._must_heed_failure(node, state):
                 results = self._control(build, state, node, operands)
             else:
                 build.nodes.append(copy_node(node, operands, build.location))
                 results = build.nodes[-1].results
             build.bind(node.results, results)
+
+    def _must_heed_failure(self, node: Node, state: _State) -> bool:
+        """After a failed check the values are meaningless, and a loop on those may never end."""
+        if not (self._notes and "code" in state and isinstance(node.op, ops.While | ops.Case)):
+            return False
+        inside = (each for region in node.op.regions for each in region.walk())
+        return any(map(_is_steered_by_data, (node, *inside)))
 
     def _check(
         self, build: Builder, state: _State, node: Node, holds: Value, value: Value | None = None
@@ -203,7 +210,8 @@ class _Threader:
         if not isinstance(op, ops.While | ops.Case):
             place = f"{node.location}: " if node.location else ""
             raise UnsupportedError(f"{place}{op.name} cannot hold a check or a random draw")
-        keys = [*self._results] if any(_holds(x, ops.Check) for x in regions) else []
+        has_checks = any(_holds(x, ops.Check) for x in regions)
+        keys = [*self._results] if has_checks or self._must_heed_failure(node, state) else []
         keys += _draws(*regions)
         carried = {key: state[key] for key in keys}
         if isinstance(op, ops.While):
@@ -219,6 +227,25 @@ class _Threader:
         state = {key: build.parameter(value.type) for key, value in carried.items()}
         self._thread(build, state)
         return build.finish(*build.current(region.results), *state.values())
+
+
+def _is_steered_by_data(node: Node) -> bool:
+    """Whether it is a loop whose number of steps does not follow from constants alone."""
+    if not isinstance(loop := node.op, ops.While):
+        return False
+    positions = {x: at for region in loop.regions for at, x in enumerate(region.parameters)}
+    pending, seen = list(loop.condition.results), set()
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        if (at := positions.get(value)) is None:
+            pending += value.operands
+        elif isinstance(node.operands[at].op, ops.Constant):
+            pending.append(loop.body.results[at])
+        else:
+            return True
+    return False
 
 
 def _acts_unchecked(node: Node) -> bool:

@@ -326,3 +326,17 @@ def test_a_loop_that_is_unrolled_may_take_no_steps():
         }>
     }"""
     compiles_for(text, [[np.ones(n, "f4")] for n in (4, 0)])
+
+
+@on_devices
+def test_a_loop_does_not_run_on_a_size_that_has_outgrown_its_capacity(backend):
+    """With the range cut short, its last element is never found."""
+    text = """f (float[1] x) => (int64 y) <int64 zero = {0}, int64 one = {1}, bool go = {1}> {
+        top = ReduceMax<keepdims=0>(x) n = Cast<to=7>(top)
+        r = Range(zero, n, one) last = ReduceMax<keepdims=0>(r) end = Add(last, one)
+        y = Loop("", go, zero) <body = step (int64 i, bool c, int64 a) => (bool again, int64 b) {
+            b = Add(a, one) found = Equal(end, n) again = Not(found)
+        }>
+    }"""
+    run = compiled(text, backend)
+    assert [run(f32(n))[0].item() for n in (3, 5, 3000)] == [1, 1, 1]
