@@ -118,7 +118,7 @@ def test_capacities_that_do_not_fit_the_device_give_way_to_the_exact_shape():
 
 def test_related_sizes_that_disagree_are_both_named():
     run = xlapy.compile(decoder(), "reference")
-    with pytest.raises(xlapy.XlapyError, match=r"total.*new is 1.*past is 5|past is 5.*new is 1"):
+    with pytest.raises(xlapy.XlapyError, match=r"disagree: total is 7, but past \+ new is 6"):
         run(numbers(5, 8), numbers(1, 8), numbers(7))
 
 
@@ -223,7 +223,7 @@ def test_what_a_builder_assumed_of_a_size_is_checked():
     x = build.input([None], F32, "x")
     run = xlapy.compile(build.module(build.slice_axis(x, 0, 0, 3)), "reference")
     assert run(np.float32([1, 2, 3, 4]))[0].tolist() == [1, 2, 3]
-    with pytest.raises(xlapy.XlapyError, match=r"built for x:0 - 3 >= 0, but x:0 is 2"):
+    with pytest.raises(xlapy.XlapyError, match=r"built for x:0 >= 3, but x:0 is 2"):
         run(numbers(2))
 
 

@@ -46,8 +46,10 @@ def with_sizes(function: Function, types: Sequence[Type]) -> Function:
             size = symbols.spell(old.formula)
             raise XlapyError(f"an axis of size {size} has {new}, but {explain(old.formula)}")
     for formula, relation in symbols.guards:
-        if not RELATIONS[relation](evaluate(formula), 0):
-            rule = f"{symbols.spell(formula)} {relation} 0"
+        left = tuple(each for each in formula if each[1] > 0)
+        right = formulas.add(left, formula, -1)
+        if not RELATIONS[relation](evaluate(left), evaluate(right)):
+            rule = f"{symbols.spell(left)} {relation} {symbols.spell(right)}"
             raise XlapyError(f"the model was built for {rule}, but {explain(formula)}")
     return _rebuilt(function, partial(map_sizes, change=lambda size: evaluate(size.formula)))
 
