@@ -245,8 +245,9 @@ def _appends(function: Function) -> dict[int, int]:
     positions = {parameter: at for at, parameter in enumerate(function.parameters)}
     for at, result in enumerate(function.results):
         op, first = result.op, next(iter(result.operands), None)
-        is_join = isinstance(op, ops.Concatenate) and first in positions
+        if not (isinstance(op, ops.Concatenate) and first in positions):
+            continue
         # A result of fixed size is not trimmed, so it cannot have the input's spare room.
-        if is_join and is_open(first.shape[op.axis]) and is_open(result.shape[op.axis]):
+        if is_open(first.shape[op.axis]) and is_open(result.shape[op.axis]):
             found.setdefault(positions[first], at)
     return found

@@ -130,17 +130,15 @@ class ServedPrograms(Programs):
 
         self._thread.submit(with_those_calls, is_needed=False)
 
-    def _compile(
-        self, recipe: Recipe, reason: str = "", *, is_asked_for: bool = False
-    ) -> Specialization:
+    def _compile(self, recipe: Recipe, *, is_asked_for: bool = False) -> Specialization:
         self._thread.spend()
         try:
-            return super()._compile(recipe, reason, is_asked_for=True)
+            return super()._compile(recipe, is_asked_for=True)
         except _TooLargeError as error:
-            if not recipe.request.open_axes:
+            if not (recipe.request.open_axes or recipe.limits):
                 raise
             # The request itself may fit where its capacities do not.
-            return super()._compile(recipe, str(error), is_asked_for=True)
+            return super()._compile(recipe.without_room(str(error)), is_asked_for=True)
         except XlapyError:
             self._thread.refund()
             raise
