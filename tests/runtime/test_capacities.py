@@ -229,7 +229,7 @@ def test_what_a_builder_assumed_of_a_size_is_checked():
 
 def test_a_model_of_lower_precision_leaves_the_state_that_it_continues_as_it_was():
     new, ones = np.full((1, 8), 1 / 3, np.float32), np.ones(3, np.float32)
-    options = {"buckets": {"past": [8], "new": [2]}, "lazy": True}
+    options = {"buckets": {"past": [8], "new": [2], "total": [10]}, "lazy": True}
     past = xlapy.compile(decoder(), "cpu", **options)(new, new, ones[:2])[1]
     xlapy.compile(decoder(), "cpu", precision="bf16", **options)(past, new, ones)
     np.testing.assert_array_equal(past, [*new, *new])
