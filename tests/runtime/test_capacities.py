@@ -118,7 +118,7 @@ def test_capacities_that_do_not_fit_the_device_give_way_to_the_exact_shape():
 
 def test_related_sizes_that_disagree_are_both_named():
     run = xlapy.compile(decoder(), "reference")
-    with pytest.raises(xlapy.XlapyError, match=r"total.*new is 1.*past is 5|past is 5.*new is 1"):
+    with pytest.raises(xlapy.XlapyError, match=r"disagree: total is 7, but past \+ new is 6"):
         run(numbers(5, 8), numbers(1, 8), numbers(7))
 
 
@@ -223,5 +223,32 @@ def test_what_a_builder_assumed_of_a_size_is_checked():
     x = build.input([None], F32, "x")
     run = xlapy.compile(build.module(build.slice_axis(x, 0, 0, 3)), "reference")
     assert run(np.float32([1, 2, 3, 4]))[0].tolist() == [1, 2, 3]
-    with pytest.raises(xlapy.XlapyError, match=r"built for x:0 - 3 >= 0, but x:0 is 2"):
+    with pytest.raises(xlapy.XlapyError, match=r"built for x:0 >= 3, but x:0 is 2"):
         run(numbers(2))
+
+
+def test_a_model_of_lower_precision_leaves_the_state_that_it_continues_as_it_was():
+    new, ones = np.full((1, 8), 1 / 3, np.float32), np.ones(3, np.float32)
+    options = {"buckets": {"past": [8], "new": [2], "total": [10]}, "lazy": True}
+    past = xlapy.compile(decoder(), "cpu", **options)(new, new, ones[:2])[1]
+    xlapy.compile(decoder(), "cpu", precision="bf16", **options)(past, new, ones)
+    np.testing.assert_array_equal(past, [*new, *new])
+
+
+def test_a_file_names_the_sizes_that_disagree(tmp_path):
+    buckets = {"past": [8], "new": [2]}
+    xlapy.compile(decoder(), "npu", buckets=buckets).save(path := tmp_path / "m.xlapy")
+    with pytest.raises(xlapy.XlapyError, match=r"past of .* is 5, new of .* is 2, but total .* 6"):
+        xlapy.load(path)(numbers(5, 8), numbers(2, 8), numbers(6))
+    build = Builder()
+    total = build.module(build.add(build.input(["n"], F32), build.input(["n"], F32)))
+    xlapy.compile(total, "npu", buckets={"n": [8]}).save(path)
+    with pytest.raises(xlapy.XlapyError, match="n of input 0 is 3, but n of input 1 is 4"):
+        xlapy.load(path)(numbers(3), numbers(4))
+
+
+def test_parts_of_open_sizes_that_fill_a_fixed_one_give_no_padding():
+    run = xlapy.compile(decoder(), "reference")
+    for past in (5, 4, 2):
+        step(run, numbers(past, 8), numbers(6 - past, 8))
+    assert run.compilations == 2

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import xlapy
+from tests.support.backends import remote_backend
 from tests.support.onnx_models import by_onnx_runtime, node_model, parse_model
 from xlapy.errors import XlapyError
 from xlapy.importers.onnx import from_onnx
@@ -301,3 +302,41 @@ def test_noise_is_fresh_in_each_call_and_repeats_with_a_seed():
     drawn = [[run(np.zeros(n, "f4"))[0].tolist() for n in (4, 4, 6)] for run in (first, second)]
     assert drawn[0] == drawn[1]
     assert drawn[0][0] != drawn[0][1]
+
+
+@pytest.mark.parametrize(("size", "shown"), [(-3, "-3$"), (1e15, r"\d+ or beyond")])
+def test_an_impossible_size_is_shown(size, shown):
+    with pytest.raises(XlapyError, match=f"where size 1 of .* is {shown}"):
+        compiled(of_computed_size("ConstantOfShape"))(np.full(12, size, "f4"))
+
+
+def test_a_size_from_data_that_fits_the_device_runs_though_its_capacity_would_not():
+    run = compiled(of_computed_size("ConstantOfShape"), remote_backend(memory_bytes=6000))
+    for size in (3, 1100, 1100, 5):
+        assert run(np.full(12, size, "f4"))[0].shape == (size,)
+    with pytest.raises(XlapyError, match="memory"):
+        run(np.full(12, 2000, "f4"))
+
+
+def test_a_loop_that_is_unrolled_may_take_no_steps():
+    text = """f (float[N] x) => (int64[M] y) <int64 zero = {0}, int64 one = {1}> {
+        steps = Size(x)
+        y = Loop(steps, "") <body = step (int64 i, bool c) => (bool again, int64 total) {
+            again = Identity(c) r = Range(zero, i, one) total = ReduceSum<keepdims=0>(r)
+        }>
+    }"""
+    compiles_for(text, [[np.ones(n, "f4")] for n in (4, 0)])
+
+
+@on_devices
+def test_a_loop_does_not_run_on_a_size_that_has_outgrown_its_capacity(backend):
+    """With the range cut short, its last element is never found."""
+    text = """f (float[1] x) => (int64 y) <int64 zero = {0}, int64 one = {1}, bool go = {1}> {
+        top = ReduceMax<keepdims=0>(x) n = Cast<to=7>(top)
+        r = Range(zero, n, one) last = ReduceMax<keepdims=0>(r) end = Add(last, one)
+        y = Loop("", go, zero) <body = step (int64 i, bool c, int64 a) => (bool again, int64 b) {
+            b = Add(a, one) found = Equal(end, n) again = Not(found)
+        }>
+    }"""
+    run = compiled(text, backend)
+    assert [run(f32(n))[0].item() for n in (3, 5, 3000)] == [1, 1, 1]

@@ -18,7 +18,7 @@ from xlapy.passes.padding.rules import RULES, by_loops, joined_type
 from xlapy.passes.padding.scope import Restart, Scope, capacity, pin
 
 #: A size from data is cut to this, so that no arithmetic on it wraps around.
-_HUGE = 1 << 40
+HUGE = 1 << 40
 #: A size from data that a guard keeps to this, or less, needs no capacity of its own.
 _TIGHT = 512
 #: Positions are i32.
@@ -183,7 +183,7 @@ class _Padder:
         build, name = scope.build, self._symbols.atoms[symbol].name
         is_cut = value.element == I64 and self._symbols.atoms[symbol].bound is None
         scope.measured[symbol] = (
-            build.minimum(build.maximum(value, -_HUGE), _HUGE) if is_cut else value
+            build.minimum(build.maximum(value, -HUGE), HUGE) if is_cut else value
         )
         if guards := self._on_data.get(symbol):
             self._checked.append(name)
@@ -245,6 +245,9 @@ def _appends(function: Function) -> dict[int, int]:
     positions = {parameter: at for at, parameter in enumerate(function.parameters)}
     for at, result in enumerate(function.results):
         op, first = result.op, next(iter(result.operands), None)
-        if isinstance(op, ops.Concatenate) and first in positions and is_open(first.shape[op.axis]):
+        if not (isinstance(op, ops.Concatenate) and first in positions):
+            continue
+        # A result of fixed size is not trimmed, so it cannot have the input's spare room.
+        if is_open(first.shape[op.axis]) and is_open(result.shape[op.axis]):
             found.setdefault(positions[first], at)
     return found

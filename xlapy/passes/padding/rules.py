@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -312,7 +313,9 @@ def _gather(scope: Scope, node: Node, op: ops.Gather, operands: list[Value]) -> 
 def _scatter(scope: Scope, node: Node, op: ops.Scatter, operands: list[Value]) -> Outcome:
     count, loops = len(node.results), loops_of(scope, node)
     looped = {x.operands.get(count + 1) for x in loops}
-    _require_fixed(*[x for at, x in enumerate(node.operands[-1].shape) if at not in looped])
+    for place, size in enumerate(node.operands[-1].shape):
+        if is_open(size) and place not in looped:
+            return Builder.trace(node.operand_types, partial(_indexed_window, op, place))
     # An update that starts beyond the table is skipped.
     beyond, shape = max(operands[0].shape, default=0), node.operands[count].shape
     for axis in (x.operands[count] for x in loops if x.result is None):
@@ -323,6 +326,38 @@ def _scatter(scope: Scope, node: Node, op: ops.Scatter, operands: list[Value]) -
     for at in range(count + 1, len(operands)):
         operands[at] = scope.mark(operands[at], node.operands[at].shape)
     return by_loops(scope, node, op, operands, range(len(operands)))
+
+
+def _indexed_window(op: ops.Scatter, place: int, build: Builder, *given: Value) -> Sequence[Value]:
+    """With an index for each position along one axis of the windows, so that a mask can skip it."""
+    count, vector = len(given) // 2, op.index_vector_dim
+    tables, indices, updates = given[:count], given[count], given[count + 1 :]
+    axis = op.addressing.kept_axes(tables[0].type.rank)[op.update_window_dims.index(place)]
+    batch, size = op.addressing.batch_shape(indices.shape), updates[0].shape[place]
+    if vector == indices.type.rank:
+        indices = build.reshape(indices, (*batch, 1))
+    # The new axis is the last of the indices' own, which keeps the order of the windows.
+    shape, columns = (*batch, size, 1), {}
+    for entry, along in enumerate(op.scatter_dims_to_operand_dims):
+        start = build.reshape(build.slice_axis(indices, vector, entry, entry + 1), batch)
+        start = build.convert(start, I32) if start.element.bits < 32 else start
+        # So that it fits, and the sum below cannot wrap around.
+        start = build.minimum(start, tables[0].shape[along])
+        start = build.maximum(start, I32.integer_range[0]) if start.element.is_signed else start
+        columns[along] = build.broadcast_in_dim(build.convert(start, I32), shape, range(len(batch)))
+    steps = build.iota(shape, I32, len(batch))
+    columns[axis] = build.add(columns[axis], steps) if axis in columns else steps
+    order = [*[x for x in range(updates[0].type.rank) if x != place], place]
+    indexed = evolve(
+        op,
+        update_window_dims=[order.index(x) for x in op.update_window_dims if x != place],
+        inserted_window_dims=sorted([*op.inserted_window_dims, axis]),
+        scatter_indices_batching_dims=[x - (x > vector) for x in op.scatter_indices_batching_dims],
+        scatter_dims_to_operand_dims=list(columns),
+        index_vector_dim=len(batch) + 1,
+    )
+    indices = build.concatenate(list(columns.values()), len(batch) + 1)
+    return build.apply_all(indexed, *tables, indices, *[build.transpose(x, order) for x in updates])
 
 
 def _has_open_padding(window: Sequence[WindowAxis]) -> bool:
@@ -356,6 +391,23 @@ def _convolution(scope: Scope, node: Node, op: ops.Convolution, operands: list[V
     return by_loops(scope, node, op, operands, (0, 1))
 
 
+def is_scan(node: Node, axis: int) -> bool:
+    """Or a fold of the whole axis. A longer window only folds more inits, which changes nothing."""
+    op, value = node.op, node.operands[0]
+    assert isinstance(op, ops.ReduceWindow)
+    init, neutral = node.operands[len(node.results)].op, identity_of(op.combiner, value)
+    motion, size = op.window[axis], value.shape[axis]
+    sides = ((motion.size - 1, 0), (0, motion.size - 1), (0, 0))
+    return (
+        isinstance(init, ops.Constant)
+        and neutral is not None
+        and bool(init.value == neutral)
+        and motion.stride == motion.base_dilation == motion.dilation == 1
+        and any(is_same(motion.size, each) for each in (size, maximum(size, 1)))
+        and any(are_same((motion.low, motion.high), each) for each in sides)
+    )
+
+
 def _reduce_window(
     scope: Scope, node: Node, op: ops.ReduceWindow, operands: list[Value]
 ) -> Outcome:
@@ -370,17 +422,9 @@ def _reduce_window(
                 plain, *[b.apply(pad, *pair) for pair in zip(x, x[count:])], *x[count:]
             ),
         )
-    init, neutral = node.operands[count].op, identity_of(op.combiner, operands[0])
-    is_neutral = isinstance(init, ops.Constant) and neutral is not None and init.value == neutral
     for axis, (motion, size) in enumerate(zip(window, shape)):
-        if is_open(motion.size):
-            # A scan, or a fold of the whole axis. At the capacity it folds more inits.
-            sides = ((motion.size - 1, 0), (0, motion.size - 1), (0, 0))
-            is_whole = any(is_same(motion.size, each) for each in (size, maximum(size, 1)))
-            is_plain = motion.stride == motion.base_dilation == motion.dilation == 1
-            is_scan = any(are_same((motion.low, motion.high), each) for each in sides)
-            if not (is_neutral and is_plain and is_scan and is_whole):
-                pin([motion.size, motion.low, motion.high])
+        if is_open(motion.size) and not is_scan(node, axis):
+            pin([motion.size, motion.low, motion.high])
         for at in range(count):
             operands[at] = scope.fit_axis(operands[at], axis, capacity(size))
             if range_of(motion.high)[1] > 0 or (is_open(motion.size) and not is_open(motion.low)):
