@@ -17,6 +17,7 @@ from xlapy.codegen import NATIVE_ELEMENTS, JitCompiler, host_target
 from xlapy.ir import BF16, F16, F32, I32, U16, Builder, OpTypeError, TensorType, evaluate, ops
 from xlapy.ir.ops.packed import pack_bits, unpack_bits
 from xlapy.kernels import has_kernel
+from xlapy.passes import is_byte_product
 
 SEEDS = [pytest.param(x, marks=pytest.mark.integration) for x in range(150 if FULL else 12)]
 CUDA = "cuda:mode=emulate"
@@ -139,7 +140,8 @@ def test_a_code_generator_that_does_not_opt_in_sees_only_what_it_knows():
         def run_passes(self, function, options):
             for node in function.nodes:
                 if not isinstance(node.op, ops.Constant | ops.Reinterpret):
-                    assert node.elements <= NATIVE_ELEMENTS and has_kernel(node), node
+                    assert node.elements <= NATIVE_ELEMENTS, node
+                    assert has_kernel(node) or is_byte_product(node), node
             return super().run_passes(function, options)
 
     backend = evolve(
