@@ -17,8 +17,8 @@ from xlapy.ir.formulas import Formula
 from xlapy.ir.ops.sizes import SizeValue, open_sizes_in
 from xlapy.ir.sizes import are_same, formula_of, is_same, range_of, size_of
 from xlapy.ir.symbols import Symbols
+from xlapy.passes.padding.folding import identity_of, is_scan
 from xlapy.passes.padding.reshaping import regrouping
-from xlapy.passes.padding.rules import identity_of, is_scan
 from xlapy.passes.rewrite import Replacement, rewrite
 from xlapy.passes.rows import NotProvenError, Rows, decomposed, flattened, prove_rows, symbols_in
 

@@ -23,7 +23,7 @@ _SCALE_BYTES = 4
 
 
 @frozen(eq=False)
-class PackedMatrix:
+class QuantizedMatrix:
     """The operands and attributes of a `GroupQuantized` op."""
 
     packed: Array
@@ -52,7 +52,7 @@ def row_blocks(matrix: Array) -> Iterator[slice]:
     return (slice(top, top + step) for top in range(0, len(matrix), step))
 
 
-def pack_matrix(matrix: Array, bits: int, group_size: int) -> PackedMatrix | None:
+def pack_matrix(matrix: Array, bits: int, group_size: int) -> QuantizedMatrix | None:
     """None if a weight is not finite."""
     (rows, width), working = matrix.shape, np.float64 if matrix.itemsize > 4 else np.float32
     groups, lost, whole = math.ceil(width / group_size), 0.0, 0.0
@@ -70,7 +70,7 @@ def pack_matrix(matrix: Array, bits: int, group_size: int) -> PackedMatrix | Non
         packed[block] = pack_bits(unsigned.T.reshape(weights.shape), bits)
         scales[block] = steps.reshape(-1, groups)
         lost, whole = lost + errors[0], whole + errors[1]
-    return PackedMatrix(hold(packed), hold(scales), bits, group_size, relative(lost, whole))
+    return QuantizedMatrix(hold(packed), hold(scales), bits, group_size, relative(lost, whole))
 
 
 def _round_columns(columns: Array, bits: int) -> tuple[Array, Array, tuple[float, float]]:

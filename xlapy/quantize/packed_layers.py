@@ -24,7 +24,7 @@ from xlapy.passes.inlining import inline_calls
 from xlapy.passes.rebuild import Rebuilder
 from xlapy.quantize.conversion import matching_nodes, node_names
 from xlapy.quantize.matrices import (
-    PackedMatrix,
+    QuantizedMatrix,
     choose_group_size,
     pack_matrix,
     row_blocks,
@@ -145,7 +145,7 @@ class WeightPacker:
     _options: QuantizeOptions
     #: Whether the backend can run a node, if there is a backend to ask.
     _accepts: Callable[[Node], bool] | None = None
-    _packed: dict[Hashable, PackedMatrix | None] = field(factory=dict)
+    _packed: dict[Hashable, QuantizedMatrix | None] = field(factory=dict)
     _tied: dict[tuple[_Matrix, _Matrix], bool] = field(factory=dict)
     _lock: threading.Lock = field(factory=lambda: fork_safe(threading.Lock()))
 
@@ -167,7 +167,7 @@ class WeightPacker:
                     op = op.with_regions(inner)
                 elif found := _weights(node, captures):
                     made = kept.get(node) or self._replace(build, node, *found, tables)
-                    if isinstance(made, PackedMatrix):
+                    if isinstance(made, QuantizedMatrix):
                         error, bits = made.relative_error, made.bits
                         layers.append(LayerReport(names[node], op.name, "", error, bits=bits))
                         continue
@@ -181,7 +181,7 @@ class WeightPacker:
 
     def _replace(
         self, build: Rebuilder, node: Node, side: int, matrix: _Matrix, tables: list[_Matrix]
-    ) -> PackedMatrix | str:
+    ) -> QuantizedMatrix | str:
         """Gives the weights that the node now reads, or why it stays in float."""
         if isinstance(node.op, ops.Convolution):
             return "a convolution needs calibrated ranges"
@@ -204,7 +204,7 @@ class WeightPacker:
         build.bind(node.results, [_restored(build, node, side, result)])
         return packed
 
-    def _pack(self, matrix: _Matrix, tables: list[_Matrix]) -> PackedMatrix | str:
+    def _pack(self, matrix: _Matrix, tables: list[_Matrix]) -> QuantizedMatrix | str:
         """A product with a table's weights shares the table, though an exporter has copied it."""
         bits = self._options.weight_bits
         for table in tables:
@@ -224,7 +224,9 @@ class WeightPacker:
         return self._packed[key] or "its weights are not finite"
 
 
-def _apply(build: Builder, node: Node, side: int, op: Op, x: Value, packed: PackedMatrix) -> Value:
+def _apply(
+    build: Builder, node: Node, side: int, op: Op, x: Value, packed: QuantizedMatrix
+) -> Value:
     """`op` on the operand `x` that is no weight, whose summed axes become one last axis."""
     if isinstance(dot := node.op, ops.DotGeneral):
         summed = dot.lhs_contracting if side else dot.rhs_contracting

@@ -13,10 +13,12 @@ from xlapy.ir.ops.sizes import DataSize, map_sizes, open_sizes_in
 from xlapy.ir.sizes import formula_of, is_open, range_of, settled
 from xlapy.ir.symbols import Bounds, Symbols
 from xlapy.passes.dead_code import eliminate_dead_code
+from xlapy.passes.padding import folding, moving
 from xlapy.passes.padding.extents import Extents, outgrown
-from xlapy.passes.padding.rules import RULES, by_loops, joined_type
+from xlapy.passes.padding.loops import by_loops
 from xlapy.passes.padding.scope import Restart, Scope, capacity, pin
 
+_RULES = folding.RULES | moving.RULES
 #: A size from data is cut to this, so that no arithmetic on it wraps around.
 HUGE = 1 << 40
 #: A size from data that a guard keeps to this, or less, needs no capacity of its own.
@@ -97,7 +99,7 @@ class _Padder:
         symbols, scope = self._symbols, Scope(self._symbols, self._is_live)
         appends, types = _appends(function), list(map_sizes(function.parameter_types, capacity))
         for source, target in appends.items():
-            types[source] = joined_type(function.results[target].node)
+            types[source] = moving.joined_type(function.results[target].node)
         self._enter(scope, function, types)
         results, shapes = [], {}
         for at, result in enumerate(function.results):
@@ -167,7 +169,7 @@ class _Padder:
         if not any(map(is_open, sizes)):
             return scope.build.apply_all(op, *operands)
         self._symbols.move_to(scope.build.location or node.op.name)
-        outcome = RULES.get(type(op), by_loops)(scope, node, op, operands)
+        outcome = _RULES.get(type(op), by_loops)(scope, node, op, operands)
         if len(self._symbols.pinned) != self._pinned:
             raise Restart
         if isinstance(outcome, Function):

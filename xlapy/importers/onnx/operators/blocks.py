@@ -172,6 +172,7 @@ def packed_gather(
         raise UnsupportedError("it needs integers of 2, 4 or 8 bits")
     require(block_size > 0, f"block_size must be positive, not {block_size}")
     axis, along = data.axis(gather_axis), data.axis(quantize_axis)
+    require(data.shape[along], "the quantized axis of the table is empty")
     length = data.shape[axis]
     chosen = where(indices < 0, indices + length, indices)
     if data.element == U8 and (data.rank, axis, along) == (2, 0, 1):
