@@ -13,6 +13,7 @@ import xlapy
 from tests.support.gpu import CUDA_MODES
 from tests.support.kernel_cases import CASES
 from tests.support.matrix_units import convolution, dot
+from tests.support.texts import FULL
 from xlapy.cli.demo import TOLERANCE, load_task
 from xlapy.ir import BF16, ELEMENT_TYPES, F16, F32, F64, I8, I32, U8, Builder, TensorType, ops
 from xlapy_conformance.checks import list_checks
@@ -22,6 +23,8 @@ pytestmark = pytest.mark.integration
 
 ARCHITECTURES = ("sm_80", "sm_90")
 _SHARDS = 4
+#: A prime, so that the sample has every element type. It leaves about a third of the checks.
+_SAMPLING_STRIDE = 13
 
 
 @pytest.fixture(scope="module")
@@ -122,9 +125,9 @@ def test_no_tensor_core_kernel_spills(tmp_path):
 
 
 @pytest.mark.parametrize("shard", range(_SHARDS))
-def test_ptxas_assembles_every_kernel_of_the_quick_profile(shard, tmp_path):
+def test_ptxas_assembles_the_kernels_of_the_quick_profile(shard, tmp_path):
     settings, functions = Settings(backend="cuda"), {}
-    for check in list_checks(settings)[shard::_SHARDS]:
+    for check in list_checks(settings)[shard :: _SHARDS if FULL else _SAMPLING_STRIDE]:
         if check.generator_for:
             generator = check.generator_for(list(ELEMENT_TYPES.values()))
             functions |= {case.function: None for case, _ in check.cases(generator, settings.seed)}

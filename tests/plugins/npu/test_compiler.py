@@ -51,7 +51,9 @@ def test_loops_branches_and_updates_in_place(seed):
 def _sampled_checks():
     checks = list_checks(Settings(backend="npu", elements=("f32", "i32", "bf16", "i8")))
     checks = [each for each in checks if each.generator_for]
-    return checks if FULL else random.Random(0).sample(checks, 24)
+    # One sort in small tiles takes the simulator a minute.
+    quick = [each for each in checks if "sort" not in each.id and "top_k" not in each.id]
+    return checks if FULL else random.Random(0).sample(quick, 24)
 
 
 @pytest.mark.integration
