@@ -13,7 +13,6 @@ import attrs
 import click
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 from benchmarks import exports
 from benchmarks.contest import TOLERANCE, relative_error
@@ -80,12 +79,14 @@ def _minilm_twice(setup: Setup, title: str, sentences: list[np.ndarray]) -> bool
 
 
 def _smollm2(setup: Setup) -> bool:
-    tokenizer = Tokenizer.from_file(hf_hub_download(exports.SMOLLM2, "tokenizer.json"))
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(exports.SMOLLM2)
     config = _read_json(exports.SMOLLM2, "config.json")
     head_size = config["hidden_size"] // config["num_attention_heads"]
     shape = (1, config["num_key_value_heads"], 0, head_size)
     cache = [np.zeros(shape, np.float32) for _ in range(2 * config["num_hidden_layers"])]
-    path, prompt = exports.exported("smollm2"), tokenizer.encode(_PROMPT).ids
+    path, prompt = exports.exported("smollm2"), tokenizer.encode(_PROMPT)
     click.echo(f"SmolLM2-135M: {setup.tokens} greedy tokens after a prompt of {len(prompt)}")
     both = ours, theirs = setup.run_both(generate, path, prompt, cache, setup.tokens)
     same = sum(a == b for a, b in zip(ours.results, theirs.results))

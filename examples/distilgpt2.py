@@ -1,6 +1,6 @@
 """distilgpt2 in plain JAX, exported as StableHLO and run by xlapy beside JAX itself.
 
-    pip install 'xlapy[jax]' huggingface_hub safetensors 'tokenizers>=1'
+    pip install 'xlapy[jax]' huggingface_hub safetensors tokenizers
     python examples/distilgpt2.py --prompt "The compiler turned the model into"
 
 The weights (330 MB) come from Hugging Face on the first run, or from a folder given as --model.
@@ -92,7 +92,9 @@ def load(model):
         if not name.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight"))
     }
     config = json.loads(Path(fetch("config.json")).read_text())
-    return config, weights, Tokenizer.from_file(fetch("tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(fetch("tokenizer.json"))
+    # Version 1 has this step. transformers still installs an earlier one.
+    return config, weights, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 # Two ways to run it. Each gives a function from one state to the next, with the weights
