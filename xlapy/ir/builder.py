@@ -131,6 +131,10 @@ class Builder:
         if array.dtype == object and any(type(each) is Size for each in array.flat):
             type_ = TensorType(array.shape, I64 if element is None else element)
             return self.apply(SizeValue(int_tuple(array.flat), type_))
+        if array.dtype == object and all(
+            type(x) is int and x.bit_length() < 64 for x in array.flat
+        ):
+            array = array.astype(np.int64)  # As `np.arange` of an open size gives.
         if element is not None:
             array = convert(array, element_type(element))
         return self.apply(ops.Constant(hold(array) if array.flags.writeable else array))

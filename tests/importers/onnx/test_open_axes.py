@@ -121,7 +121,7 @@ def test_generated_nodes_give_the_same_with_their_first_input_padded(seed):
             np.testing.assert_allclose(
                 ours.astype("f8"), theirs.astype("f8"), error, 1e-6, err_msg=str(node)
             )
-        assert not any("fails" in reason for reason in run.report.specialized), node
+        assert not any("fails" in reason for reason in run.report.specialized), run.report
 
 
 def test_images_of_any_size_are_decoded():

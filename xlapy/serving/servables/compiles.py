@@ -13,7 +13,7 @@ from attrs import evolve
 from xlapy.compiler.program import CompiledProgram
 from xlapy.errors import LimitError, UnsupportedError, XlapyError
 from xlapy.importers.model import Model
-from xlapy.ir import Type
+from xlapy.ir import TensorType, Type
 from xlapy.passes.hidden import is_for_checks
 from xlapy.runtime import CompiledModel, compile
 from xlapy.runtime.programs import Call, Programs, Specialization
@@ -26,6 +26,8 @@ from xlapy.serving.status import Code, ServingError, as_serving_error, log
 SECONDS_PER_EXTRA_SHAPE = 10.0
 #: After so many programs, the log says why more are needed.
 _REPEATED_COMPILES = 4
+#: Inputs of this size are worth a program of their own, if the weights are smaller still.
+_LARGE_INPUT_BYTES = 8 << 20
 #: With one of these, the time of a run depends on the values in it.
 _UNSTEADY_OPS = frozenset({"while", "case", "custom_call"})
 
@@ -82,6 +84,11 @@ class CompileThread:
             )
         self._allowance -= 1
 
+    @property
+    def has_spare(self) -> bool:
+        """Whether a compile that is not needed would leave half the allowance."""
+        return self._allowance >= self._limit // 2 + 1
+
     def refund(self) -> None:
         """A request that the model refuses costs only a trace, and must not starve the others."""
         self._allowance += self._keeping is not None
@@ -94,6 +101,11 @@ def op_names(program: CompiledProgram) -> set[str]:
     report = program.report
     names = {step.op for step in report.host_steps}.union(*[x.ops for x in report.placements])
     return {name.split()[0] for name in names}
+
+
+def _has_data_sizes(program: CompiledProgram) -> bool:
+    extents = program.extents
+    return bool(extents and (extents.values or extents.measures or extents.checked))
 
 
 def working_bytes(program: CompiledProgram) -> int:
@@ -116,9 +128,26 @@ class ServedPrograms(Programs):
             self._admit(each.program)
 
     def serving(self, call: Call) -> tuple[Specialization, dict[int, int]]:
-        if self.may_compile and not self.find(call):
+        found = self.find(call)
+        is_exact = found and found[0].types == call.types
+        if self.may_compile and not is_exact and self._would_be_mostly_copies(call):
+            raise PostponedError(partial(self._thread.submit, partial(self._compile_exact, call)))
+        if self.may_compile and not found:
             raise PostponedError(partial(self._thread.submit, partial(super().serving, call)))
         return super().serving(call)
+
+    def _compile_exact(self, call: Call) -> None:
+        if self._thread.has_spare:
+            self.prepare(call, is_exact=True)
+
+    def _would_be_mostly_copies(self, call: Call) -> bool:
+        """Padding copies the inputs and the results. For a small model, a compile costs less."""
+        size = sum(each.nbytes for each in call.types if isinstance(each, TensorType))
+        if size < _LARGE_INPUT_BYTES or not self._thread.has_spare:
+            return False
+        programs = [each.program for each in self.held()]
+        weights = (x.constant_bytes for each in programs for x in each.report.placements)
+        return size > max(weights, default=0) and not any(map(_has_data_sizes, programs))
 
     def _compile_closer(self, loose: Specialization, call: Call) -> None:
         calls, loose.calls = loose.calls, []
@@ -157,7 +186,7 @@ class ServedPrograms(Programs):
         return f"the model {self._model.name}".strip()
 
     def _admit(self, program: CompiledProgram) -> None:
-        names, report, extents = op_names(program), program.report, program.extents
+        names, report = op_names(program), program.report
         for name in names & {"infeed", "outfeed"}:
             raise UnsupportedError(f"the model has an {name}, which no request can serve")
         if (needed := working_bytes(program)) > (
@@ -167,8 +196,7 @@ class ServedPrograms(Programs):
             raise _TooLargeError(
                 f"a run on {', '.join(report.inputs)} needs {needed:,} bytes, more than {limit}"
             )
-        has_data_sizes = extents and (extents.values or extents.measures or extents.checked)
-        if report.host_steps or names & _UNSTEADY_OPS or has_data_sizes:
+        if report.host_steps or names & _UNSTEADY_OPS or _has_data_sizes(program):
             self.is_steady = False
         if moved := report.fallbacks:
             log.warning(
