@@ -102,6 +102,9 @@ def _multiply_adds(function: Function) -> int | None:
         elif isinstance(node.op, ops.Convolution):
             weights = node.operands[1].type
             total += node.type.size * weights.size // weights.shape[node.op.kernel_axes[0]]
+        elif isinstance(node.op, ops.Attention):
+            queries, keys = (each.type for each in node.operands[:2])
+            total += (queries.size + node.type.size) * keys.shape[2]
         elif isinstance(node.op, ops.While):
             return None
     return total
