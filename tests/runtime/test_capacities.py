@@ -75,6 +75,18 @@ def test_a_program_that_stays_far_too_large_is_joined_by_a_closer_one():
     assert (run.compilations, run.report.inputs) == (3, ("f32[1,16]",))
 
 
+def test_a_call_does_not_fail_because_a_closer_program_does():
+    def refuse_small(function, options):
+        if function.parameters[0].shape[1] < 100:
+            raise xlapy.XlapyError("too small")
+        return function
+
+    run = xlapy.compile(centred(), remote_backend(run_passes=refuse_small), fallback=False)
+    for length in (900, 1000, *[8] * (2 * PATIENCE + 1)):
+        assert not np.asarray(run(np.ones((1, length), np.float32))[0]).any()
+    assert run.compilations == 2
+
+
 def test_padding_never_makes_a_large_tensor_many_times_larger():
     build = Builder()
     x = build.input(["n"], F32)

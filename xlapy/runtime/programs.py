@@ -6,6 +6,7 @@ import itertools
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -14,7 +15,7 @@ from attrs import define, evolve, field
 from xlapy.compiler.program import CompiledProgram
 from xlapy.compiler.settings import Settings
 from xlapy.compiler.target import Target
-from xlapy.errors import StoppedError
+from xlapy.errors import StoppedError, XlapyError
 from xlapy.importers.model import Model
 from xlapy.importers.trace import NeedsValueError, Place, Request
 from xlapy.ir import Type
@@ -210,7 +211,9 @@ class Programs:
             closer = Call(tuple(types), extents.values, dict(recipe.request.measured))
             with self._turn(request := self._request(closer)):
                 if (found := self.find(closer)) and found[0] is loose:
-                    self._compile(self.recipe(request))
+                    # The call at hand has a program already, and must not fail for want of this.
+                    with suppress(XlapyError):
+                        self._compile(self.recipe(request))
 
     def _turn(self, request: Request) -> threading.RLock:
         """The lock of all requests that differ only in the sizes of their open axes."""
