@@ -31,5 +31,5 @@ def test_cpu_passes_as_the_readme_shows(tmp_path):
 
 @pytest.mark.parametrize("backend", ["reference", "cuda:mode=emulate", "dsp", "npu"])
 def test_each_other_backend_passes(backend, tmp_path):
-    options = ("--profile", "full") if FULL else ("--time-limit", 60)
+    options = ("--profile", "full") if FULL else ("--time-limit", 30)
     assert conform(backend, tmp_path, *options)["passed"]
