@@ -144,3 +144,13 @@ def test_a_constant_frame_has_phases_that_an_exported_atan2_can_read():
     assert 0 < ours[0, 0, 0, 1] < 1e-15
     assert ours.any(axis=-1).all()
     assert by_onnx_runtime(model, [x])[0][0, 0, 0, 1] > 0
+
+
+def test_arithmetic_on_an_input_that_gives_sizes_is_exact_until_it_varies():
+    text = "f (float[3, 2, 2] x, int64[3] shape) => (y) { y = CenterCropPad(x, shape) }"
+    run, x = xlapy.compile(from_onnx(parse_model(text))), np.ones((3, 2, 2), "f4")
+    assert run(x, [5, 1, 4])[0].shape == (5, 1, 4)
+    assert run.report.placements[0].scratch_bytes < 1024
+    for shape in ([2, 2, 2], [4, 3, 1], [1, 5, 5]):
+        assert run(x, shape)[0].shape == tuple(shape)
+    assert run.compilations == 2

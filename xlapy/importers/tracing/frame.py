@@ -136,10 +136,31 @@ class Frame:
         computed = self._compute(value, MAX_KNOWN_SIZE, int if may_pin else None, None)
         if computed is not None:
             return list(as_objects(computed).flat)
+        if role == "size" and (computed := self._from_steady_inputs(value)) is not None:
+            return list(as_objects(computed).flat)
         if int(value.type.size) > MAX_STATIC_SIZE:
             raise LimitError(f"at most {MAX_STATIC_SIZE} numbers may come from data to a shape")
         elements = (self._unknown(value) if array is None else array).flat
         return [self._read(x, role) if type(x) is Datum else settled(x) for x in elements]
+
+    def _from_steady_inputs(self, value: Value) -> Array | None:
+        """Arithmetic on sizes that inputs give is compiled in, as they are, until they vary."""
+        request, read = self.trace.request, set[int]()
+
+        def steady(index: int) -> Array | None:
+            type_ = request.types[index]
+            assert isinstance(type_, TensorType)
+            if index in request.varying or not type_.element.is_integer:
+                return None
+            read.add(index)
+            # With no value at hand, compiling it in will ask for one.
+            return request.values.get(index, np.ones(type_.shape, type_.dtype))
+
+        # What is summed or searched is data, however small it is.
+        computed = self._compute(value, MAX_STATIC_SIZE, None, steady, takes_folds=False)
+        for index in read if computed is not None else ():
+            self.trace.compile_in(index)
+        return computed
 
     def _read(self, datum: Datum, role: _Role) -> int:
         trace, place = self.trace, (self._numbering.of(datum.value), datum.index)
@@ -220,6 +241,8 @@ class Frame:
         limit: int,
         read_size: Callable[[Size], int] | None,
         read_input: Callable[[int], Array | None] | None,
+        *,
+        takes_folds: bool = True,
     ) -> Array | None:
         """By each op's own meaning. No size or input is read unless all the rest is at hand."""
         order: list[_Place] = []
@@ -238,7 +261,11 @@ class Frame:
                     arrays[place] = held
                 elif read_input and current in frame.inputs and _is_small(current):
                     inputs[place] = frame.inputs[current]
-                elif sources is None or not (read_size or _is_fixed(current.op)):
+                elif (
+                    sources is None
+                    or not (read_size or _is_fixed(current.op))
+                    or (current.op.regions and not takes_folds)
+                ):
                     return None
                 else:
                     pending += [(place, True), *[(each, False) for each in sources]]
