@@ -34,7 +34,7 @@ class Settings:
     keep_precision: frozenset[str] = frozenset()
     compile_on_call: bool = True
     exact_shapes: bool = False
-    seed: int | None = None
+    seed: int | Callable[[], int] | None = None
 
     @property
     def fallback_choice(self) -> str | Backend | None:

@@ -25,7 +25,8 @@ class Location:
     is_for_checks: bool = field(default=False, kw_only=True)
 
     def __str__(self) -> str:
-        place = f"{self.file}:{self.line}:{self.column}" if self.line else self.file
+        numbers = [each for each in (self.line, self.column) if each and self.line]
+        place = ":".join(map(str, [self.file, *numbers]))
         return f"{place} ({self.name})" if self.name else place
 
 

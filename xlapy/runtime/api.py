@@ -60,7 +60,7 @@ def compile(
     cache_size: int = 32,
     feed_timeout: float | None = 60.0,
     poison: bool | int = False,
-    seed: int | None = None,
+    seed: int | Callable[[], int] | None = None,
 ) -> CompiledModel:
     """Compile a model. This needs no device: one is opened at the first call.
 
@@ -87,8 +87,9 @@ def compile(
         feed_timeout: Seconds to wait for infeed or outfeed data, or None for no limit.
         poison: Fill outputs and scratch before each launch, with this byte if it is a number.
         seed: Makes the model's noise repeatable: the nth call draws the same in every compile.
+            A function is asked for the seed of each call that draws.
     """
-    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+    if not (seed is None or callable(seed) or (isinstance(seed, Integral) and seed >= 0)):
         raise XlapyError(f"seed must be a whole number that is not negative, not {seed!r}")
     if cache_size < 1:
         raise XlapyError(f"cache_size must be at least 1, not {cache_size}")

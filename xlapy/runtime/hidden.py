@@ -18,7 +18,7 @@ _FRESH_SEED = ops.FreshSeed()
 class RandomState:
     """Gives each call of one compiled model its state, whatever the call's shapes are."""
 
-    def __init__(self, seed: int | None, process: int) -> None:
+    def __init__(self, seed: int | Callable[[], int] | None, process: int) -> None:
         self._seed, self._process = seed, process
         self._calls = itertools.count()
 
@@ -28,6 +28,8 @@ class RandomState:
         call = next(self._calls)
         if self._seed is None:
             words = _FRESH_SEED.evaluate().copy()
+        elif callable(self._seed):
+            words = np.random.SeedSequence(self._seed()).generate_state(SEED_TYPE.size)
         else:
             sequence = np.random.SeedSequence(self._seed, spawn_key=(self._process, call))
             words = sequence.generate_state(SEED_TYPE.size)

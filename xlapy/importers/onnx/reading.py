@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
 from attrs import frozen
 
-from xlapy.errors import LimitError, UnsupportedError, XlapyError
+from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.importers.onnx.graph import Functions, Graph, GraphReader, domain_of, opsets_of
 from xlapy.importers.onnx.message import ModelFile, read_message
 from xlapy.importers.onnx.support import refuse_unsupported
 from xlapy.importers.onnx.translation import Translator
 from xlapy.importers.onnx.weights import element_of
-from xlapy.importers.trace import NeedsValueError
+from xlapy.importers.tracing.entry import placed, trace_model
 from xlapy.importers.tracing.tensor import Tensor, require
 from xlapy.importers.tracing.tracer import Tracer
 from xlapy.ir import Array, Module, TensorType, Type
-from xlapy.passes import eliminate_dead_code
-from xlapy.passes.proving import drop_proven_checks
 from xlapy.text.syntax import DeclaredType, Foreign, OpenTensorType
 
 
@@ -33,7 +30,7 @@ def from_onnx(message: onnx.ModelProto, file: ModelFile | None = None) -> Model:
     """Without `file`, the message must hold all its weights."""
     path = file.path if file else None
     filename = str(path or "<onnx>")
-    with _placed(filename):
+    with placed(filename):
         opsets = opsets_of(message.opset_import)
         require(message.graph.output, "it has no graph with outputs: it is truncated or not ONNX")
         require(opsets, "it names no opset: it is truncated or not ONNX")
@@ -64,30 +61,13 @@ class _Source:
     filename: str
 
     def build(self, types: Sequence[Type], static_values: Mapping[int, Array]) -> Module:
-        build = Tracer()
-        values = list(map(build.parameter, types, self.graph.inputs))
-        build.frame.inputs = {value: index for index, value in enumerate(values)}
-        with _placed(self.filename):
-            translator = Translator(build, self.functions, self.filename)
-            results = translator.run(self.graph, [Tensor(build, value) for value in values])
-            for name, result in zip(self.graph.outputs, results):
-                require(isinstance(result, Tensor), f"the output {name!r} is not a tensor")
-        function = build.finish(*[result.value for result in results])
-        is_static = not build.frame.trace.symbols.atoms
-        return Module(eliminate_dead_code(drop_proven_checks(function) if is_static else function))
+        return Module(trace_model(self.filename, types, self.graph.inputs, self._translate))
 
-
-@contextmanager
-def _placed(filename: str) -> Iterator[None]:
-    """Put the file, and the nodes that an error passed through, into its message."""
-    try:
-        yield
-    except NeedsValueError:
-        raise
-    except XlapyError as error:
-        places = list(dict.fromkeys(getattr(error, "__notes__", ())))
-        kind = next(x for x in (UnsupportedError, LimitError, XlapyError) if isinstance(error, x))
-        raise kind("\n  ".join([f"{filename}: {error}", *places])) from error.__cause__
+    def _translate(self, build: Tracer, inputs: list[Tensor]) -> list[Tensor]:
+        results = Translator(build, self.functions, self.filename).run(self.graph, inputs)
+        for name, result in zip(self.graph.outputs, results):
+            require(isinstance(result, Tensor), f"the output {name!r} is not a tensor")
+        return results
 
 
 def _inputs(message: onnx.GraphProto, graph: Graph) -> tuple[Input, ...]:

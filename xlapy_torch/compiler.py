@@ -1,0 +1,48 @@
+"""The backend of `torch.compile`. AOTAutograd makes the graphs, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule
+
+from xlapy.importers.aten.capture import decompositions
+from xlapy_torch.graphs import CompiledGraph
+from xlapy_torch.options import Options
+
+
+def compile_graph(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`mode` tunes Inductor, and has no meaning here."""
+    compiler = partial(_compile, Options.of(options or {}))
+    backend = aot_autograd(
+        fw_compiler=compiler,
+        bw_compiler=compiler,
+        inference_compiler=partial(compiler, is_inference=True),
+        partition_fn=_partition,
+        decompositions=decompositions(),
+    )
+    return backend(graph, example_inputs)  # type: ignore[no-any-return]
+
+
+def _partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    """Cheap ops run again in the backward graph, where they fuse, so that less is saved."""
+    return min_cut_rematerialization_partition(joint, inputs, **options)  # type: ignore[no-any-return]
+
+
+def _compile(
+    options: Options, graph: GraphModule, example_inputs: Sequence[Any], is_inference: bool = False
+) -> CompiledGraph:
+    context = torch._guards.TracingContext.try_get()
+    metadata = is_inference and context and context.fw_metadata
+    return CompiledGraph(graph, options, metadata.static_input_indices if metadata else ())
