@@ -26,9 +26,9 @@ def compile_graph(
     """`mode` tunes Inductor, and has no meaning here."""
     compiler = partial(_compile, Options.of(options or {}))
     backend = aot_autograd(
-        fw_compiler=compiler,
-        bw_compiler=compiler,
-        inference_compiler=partial(compiler, is_inference=True),
+        fw_compiler=partial(compiler, "forward"),
+        bw_compiler=partial(compiler, "backward"),
+        inference_compiler=partial(compiler, "inference"),
         partition_fn=_partition,
         decompositions=decompositions(),
     )
@@ -40,9 +40,11 @@ def _partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMo
     return min_cut_rematerialization_partition(joint, inputs, **options)  # type: ignore[no-any-return]
 
 
-def _compile(
-    options: Options, graph: GraphModule, example_inputs: Sequence[Any], is_inference: bool = False
-) -> CompiledGraph:
+def _compile(options: Options, kind: str, graph: GraphModule, _: Sequence[Any]) -> CompiledGraph:
     context = torch._guards.TracingContext.try_get()
-    metadata = is_inference and context and context.fw_metadata
-    return CompiledGraph(graph, options, metadata.static_input_indices if metadata else ())
+    steady: set[int] = set()
+    if kind == "inference" and context and (metadata := context.fw_metadata):
+        written = {at for at, each in enumerate(metadata.input_info) if each.mutates_data}
+        # The tokens of ops with effects come before the user's arguments.
+        steady = {at + len(metadata.tokens) for at in {*metadata.static_input_indices} - written}
+    return CompiledGraph(graph, options, f"the {kind} graph", steady)

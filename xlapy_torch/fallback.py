@@ -11,10 +11,10 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from xlapy.errors import UnsupportedError
-from xlapy.importers.aten.elements import array_of, tensor_of
+from xlapy.importers.aten.elements import array_of, element_of, tensor_of
 from xlapy.importers.aten.registry import Call, name_of
 from xlapy.importers.tracing.tensor import Tensor
-from xlapy.ir import Array, ops
+from xlapy.ir import Array, TensorType, ops
 from xlapy.ir.sizes import Size
 
 _TARGET = "pytorch"
@@ -22,19 +22,22 @@ _warned: set[tuple[str, str]] = set()
 
 
 class FallbackWarning(UserWarning):
-    """An op runs in PyTorch on the CPU, and not on the backend."""
+    """An op does not run on the chosen backend, but in PyTorch or on `cpu`."""
 
 
-class UnknownResultError(UnsupportedError):
-    """An op that we lack cannot stand in a graph either, as its results have no known type."""
+class HostOpError(Exception):
+    """Carries the error of an op that PyTorch ran, which the user should get as it was."""
+
+    def __init__(self, original: Exception) -> None:
+        self.original = original
 
 
-def warn_of_fallback(op: str, place: str, reason: str) -> None:
+def warn_of_fallback(op: str, place: str, reason: str, where: str = "in PyTorch") -> None:
     """Once for each op and line, however many layers and graphs have them."""
-    if (op, place) not in _warned:
-        _warned.add((op, place))
-        message = f"{op} at {place} runs in PyTorch on the CPU: {reason}"
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+    line = place.partition(" (")[0]
+    if (op, line) not in _warned:
+        _warned.add((op, line))
+        warnings.warn(f"{op} at {place} runs {where}: {reason}", FallbackWarning, stacklevel=2)
 
 
 class HostOps:
@@ -49,16 +52,13 @@ class HostOps:
     def __call__(
         self, node: Call, arguments: Sequence[Any], keywords: Mapping[str, Any], reason: str
     ) -> Any:
-        name, location = name_of(node.fx.target), node.build.location
-        assert location
-        warn_of_fallback(name, f"{location.file}:{location.line}", reason)
+        name = name_of(node.fx.target)
         fakes, structure = tree_flatten(node.fx.meta.get("val"))
-        try:
-            types = [x for x in node.results if x is not None]
-        except UnsupportedError as error:
-            raise UnknownResultError(str(error)) from None
-        if len(types) != sum(each is not None for each in fakes):
-            raise UnknownResultError("not all its results are tensors")
+        tensors = [each for each in fakes if each is not None]
+        if not all(isinstance(x, torch.Tensor) and x.layout == torch.strided for x in tensors):
+            raise UnsupportedError(f"{reason}, and its results are not all dense tensors")
+        types = [TensorType(map(node.size, x.shape), element_of(x.dtype)) for x in tensors]
+        warn_of_fallback(name, str(node.build.location), reason)
         leaves, nesting = tree_flatten((arguments, keywords))
         sources = tree_leaves((node.fx.args, node.fx.kwargs))
         operands, is_number = [], {}
@@ -74,8 +74,8 @@ class HostOps:
         # It may draw random numbers, raise or print, so it is neither merged nor dropped.
         call = ops.CustomCall(_TARGET, types, has_side_effect=True, config=config)
         results = iter(node.build.apply_all(call, *operands))
-        tensors = [None if each is None else Tensor(node.build, next(results)) for each in fakes]
-        return tree_unflatten(tensors, structure)
+        made = [None if each is None else Tensor(node.build, next(results)) for each in fakes]
+        return tree_unflatten(made, structure)
 
     def _run(self, *arrays: Array, config: str) -> list[Array]:
         op, nesting, constants, is_number = self._calls[config]
@@ -83,6 +83,9 @@ class HostOps:
         for at, array in zip(is_number, arrays, strict=True):
             leaves[at] = array.item() if is_number[at] else tensor_of(np.array(array))
         arguments, keywords = tree_unflatten(leaves, nesting)
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            results = tree_leaves(op(*arguments, **keywords))
+        try:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                results = tree_leaves(op(*arguments, **keywords))
+        except Exception as error:
+            raise HostOpError(error) from error
         return [array_of(each) for each in results if each is not None]

@@ -2,46 +2,158 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
-from xlapy.errors import CheckError
+from xlapy import CompiledModel
+from xlapy.errors import UnsupportedError
 from xlapy.importers.aten.elements import array_of, tensor_of
-from xlapy.importers.aten.translation import graph_model, placeholders, results_of
-from xlapy_torch.fallback import HostOps
+from xlapy.importers.aten.translation import (
+    Translator,
+    declared_type,
+    input_for,
+    model_from,
+    placeholders,
+    refuse_unsupported,
+    results_of,
+)
+from xlapy.importers.model import Signature
+from xlapy.importers.tracing.tensor import Tensor
+from xlapy.ir import Array
+from xlapy.runtime.device import Device, shared_device
+from xlapy_torch.fallback import HostOps, warn_of_fallback
+from xlapy_torch.layouts import inverse, memory_order
 from xlapy_torch.options import Options
+from xlapy_torch.reporting import run_reported
+from xlapy_torch.weights import Snapshot, can_watch, snapshot_of
 
-
-class TorchCheckError(CheckError, IndexError, RuntimeError):
-    """Eager PyTorch raises one or the other of those two, depending on the op."""
+#: Weights that have changed are constants again after so many calls with no change. It doubles
+#: each time, so that a loop of training and evaluation does not compile in each round.
+_FIRST_PATIENCE = 100
 
 
 class CompiledGraph:
+    """Its weights are compiled in until one changes. Then another program takes them as inputs."""
+
     #: AOTAutograd then passes one list, and holds no other reference to what is in it.
     _boxed_call = True
 
-    def __init__(self, graph: GraphModule, options: Options, weights: Collection[int]) -> None:
-        self._results = results_of(graph)
-        self._inputs = placeholders(graph)
+    def __init__(
+        self, graph: GraphModule, options: Options, name: str, steady: Collection[int] = ()
+    ) -> None:
+        """`steady` are the positions of the arguments that are worth compiling in."""
+        if not options.allows_fallback:
+            refuse_unsupported(graph, name)
+        self._graph, self._options, self._name, self._steady = graph, options, name, steady
+        self._inputs, self._results = placeholders(graph), results_of(graph)
         made = (x for x in self._results if isinstance(x, Node) and x.op != "placeholder")
         self._computed = list(dict.fromkeys(made))
-        graph.graph.output_node().args = (tuple(self._computed),)
-        host = HostOps()
-        model = graph_model(graph, "graph", fallback=host if options.allows_fallback else None)
-        self.run = options.compile(model, custom_calls=host.custom_calls, lazy=True)
+        self._orders = {x: memory_order(x.meta["val"]) for x in (*self._inputs, *self._computed)}
+        self._read = [at for at, node in enumerate(self._inputs) if _is_read(node)]
+        #: The program that has weights compiled in, and the value of each that it has.
+        self._frozen: tuple[CompiledModel, dict[int, Snapshot]] | None = None
+        self._latest: dict[int, Snapshot] = {}
+        self._unchanged_calls, self._patience = 0, 0
+        self._runs_in_pytorch = False
 
-    def __call__(self, given: list[Any]) -> list[Any]:
+    def __call__(self, given: list[Any]) -> Sequence[Any]:
+        if not self._runs_in_pytorch:
+            try:
+                return self._run(given)
+            except UnsupportedError as error:
+                if not self._options.allows_fallback:
+                    raise
+                warn_of_fallback("the whole graph", self._name, str(error))
+                self._runs_in_pytorch = True
+        return self._graph(*given)  # type: ignore[no-any-return]
+
+    def _run(self, given: list[Any]) -> list[Any]:
         values = dict(zip(self._inputs, given))
-        arrays = [array_of(x) if isinstance(x, torch.Tensor) else np.array(x) for x in given]
-        try:
-            outputs = self.run(*arrays)
-        except CheckError as error:
-            raise TorchCheckError(*error.args) from None
-        for node, output in zip(self._computed, outputs):
-            is_tensor = isinstance(node.meta["val"], torch.Tensor)
-            values[node] = tensor_of(output.numpy()) if is_tensor else output.item()
+        laid = {at: self._laid_out(at, given[at]) for at in self._read}
+        program, constants = self._program(laid)
+        arrays = [self._array(at, x, given[at]) for at, x in laid.items() if at not in constants]
+        for node, output in zip(self._computed, run_reported(program, arrays)):
+            fake, order = node.meta["val"], self._orders[node]
+            if isinstance(fake, torch.Tensor):
+                array = output.numpy()
+                # A view that PyTorch knew to be one could not be written to under autograd.
+                tensor = tensor_of(array.transpose(inverse(order)) if order else array)
+                values[node] = tensor if fake.is_cpu else tensor.to(fake.device)
+            else:
+                values[node] = output.item()
         return [values[x] if isinstance(x, Node) else x for x in self._results]
+
+    def _laid_out(self, at: int, value: Any) -> Any:
+        order = self._orders[self._inputs[at]]
+        return value.permute(order) if order else value
+
+    @cached_property
+    def _device(self) -> Device:
+        return shared_device(self._options.backend)
+
+    def _array(self, at: int, laid: Any, given: Any) -> Any:
+        if not isinstance(laid, torch.Tensor):
+            return np.array(laid)
+        is_weight = isinstance(given, torch.nn.Parameter) or at in self._steady
+        if is_weight and not self._device.host_memory:
+            return snapshot_of(laid).on(self._device, laid)
+        return array_of(laid)
+
+    def _program(self, laid: Mapping[int, Any]) -> tuple[CompiledModel, Collection[int]]:
+        """The one for this call, and the arguments that it does not take."""
+        # In host memory, reading a weight where it lies costs less than comparing it.
+        is_remote = not self._device.host_memory
+        weights = (at for at in self._steady if at in laid and (is_remote or can_watch(laid[at])))
+        current = {at: snapshot_of(laid[at]) for at in weights}
+        if (frozen := self._frozen) and frozen[1] == current:
+            return frozen
+        self._frozen = None
+        self._unchanged_calls = self._unchanged_calls + 1 if current == self._latest else 0
+        self._latest = current
+        if not current or self._unchanged_calls < self._patience:
+            return self._general, ()
+        self._patience = max(2 * self._patience, _FIRST_PATIENCE)
+        constants = {at: snapshot.held(laid[at]) for at, snapshot in current.items()}
+        frozen = self._frozen = self._compile(constants), current
+        return frozen
+
+    @cached_property
+    def _general(self) -> CompiledModel:
+        return self._compile({})
+
+    def _compile(self, constants: Mapping[int, Array]) -> CompiledModel:
+        taken = [at for at in self._read if at not in constants]
+
+        def body(translator: Translator, *tensors: Tensor) -> list[Any]:
+            laid = {at: translator.tensor(array) for at, array in constants.items()}
+            arguments = dict.fromkeys(self._inputs)
+            for at, tensor in (*laid.items(), *zip(taken, tensors)):
+                order = self._orders[self._inputs[at]]
+                arguments[self._inputs[at]] = tensor.transpose(*inverse(order)) if order else tensor
+            values = dict(zip(self._results, translator.run(self._graph, [*arguments.values()])))
+            pairs = [(values[node], self._orders[node]) for node in self._computed]
+            return [value.transpose(*order) if order else value for value, order in pairs]
+
+        inputs = [input_for(self._fake(self._inputs[at]), self._inputs[at].name) for at in taken]
+        outputs = [declared_type(self._fake(node)) for node in self._computed]
+        host = HostOps()
+        fallback = host if self._options.allows_fallback else None
+        model = model_from(self._name, Signature(tuple(inputs), tuple(outputs)), body, fallback)
+        return self._options.compile(model, custom_calls=host.custom_calls, lazy=True)
+
+    def _fake(self, node: Node) -> Any:
+        fake, order = node.meta["val"], self._orders[node]
+        return fake.permute(order) if order else fake
+
+
+def _is_read(placeholder: Node) -> bool:
+    """A shape may need a symbolic size that no op takes."""
+    fake = placeholder.meta["val"]
+    sizes = fake.shape if isinstance(fake, torch.Tensor) else [fake]
+    is_symbolic = any(isinstance(each, torch.SymInt) for each in sizes)
+    return is_symbolic or any(user.op != "output" for user in placeholder.users)

@@ -76,7 +76,7 @@ class Translator:
             fake = fakes[node]
             if isinstance(fake, torch.SymInt) and self.bindings.gives(fake.node.expr):
                 values[node] = self.bindings.size(fake)
-            else:
+            elif values[node] is not None:
                 self.bindings.bind(fake, values[node])
 
     def _run_region(self, graph: GraphModule, arguments: Sequence[Any]) -> list[Any]:
