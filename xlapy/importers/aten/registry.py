@@ -34,6 +34,8 @@ class Call:
     size: Callable[[Any], int]
     #: Builds a subgraph on the given arguments.
     run: Callable[[torch.fx.GraphModule, Sequence[Any]], list[Any]]
+    #: What an earlier node of the same graph gave.
+    value_of: Callable[[torch.fx.Node], Any]
 
     @property
     def fakes(self) -> Sequence[Any]:

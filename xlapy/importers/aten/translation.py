@@ -85,7 +85,7 @@ class Translator:
 
     def _node(self, node: Node, look_up: Callable[[Node], Any]) -> Any:
         arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), look_up)
-        call = Call(self.build, node, self.bindings.size, self._run_region)
+        call = Call(self.build, node, self.bindings.size, self._run_region, look_up)
         if node.target is operator.getitem:
             return arguments[0][arguments[1]]
         fake = node.meta.get("val")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from xlapy.errors import XlapyError
+from xlapy.errors import LimitError, XlapyError
+from xlapy.importers.trace import NotKnownError
 from xlapy.importers.tracing.loops import is_inner
 from xlapy.importers.tracing.tensor import Tensor, require
 from xlapy.ir import I32, Function, Value, formulas
@@ -16,7 +17,30 @@ from xlapy.ir.sizes import Size, are_same, is_same, maximum, minimum, range_of, 
 _Branch: TypeAlias = Callable[[], Sequence[Tensor]]
 
 
-def either(condition: Tensor, if_true: _Branch, if_false: _Branch) -> list[Tensor]:
+def one_of(condition: Tensor, run: Callable[[bool], Sequence[Any]]) -> Sequence[Any]:
+    """What `run` builds for each truth, as control flow. Failing that, one is compiled in."""
+
+    def tensors(truth: bool) -> Sequence[Tensor]:
+        results = run(truth)
+        require(all(isinstance(x, Tensor) for x in results), "a branch gives more than tensors")
+        return results
+
+    if not (condition.is_constant(True) or condition.is_constant(False)):
+        try:
+            return _either(condition, partial(tensors, True), partial(tensors, False))
+        except LimitError:
+            raise
+        except XlapyError as error:
+            # The branches cannot be joined, or the one not taken does not fit these inputs.
+            try:
+                condition.known()
+            except NotKnownError as unknown:
+                unknown.add_note(f"the condition must be known, since: {error}")
+                raise unknown from None
+    return run(bool(condition.known().item()))
+
+
+def _either(condition: Tensor, if_true: _Branch, if_false: _Branch) -> list[Tensor]:
     """Where sizes differ, each branch pads to the greater, and also gives its own."""
     build, frame = condition.build, condition.build.frame
     first_inner = len(frame.trace.symbols.atoms)

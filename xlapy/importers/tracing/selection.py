@@ -7,19 +7,30 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from xlapy.importers.tracing.indexing import put
 from xlapy.importers.tracing.tensor import Tensor, stack, where
-from xlapy.ir import BOOL, I32, Builder, TensorType, ops
+from xlapy.importers.tracing.windows import fold_windows
+from xlapy.ir import BOOL, I32, Op, ops
 from xlapy.ir.sizes import maximum
 
-_INDEX = TensorType((), I32)
+
+def running_sum(x: Tensor, axis: int, op: Op | None = None) -> Tensor:
+    """Of integers, with each element included. `op` may be any for which 0 changes nothing."""
+    sizes = [maximum(size, 1) if at == x.axis(axis) else 1 for at, size in enumerate(x.shape)]
+    ones = [1] * x.rank
+    return fold_windows(
+        x, op or ops.Add(), 0, sizes, ones, ones, [size - 1 for size in sizes], [0] * x.rank
+    )
 
 
 def running_count(holds: Tensor) -> Tensor:
     """For each element of a vector, how many are true up to and including it."""
-    window = maximum(holds.size, 1)
-    add = Builder.trace((_INDEX, _INDEX), lambda inner, a, b: inner.add(a, b))
-    scan = ops.ReduceWindow((window,), (1,), (1,), (1,), (window - 1,), (0,), add)
-    return holds.to(I32).op(scan, holds.like(0, I32))
+    return running_sum(holds.to(I32), 0)
+
+
+def packed(holds: Tensor, values: Tensor, table: Tensor) -> Tensor:
+    """The values at which a vector is true, written to the start of a table, as many as fit."""
+    return put(table, 0, where(holds, running_count(holds) - 1, -1), values)
 
 
 def true_positions(holds: Tensor) -> Tensor:
@@ -27,16 +38,10 @@ def true_positions(holds: Tensor) -> Tensor:
     build, length = holds.build, holds.size
     if (known := build.frame.folded(holds.value)) is not None and known.dtype != object:
         return holds.like(np.flatnonzero(known), I32)
-    holds, zero = holds.to(BOOL), holds.like(0, I32)
-    ones = holds.to(I32)
-    count = build.frame.count(ones.sum([0], keep=False).value, length)
-    # A place beyond the table is skipped.
-    places = where(holds, running_count(holds) - 1, length)
-    replace = Builder.trace((_INDEX, _INDEX), lambda _, held, new: new)
-    scatter = ops.Scatter((), (0,), (), (), (0,), 1, replace)
-    return (
-        zero.broadcast_to((length,)).op(scatter, places, holds.positions(0, I32)).slice(0, 0, count)
-    )
+    holds = holds.to(BOOL)
+    count = build.frame.count(holds.to(I32).sum([0], keep=False).value, length)
+    blank = holds.like(0, I32).broadcast_to((length,))
+    return packed(holds, holds.positions(0, I32), blank).slice(0, 0, count)
 
 
 def coordinates(positions: Tensor, shape: Sequence[int], axis: int = 0) -> Tensor:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xlapy.importers.onnx.graph import Graph
-from xlapy.importers.onnx.operators.indexing import check_range
 from xlapy.importers.onnx.operators.registry import Context
+from xlapy.importers.tracing.indexing import check_range
 from xlapy.importers.tracing.loops import row, scan
 from xlapy.importers.tracing.tensor import Tensor, require, where
 from xlapy.ir import I32

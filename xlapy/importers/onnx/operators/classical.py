@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from xlapy.importers.onnx.operators.indexing import check_range, gather_elements
+from xlapy.importers.onnx.operators.indexing import gather_elements
 from xlapy.importers.onnx.operators.registry import operator
+from xlapy.importers.tracing.indexing import check_range
 from xlapy.importers.tracing.loops import repeat
 from xlapy.importers.tracing.tensor import Tensor, require, where
 from xlapy.ir import I32, Array, ops

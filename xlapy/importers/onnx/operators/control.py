@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-from xlapy.errors import LimitError, XlapyError
 from xlapy.importers.onnx.graph import Graph
 from xlapy.importers.onnx.operators.batched_scan import batched_scan
 from xlapy.importers.onnx.operators.registry import Context, operator
-from xlapy.importers.trace import NotKnownError
-from xlapy.importers.tracing.branches import either
+from xlapy.importers.tracing.branches import one_of
 from xlapy.importers.tracing.loops import ChangingStateError, row, scan
 from xlapy.importers.tracing.tensor import Tensor, require
 
@@ -25,22 +22,9 @@ def tensors_only(values: Sequence[Any]) -> list[Tensor]:
 
 @operator("If")
 def branch(condition: Tensor, *, then_branch: Graph, else_branch: Graph, node: Context) -> Any:
-    def run(graph: Graph) -> list[Tensor]:
-        return tensors_only(node.run(graph, ()))
-
-    if not (condition.is_constant(True) or condition.is_constant(False)):
-        try:
-            return tuple(either(condition, partial(run, then_branch), partial(run, else_branch)))
-        except LimitError:
-            raise
-        except XlapyError as error:
-            # The branches cannot be joined, or the one not taken does not fit these inputs.
-            try:
-                condition.known()
-            except NotKnownError as unknown:
-                unknown.add_note(f"the condition must be known, since: {error}")
-                raise unknown from None
-    return tuple(node.run(then_branch if condition.known().item() else else_branch, ()))
+    return tuple(
+        one_of(condition, lambda holds: node.run(then_branch if holds else else_branch, ()))
+    )
 
 
 @operator("Scan")

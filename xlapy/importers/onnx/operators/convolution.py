@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
-from xlapy.importers.onnx.operators.indexing import check_range, flat_positions, scatter
+from xlapy.importers.onnx.operators.indexing import flat_positions, scatter
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
+from xlapy.importers.tracing.indexing import check_range
 from xlapy.importers.tracing.tensor import Tensor, ints, read_sizes, require, stack, widened
 from xlapy.importers.tracing.windows import fold_windows
 from xlapy.ir import F64, Array, Builder, Op, Value, extremes, ops

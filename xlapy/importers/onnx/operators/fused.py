@@ -7,13 +7,13 @@ from typing import Any
 
 from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators import activations, convolution, products, transformer
-from xlapy.importers.onnx.operators.indexing import check_range
 from xlapy.importers.onnx.operators.quantization import (
     dequantize,
     integer_matmul,
     quantize_by_range,
 )
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
+from xlapy.importers.tracing.indexing import check_range
 from xlapy.importers.tracing.tensor import Tensor, require
 from xlapy.ir import F32, I32, ops
 

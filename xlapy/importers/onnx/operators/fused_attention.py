@@ -13,10 +13,10 @@ from attrs import evolve
 
 from xlapy.errors import UnsupportedError
 from xlapy.importers.onnx.operators.fused import biased, refuse, scaled_integer_matmul
-from xlapy.importers.onnx.operators.indexing import check_range
 from xlapy.importers.onnx.operators.products import gemm
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.onnx.operators.transformer import split_heads
+from xlapy.importers.tracing.indexing import check_range
 from xlapy.importers.tracing.tensor import Tensor, concatenate, read_sizes, require, stack, where
 from xlapy.ir import F32, I32, ops
 from xlapy.ir.ops.attention import MAX_POSITION

@@ -8,9 +8,10 @@ import numpy as np
 
 from xlapy.importers.onnx.operators.blocks import packed_matrix
 from xlapy.importers.onnx.operators.registry import choose, operator
+from xlapy.importers.tracing.indexing import check_range, put_at, take_along, wrapped
 from xlapy.importers.tracing.selection import true_positions
-from xlapy.importers.tracing.tensor import Tensor, integer_mean, require, stack, where, widened
-from xlapy.ir import I64, Builder, Op, Value, ops
+from xlapy.importers.tracing.tensor import Tensor, integer_mean, require, stack, where
+from xlapy.ir import I64, Op, ops
 from xlapy.ir.sizes import minimum
 
 _REDUCTIONS: dict[str, Op | None] = {
@@ -20,17 +21,6 @@ _REDUCTIONS: dict[str, Op | None] = {
     "max": ops.Maximum(),
     "min": ops.Minimum(),
 }
-
-
-def _wrapped(indices: Tensor, sizes: int | Sequence[int]) -> Tensor:
-    """A negative index counts from the end."""
-    require(indices.element.is_integer, f"indices must be integers, not {indices.element}")
-    return where(indices < 0, indices + indices.like(sizes), indices)
-
-
-def check_range(values: Tensor, what: str, least: int, greatest: int) -> None:
-    holds = (values >= least) & (values <= greatest)
-    holds.check(f"{what} must be from {least} to {greatest}", values)
 
 
 def _checked(indices: Tensor, size: int) -> Tensor:
@@ -48,12 +38,12 @@ def _checked_coordinates(indices: Tensor, sizes: Sequence[int]) -> Tensor:
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     length = x.shape[x.axis(axis)]
     if x.axis(axis) == 0 and (table := packed_matrix(x, 0)):
-        return table.rows(_wrapped(_checked(indices, length), length))
+        return table.rows(wrapped(_checked(indices, length), length))
     if not indices.rank and isinstance(indices.value.op, ops.Constant):
         index = indices.known().item()
         require(-length <= index < length, f"the index {index} is outside an axis of size {length}")
         return x.at(axis, index + length if index < 0 else index)
-    return x.take(axis, _wrapped(_checked(indices, length), length))
+    return x.take(axis, wrapped(_checked(indices, length), length))
 
 
 @operator("GatherElements")
@@ -62,13 +52,7 @@ def checked_gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    axis = x.axis(axis)
-    others = [each for each in range(x.rank) if each != axis]
-    for other in others:
-        x = x.slice(other, 0, indices.shape[other])
-    sizes = [minimum(size, 1) for size in x.shape]
-    op = ops.Gather((), (axis,), others, others, (axis,), x.rank, sizes)
-    return x.op(op, _wrapped(indices, x.shape[axis]))
+    return take_along(x, axis, wrapped(indices, x.shape[axis]))
 
 
 @operator("GatherND")
@@ -81,24 +65,14 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     batch, indexed = range(batch_dims), range(batch_dims, end)
     sizes = [minimum(size, 1) if axis < end else size for axis, size in enumerate(x.shape)]
     op = ops.Gather(range(last, last + x.rank - end), indexed, batch, batch, indexed, last, sizes)
-    return x.op(op, _wrapped(indices, x.shape[batch_dims:end]))
+    return x.op(op, wrapped(indices, x.shape[batch_dims:end]))
 
 
 def scatter(x: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
     """The last axis of `places` holds coordinates along the first axes of `x`."""
     if reduction == "mean":
         return _scatter_mean(x, places, updates)
-    if reduction in ("add", "mul") and widened(x.element) != x.element:
-        return scatter(x.widened(), places, updates.widened(), reduction).to(x.element)
-    combine, scalar = choose("reduction", reduction, _REDUCTIONS), x.value.type.with_shape(())
-
-    def body(build: Builder, held: Value, new: Value) -> Value:
-        return new if combine is None else build.apply(combine, held, new)
-
-    indexed, last = range(places.shape[-1]), places.rank - 1
-    region = Builder.trace((scalar, scalar), body)
-    op = ops.Scatter(range(last, updates.rank), indexed, (), (), indexed, last, region)
-    return x.op(op, places, updates)
+    return put_at(x, places, updates, choose("reduction", reduction, _REDUCTIONS))
 
 
 def _scatter_mean(x: Tensor, places: Tensor, updates: Tensor) -> Tensor:
@@ -115,7 +89,7 @@ def _scatter_mean(x: Tensor, places: Tensor, updates: Tensor) -> Tensor:
 @operator("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     sizes = x.shape[: indices.shape[-1]]
-    return scatter(x, _wrapped(_checked_coordinates(indices, x.shape), sizes), updates, reduction)
+    return scatter(x, wrapped(_checked_coordinates(indices, x.shape), sizes), updates, reduction)
 
 
 @operator("ScatterElements", "Scatter")
@@ -126,7 +100,7 @@ def scatter_elements(
     fits = all(indices.shape[each] <= x.shape[each] for each in others)
     require(fits, f"indices of shape {list(indices.shape)} do not fit in {list(x.shape)}")
     places = [indices.positions(each, indices.element) for each in range(x.rank)]
-    places[x.axis(axis)] = _wrapped(_checked(indices, x.shape[axis]), x.shape[axis])
+    places[x.axis(axis)] = wrapped(_checked(indices, x.shape[axis]), x.shape[axis])
     return scatter(x, stack(places, -1), updates, reduction)
 
 

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from attrs import frozen
 
 from xlapy.importers.onnx.operators import activations as functions
-from xlapy.importers.onnx.operators.indexing import check_range
 from xlapy.importers.onnx.operators.registry import choose, operator
-from xlapy.importers.onnx.operators.shapes import split_by_sizes
+from xlapy.importers.tracing.arranging import split_by_sizes
+from xlapy.importers.tracing.indexing import check_range
 from xlapy.importers.tracing.loops import row, scan
 from xlapy.importers.tracing.tensor import Tensor, require, stack, where
 from xlapy.ir import I32, ops

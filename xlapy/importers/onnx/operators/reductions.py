@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from xlapy.importers.onnx.operators.indexing import gather_elements
 from xlapy.importers.onnx.operators.registry import operator
+from xlapy.importers.tracing.sorting import top_k
 from xlapy.importers.tracing.tensor import Ints, Tensor, integer, ints, read_sizes, require, where
 from xlapy.importers.tracing.windows import fold_windows
 from xlapy.ir import F64, I32, I64, Op, Value, ops
@@ -111,16 +111,9 @@ def arg_min(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) 
 
 
 @operator("TopK", ignored=("sorted",))
-def top_k(x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1) -> tuple[Tensor, Tensor]:
-    rows, (count,) = x.move_axis(axis, -1), read_sizes(k if isinstance(k, Tensor) else [k])
-    keys = rows if largest else -rows if x.element.is_float else ~rows
-    if x.element.is_float:
-        # The op ranks in total order. In ONNX the two zeros tie, and any NaN is the greatest.
-        nan = math.copysign(math.nan, 1 if largest else -1)
-        keys = where(rows.differs(rows), nan, where(rows.equals(0), 0, keys))
-    indices = x.wrap(x.build.apply_all(ops.TopK(count), keys.value)[1])
-    values = gather_elements(rows, indices, axis=-1)
-    return values.move_axis(-1, axis), indices.to(I64).move_axis(-1, axis)
+def best(x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1) -> tuple[Tensor, Tensor]:
+    (count,) = read_sizes(k if isinstance(k, Tensor) else [k])
+    return top_k(x, count, axis, bool(largest))
 
 
 def _running(op: Op, initial: int) -> Callable[..., Tensor]:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from attrs import frozen
 
-from xlapy.importers.onnx.operators.indexing import check_range
 from xlapy.importers.onnx.operators.registry import choose, operator
 from xlapy.importers.onnx.operators.sampling import Taps, linear_taps, sample
+from xlapy.importers.tracing.indexing import check_range
 from xlapy.importers.tracing.loops import repeat_while
 from xlapy.importers.tracing.tensor import Tensor, require, where
 from xlapy.ir import I32, Op, ops

@@ -6,7 +6,7 @@ from typing import Any
 
 from xlapy.importers.onnx.graph import Graph
 from xlapy.importers.onnx.operators.registry import Context, operator
-from xlapy.importers.onnx.operators.shapes import split_by_sizes
+from xlapy.importers.tracing.arranging import split_by_sizes
 from xlapy.importers.tracing.tensor import Tensor, concatenate, integer, ints, require, stack
 from xlapy.ir import I64
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
+from xlapy.importers.tracing.arranging import diagonal_numbers, split_by_sizes, tile
 from xlapy.importers.tracing.tensor import (
     Ints,
     Tensor,
@@ -87,10 +88,8 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 
 
 @operator("Tile")
-def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    pairs = list(zip(read_sizes(repeats), x.shape, strict=True))
-    spread = ops.BroadcastInDim(itertools.chain(*pairs), range(1, 2 * x.rank, 2))
-    return x.op(spread).reshape(map(math.prod, pairs))
+def tiled(x: Tensor, repeats: Tensor) -> Tensor:
+    return tile(x, read_sizes(repeats))
 
 
 @operator("Concat")
@@ -98,13 +97,6 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
     # Exporters start a growing tensor from an empty one of any shape.
     filled = [part for part in parts if not is_same(part.size, 0)]
     return concatenate(filled or parts, axis)
-
-
-def split_by_sizes(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
-    length = x.shape[x.axis(axis)]
-    require(sum(sizes) == length, f"the sizes {list(sizes)} do not add up to {length}")
-    edges = itertools.accumulate(sizes, initial=0)
-    return [x.slice(axis, start, limit) for start, limit in itertools.pairwise(edges)]
 
 
 @operator("Split", ignored=("num_outputs",))
@@ -234,5 +226,5 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @operator("Trilu")
 def triangle(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
-    offset, diagonal = x.positions(-1) - x.positions(-2), 0 if k is None else k.reshape(())
+    offset, diagonal = diagonal_numbers(x), 0 if k is None else k.reshape(())
     return where(offset >= diagonal if upper else offset <= diagonal, x, 0)

@@ -6,9 +6,9 @@ import math
 
 from attrs import evolve
 
-from xlapy.importers.onnx.operators.indexing import check_range
 from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.onnx.weights import element_of
+from xlapy.importers.tracing.indexing import check_range
 from xlapy.importers.tracing.tensor import Tensor, concatenate, require
 from xlapy.ir import F64, I32, ops
 from xlapy.ir.ops.attention import MAX_POSITION
