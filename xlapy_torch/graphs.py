@@ -73,6 +73,8 @@ class CompiledGraph:
         return self._graph(*given)  # type: ignore[no-any-return]
 
     def _run(self, given: list[Any]) -> list[Any]:
+        # The token of an op with effects is an empty tensor in the graph, but arrives as None.
+        given = [torch.empty(0) if x is None else x for x in given]
         values = dict(zip(self._inputs, given))
         laid = {at: self._laid_out(at, given[at]) for at in self._read}
         program, constants = self._program(laid)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from xlapy.importers.onnx.operators.blocks import packed_matrix
-from xlapy.importers.onnx.operators.reductions import arg_max
 from xlapy.importers.onnx.operators.registry import operator
-from xlapy.importers.tracing.loops import repeat
+from xlapy.importers.tracing.factorizations import determinant, lu
 from xlapy.importers.tracing.products import einsum, matmul
-from xlapy.importers.tracing.tensor import Tensor, require, where, widened
-from xlapy.ir import I32, ops
+from xlapy.importers.tracing.tensor import Tensor, require, widened
+from xlapy.ir import ops
 
 operator("Einsum")(einsum)
 
@@ -46,22 +43,6 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 
 
 @operator("Det")
-def determinant(x: Tensor) -> Tensor:
-    """Gaussian elimination, which swaps the largest entry of each column onto the diagonal."""
+def det(x: Tensor) -> Tensor:
     require(x.rank >= 2 and x.shape[-1] == x.shape[-2], "the matrices must be square")
-
-    def step(k: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-        a, product = state
-        rows = a.take(-1, k).unsqueeze(-1).positions(-2, I32)
-        sizes = where(rows >= k, abs(a.take(-1, k).unsqueeze(-1)), -1)
-        best = arg_max(sizes, axis=-2, keepdims=1).to(I32)
-        chosen = where(rows.equals(best), a, 0).sum([-2])
-        a = where(rows.equals(best), a.take(-2, k).unsqueeze(-2), a)
-        pivot = chosen.take(-1, k).unsqueeze(-1)
-        factors = where(pivot.equals(0), 0, a.take(-1, k).unsqueeze(-1) / pivot)
-        return [a - factors * chosen, product * where(best.equals(k), pivot, -pivot)]
-
-    wide = x.widened()
-    ones = wide.like(1).broadcast_to((*x.shape[:-2], 1, 1))
-    _, product = repeat(x.shape[-1], [wide, ones], step)
-    return product.reshape(x.shape[:-2]).to(x.element)
+    return determinant(*lu(x)).to(x.element)
