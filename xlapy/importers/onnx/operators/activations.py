@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from xlapy.importers.onnx.operators.reductions import log_sum_exp, position_of
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
+from xlapy.importers.tracing.reductions import log_sum_exp, position_of
 from xlapy.importers.tracing.tensor import Tensor, composite, where
 from xlapy.ir import F16, F64, ops
 

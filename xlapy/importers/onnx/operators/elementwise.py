@@ -7,6 +7,14 @@ import math
 from collections.abc import Callable, Sequence
 
 from xlapy.importers.onnx.operators.registry import choose, operator
+from xlapy.importers.tracing.arithmetic import (
+    absolute,
+    divisor,
+    floored_remainder,
+    is_nan,
+    is_unsigned,
+    shift_right,
+)
 from xlapy.importers.tracing.tensor import Tensor, broadcast, where
 from xlapy.ir import F64, Op, ops
 
@@ -64,18 +72,13 @@ for _kind, _op in _SAME_AS.items():
     operator(_kind)(_applying(_op))
 
 
-def _is_unsigned(x: Tensor) -> bool:
-    return x.element.is_integer and not x.element.is_signed
-
-
-@operator("Abs")
-def absolute(x: Tensor) -> Tensor:
-    return x if _is_unsigned(x) else abs(x)
+operator("Abs")(absolute)
+operator("IsNaN")(is_nan)
 
 
 @operator("Sign")
 def sign(x: Tensor) -> Tensor:
-    return x.minimum(1) if _is_unsigned(x) else x.apply(ops.Sign())
+    return x.minimum(1) if is_unsigned(x) else x.apply(ops.Sign())
 
 
 @operator("Reciprocal")
@@ -110,37 +113,24 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     return wide.apply(ops.Power(), exponent.to(wide.element)).to(base.element)
 
 
-def _divisor(b: Tensor) -> Tensor:
-    if b.element.is_integer:
-        b.differs(0).check("an integer divisor must not be zero", b)
-    return b
-
-
 @operator("Div")
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    return a.apply(ops.Divide(), _divisor(b))
+    return a.apply(ops.Divide(), divisor(b))
 
 
 @operator("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
-    rest = a.apply(ops.Remainder(), _divisor(b))
-    if fmod or _is_unsigned(a):
-        return rest
-    floored = where((rest < 0).differs(b < 0), rest + b, rest)
-    return where(rest.equals(0), where(b < 0, a.like(-0.0), 0), floored)
+    if fmod or is_unsigned(a):
+        return a.apply(ops.Remainder(), divisor(b))
+    rest = floored_remainder(a, b)
+    return where(rest.equals(0), where(b < 0, a.like(-0.0), 0), rest)
 
 
 @operator("BitShift")
 def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
-    right = ops.ShiftRightArithmetic() if x.element.is_signed else ops.ShiftRightLogical()
-    return x.apply(
-        choose("direction", direction, {"LEFT": ops.ShiftLeft(), "RIGHT": right}), amount
+    return choose("direction", direction, {"LEFT": Tensor.__lshift__, "RIGHT": shift_right})(
+        x, amount
     )
-
-
-@operator("IsNaN")
-def is_nan(x: Tensor) -> Tensor:
-    return x.differs(x)
 
 
 @operator("IsInf")

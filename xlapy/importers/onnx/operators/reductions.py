@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from xlapy.importers.onnx.operators.registry import operator
+from xlapy.importers.tracing.reductions import (
+    log_sum_exp,
+    position_of,
+    running,
+    shifted_log_sum_exp,
+)
 from xlapy.importers.tracing.sorting import top_k
 from xlapy.importers.tracing.tensor import Ints, Tensor, integer, ints, read_sizes, require, where
-from xlapy.importers.tracing.windows import fold_windows
-from xlapy.ir import F64, I32, I64, Op, Value, ops
-from xlapy.ir.sizes import maximum
+from xlapy.ir import F64, Op, Value, ops
 
 _Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
 
 def _as_float(x: Tensor) -> Tensor:
     return x if x.element.is_float else x.to(F64)
-
-
-def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """For an `x` whose peak is 0. The peak's term is kept apart, or it would swamp small ones."""
-    peaks = x.equals(0).to(x.element).sum(axes)
-    rest = where(x.equals(0), 0, x.exp()).sum(axes)
-    return where(peaks > 0, (peaks - 1 + rest).apply(ops.Log1p()), rest.log())
 
 
 @operator("Log")
@@ -44,13 +40,6 @@ def _through(value: Value, *kinds: type[Op]) -> Value:
     return value
 
 
-def _shifted_log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
-    x = _as_float(x)
-    peak = x.max(axes)
-    peak = where(abs(peak) < math.inf, peak, 0)
-    return log_sum_exp(x - peak, axes) + peak
-
-
 def _sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
     return (x * x).sum(axes)
 
@@ -65,7 +54,7 @@ _REDUCTIONS: dict[str, _Reduction] = {
     "ReduceL1": lambda x, axes: where(x < 0, -x, x).sum(axes),
     "ReduceL2": lambda x, axes: _sum_of_squares(_as_float(x), axes).sqrt(),
     "ReduceLogSum": lambda x, axes: _as_float(x).sum(axes).log(),
-    "ReduceLogSumExp": _shifted_log_sum_exp,
+    "ReduceLogSumExp": lambda x, axes: shifted_log_sum_exp(_as_float(x), axes),
 }
 
 
@@ -84,14 +73,6 @@ def _reducing(rule: _Reduction) -> Callable[..., Tensor]:
 
 for _kind, _rule in _REDUCTIONS.items():
     operator(_kind)(_reducing(_rule))
-
-
-def position_of(best: Tensor, x: Tensor, axis: int, keepdims: int = 1, last: int = 0) -> Tensor:
-    """As in NumPy, a NaN wins."""
-    found, positions, keep = x.equals(best) | x.differs(x), x.positions(axis, I32), bool(keepdims)
-    if last:
-        return where(found, positions, 0).max([axis], keep).to(I64)
-    return where(found, positions, x.shape[axis]).min([axis], keep).to(I64)
 
 
 def _checked_position(best: Tensor, x: Tensor, axis: int, keepdims: int, last: int) -> Tensor:
@@ -119,12 +100,9 @@ def best(x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1) -> tuple[Te
 def _running(op: Op, initial: int) -> Callable[..., Tensor]:
     def accumulate(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
         along = x.axis(integer(axis))
-        sizes = [maximum(size, 1) if each == along else 1 for each, size in enumerate(x.shape)]
-        ones, none, reach = [1] * x.rank, [0] * x.rank, [size - 1 for size in sizes]
         if exclusive:
             x = x.pad(along, *((-1, 1) if reverse else (1, -1)), initial)
-        low, high = (none, reach) if reverse else (reach, none)
-        return fold_windows(x.widened(), op, initial, sizes, ones, ones, low, high).to(x.element)
+        return running(x.widened(), op, initial, along, reverse=bool(reverse)).to(x.element)
 
     return accumulate
 
