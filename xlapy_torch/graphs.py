@@ -40,13 +40,13 @@ _FIRST_PATIENCE = 100
 class CompiledGraph:
     """Its weights are compiled in until one changes. Then another program takes them as inputs."""
 
-    #: AOTAutograd then passes one list, and holds no other reference to what is in it.
-    _boxed_call = True
-
     def __init__(
         self, graph: GraphModule, options: Options, name: str, steady: Collection[int] = ()
     ) -> None:
         """`steady` are the positions of the arguments that are worth compiling in."""
+        # AOTAutograd then passes one list, and holds no other reference to what is in it. The
+        # backward graph is wrapped, and the wrapper copies only the instance's attributes.
+        self._boxed_call = True
         if not options.allows_fallback:
             refuse_unsupported(graph, name)
         self._graph, self._options, self._name, self._steady = graph, options, name, steady
