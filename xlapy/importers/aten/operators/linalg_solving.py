@@ -10,7 +10,7 @@ from typing import Any
 
 from xlapy.errors import UnsupportedError
 from xlapy.importers.aten.registry import Call, aten, name_of
-from xlapy.importers.tracing.branches import either
+from xlapy.importers.tracing.branches import one_of
 from xlapy.importers.tracing.factorizations import determinant, exchanged, lu, signed_pivots
 from xlapy.importers.tracing.loops import repeat
 from xlapy.importers.tracing.matrices import (
@@ -81,14 +81,14 @@ def cholesky_ex(a: Tensor, *, upper: bool, check_errors: bool) -> list[Tensor]:
     factor = a.op(ops.Cholesky(not upper))
     has_failed = ~(diagonal(factor.real()) > 0)
 
-    def located() -> list[Tensor]:
+    def located() -> Tensor:
         # The factor is NaN throughout, but elimination meets the same pivots, squared.
         packed, _ = lu(hermitian(a, lower=not upper), pivoting=False)
         is_last = has_failed.positions(-1, I32).equals(a.shape[-1] - 1)
-        return [has_failed & (~(diagonal(packed.real()) > 0) | is_last)]
+        return has_failed & (~(diagonal(packed.real()) > 0) | is_last)
 
     anywhere = has_failed.reduce(ops.Or(), False, range(has_failed.rank), keep=False)
-    (first,) = either(anywhere, located, lambda: [has_failed])
+    (first,) = one_of(anywhere, lambda fails: [located() if fails else has_failed])
     return [factor, info_of(first, "linalg.cholesky_ex", check_errors)]
 
 
