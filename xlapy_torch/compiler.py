@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
 from xlapy.importers.aten.capture import decompositions
 from xlapy_torch.graphs import CompiledGraph
 from xlapy_torch.options import Options
+from xlapy_torch.partition import partition
 
 
 def compile_graph(
@@ -29,15 +29,10 @@ def compile_graph(
         fw_compiler=partial(compiler, "forward"),
         bw_compiler=partial(compiler, "backward"),
         inference_compiler=partial(compiler, "inference"),
-        partition_fn=_partition,
+        partition_fn=partition,
         decompositions=decompositions(),
     )
     return backend(graph, example_inputs)  # type: ignore[no-any-return]
-
-
-def _partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
-    """Cheap ops run again in the backward graph, where they fuse, so that less is saved."""
-    return min_cut_rematerialization_partition(joint, inputs, **options)  # type: ignore[no-any-return]
 
 
 def _compile(options: Options, kind: str, graph: GraphModule, _: Sequence[Any]) -> CompiledGraph:

@@ -24,7 +24,7 @@ from xlapy.passes.lowering.attention import in_blocks, in_f32
 from xlapy.passes.pipeline import clean_ups
 
 _HOST_OPS = (ops.Infeed, ops.Outfeed, ops.AfterAll, ops.ProcessOp, ops.HostOp, ops.RaiseFailure)
-_LAYERS = (ops.Attention, ops.RmsNorm, ops.RotaryEmbedding)
+_LAYERS = (ops.Attention, ops.AttentionGrad, ops.RmsNorm, ops.RotaryEmbedding)
 #: Attention of fewer blocks saves too little memory to be worth rewriting.
 _MIN_BLOCKS = 4
 
@@ -235,7 +235,8 @@ class Target:
         table = {kind: list(map(self._blamed, rules)) for kind, rules in given.items()}
         table.setdefault(ops.Quantized, []).extend(integer_lowerings(self.backend.capabilities))
         if (scores := self.compiler.attention_block_scores) != Compiler.attention_block_scores:
-            table.setdefault(ops.Attention, []).append(partial(in_blocks, scores))
+            for kind in (ops.Attention, ops.AttentionGrad):
+                table.setdefault(kind, []).append(partial(in_blocks, scores))
         return table
 
     def _blamed(self, rule: Rule) -> Rule:

@@ -1,6 +1,7 @@
 """Every op, one file per family."""
 
 from xlapy.ir.ops.attention import Attention, RotaryEmbedding
+from xlapy.ir.ops.attention_gradient import AttentionGrad
 from xlapy.ir.ops.bitwise import (
     And,
     Bitcast,
@@ -166,6 +167,7 @@ __all__ = [
     "Atan2",
     "Atanh",
     "Attention",
+    "AttentionGrad",
     "BatchNormGrad",
     "BatchNormInference",
     "BatchNormTraining",

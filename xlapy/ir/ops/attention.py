@@ -25,9 +25,9 @@ T = TypeVar("T")
 
 _REQUIRED = ("query", "key", "value")
 _OPTIONAL = ("mask", "bias", "lengths", "offsets", "pages")
-#: How many scores the decomposition holds at once, unless that takes more than `_MAX_BLOCKS`.
+#: How many scores the decomposition holds at once, unless that takes more than `MAX_BLOCKS`.
 BLOCK_SCORES = 1 << 19
-_MAX_BLOCKS = 128
+MAX_BLOCKS = 128
 #: Sums of a few positions then fit an i32.
 MAX_POSITION = 1 << 29
 
@@ -71,11 +71,16 @@ class Attention(Composite):
 
     def on(self, build: Builder, **operands: Value | None) -> Value:
         """Apply it to operands by name, with `extras` set to those that are not None."""
+        op, ordered = self.taking(operands)
+        return build.apply(op, *ordered)
+
+    def taking(self, operands: Mapping[str, Value | None]) -> tuple[Attention, list[Value]]:
+        """The op that takes these operands, and they in its order."""
         given = {name: value for name, value in operands.items() if value is not None}
         op = evolve(self, extras=[name for name in _OPTIONAL if name in given])
-        result = build.apply(op, *[given.pop(name) for name in (*_REQUIRED, *op.extras)])
+        ordered = [given.pop(name) for name in (*_REQUIRED, *op.extras)]
         op.require(not given, (), "inputs", f"it has no operand named {', '.join(given)}")
-        return result
+        return op, ordered
 
     def named(self, operands: Sequence[T]) -> dict[str, T]:
         """A node's operands, or their types or arrays, by name."""
@@ -186,19 +191,19 @@ class Attention(Composite):
             given |= {name: _end_to_end(build, given[name], pages) for name in ("key", "value")}
         if lengths := given.get("lengths"):
             # A weight of zero would not hide a NaN.
-            is_seen = _is_below(build, lengths, given["value"].shape, 2)
+            is_seen = is_below(build, lengths, given["value"].shape, 2)
             given["value"] = build.select(is_seen, given["value"], 0)
 
         batch, heads, queries, _ = given["query"].shape
         per_query = max(heads * given["key"].shape[2], 1)
-        block_scores = max(block_scores, batch * queries * per_query // _MAX_BLOCKS)
+        block_scores = max(block_scores, batch * queries * per_query // MAX_BLOCKS)
         queries_per_block = max(block_scores // per_query, 1)
         rows = []
-        for start, stop in _spans(batch, max(queries_per_block // max(queries, 1), 1)):
-            row = {name: _part(build, each, 0, start, stop) for name, each in given.items()}
+        for start, stop in spans(batch, max(queries_per_block // max(queries, 1), 1)):
+            row = {name: part(build, each, 0, start, stop) for name, each in given.items()}
             blocks = [
                 self._block(build, row, first, last, wide)
-                for first, last in _spans(queries, queries_per_block)
+                for first, last in spans(queries, queries_per_block)
             ]
             rows.append(build.concatenate(blocks, 2))
         result = build.convert(build.concatenate(rows, 0), element)
@@ -211,19 +216,26 @@ class Attention(Composite):
         self, build: Builder, given: Mapping[str, Value], first: int, last: int, wide: ElementType
     ) -> Value:
         """The result for queries `first` up to `last`."""
-        keys = given["key"].shape[2]
-        front, back = (0, keys) if "offsets" in given else self._seen_keys(first, last, keys)
-        spans = {"query": (first, last), "key": (front, back), "value": (front, back)}
-        block = dict(given)
-        for name, span in spans.items():
-            block[name] = _part(build, given[name], 2, *span)
-        for name in (each for each in ("mask", "bias") if each in given):
-            block[name] = _part(build, _part(build, given[name], 2, first, last), 3, front, back)
+        block, front = self.cut(build, given, first, last)
         weights = self.weights(build, self.scores(build, block, wide, first, front))
         value, (batch, heads, queries, keys) = block["value"], weights.shape
         rows = (batch, value.shape[1], heads // value.shape[1] * queries, keys)
         mixed = build.matmul(build.reshape(build.convert(weights, value.element), rows), value)
         return build.reshape(mixed, (batch, heads, queries, value.shape[3]))
+
+    def cut(
+        self, build: Builder, given: Mapping[str, Value], first: int, last: int
+    ) -> tuple[dict[str, Value], int]:
+        """What queries `first` up to `last` need of the operands, and where its keys start."""
+        keys = given["key"].shape[2]
+        front, back = (0, keys) if "offsets" in given else self._seen_keys(first, last, keys)
+        ranges = {"query": (first, last), "key": (front, back), "value": (front, back)}
+        block = dict(given)
+        for name, span in ranges.items():
+            block[name] = part(build, given[name], 2, *span)
+        for name in (each for each in ("mask", "bias") if each in given):
+            block[name] = part(build, part(build, given[name], 2, first, last), 3, front, back)
+        return block, front
 
     def scores(
         self,
@@ -288,7 +300,7 @@ class Attention(Composite):
     ) -> Iterator[Value]:
         """The conditions for a query from `first` on to see a key from `front` on."""
         if lengths := given.get("lengths"):
-            yield _is_below(build, lengths, shape, 3, front)
+            yield is_below(build, lengths, shape, 3, front)
         if not self.uses_positions:
             return
         position = build.add(build.iota(shape, I32, 2), self.offset + first - front)
@@ -313,7 +325,7 @@ def _stretches(shape: Sequence[int], whole: Sequence[int]) -> bool:
     )
 
 
-def _spans(count: int, most: int) -> list[tuple[int, int]]:
+def spans(count: int, most: int) -> list[tuple[int, int]]:
     """Nearly equal spans, so that the last one is not a sliver."""
     if count <= most:
         return [(0, count)]
@@ -321,12 +333,12 @@ def _spans(count: int, most: int) -> list[tuple[int, int]]:
     return [(start, min(start + step, count)) for start in range(0, count, step)]
 
 
-def _part(build: Builder, whole: Value, axis: int, start: int, stop: int) -> Value:
+def part(build: Builder, whole: Value, axis: int, start: int, stop: int) -> Value:
     """An axis of size 1 is broadcast, and stays."""
     return whole if whole.shape[axis] == 1 else build.slice_axis(whole, axis, start, stop)
 
 
-def _is_below(
+def is_below(
     build: Builder, lengths: Value, shape: tuple[int, ...], axis: int, start: int = 0
 ) -> Value:
     index = build.iota(shape, I32, axis)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from xlapy.ir import F32, Builder, Node, Op, Value, ops
-from xlapy.passes.rewrite import Rule
+from xlapy.passes.rewrite import Replacement, Rule
+
+_LAYERS = (ops.Attention, ops.AttentionGrad, ops.RotaryEmbedding)
 
 
 def _widened(node: Node, build: Builder) -> list[Value]:
@@ -18,28 +20,27 @@ def in_f32(node: Node) -> Node:
     return Node(node.op, tuple(_widened(node, Builder())))
 
 
-def whole_in_f32(node: Node, build: Builder) -> Value:
-    return build.convert(build.apply(node.op, *_widened(node, build)), node.type.element)
+def whole_in_f32(node: Node, build: Builder) -> Replacement:
+    results = build.apply_all(node.op, *_widened(node, build))
+    return [build.convert(each, node.type.element) for each in results]
 
 
-def in_blocks(scores: int, node: Node, build: Builder) -> Value:
-    assert isinstance(node.op, ops.Attention)
+def in_blocks(scores: int, node: Node, build: Builder) -> Replacement:
+    assert isinstance(node.op, ops.Attention | ops.AttentionGrad)
     return node.op.decompose(build, *node.operands, block_scores=scores)
 
 
-def through_f32(node: Node, build: Builder) -> Value | None:
-    assert isinstance(node.op, ops.Attention | ops.RotaryEmbedding)
+def through_f32(node: Node, build: Builder) -> Replacement:
+    assert isinstance(node.op, _LAYERS)
     return node.op.decompose(build, *node.operands) if node.type.element.bits < 32 else None
 
 
-def step_by_step(node: Node, build: Builder) -> Value | None:
+def step_by_step(node: Node, build: Builder) -> Replacement:
     """For a device with no f32. Each step rounds, as in the formula that a framework writes."""
-    assert isinstance(node.op, ops.Attention | ops.RotaryEmbedding)
+    assert isinstance(node.op, _LAYERS)
     if node.type.element.bits >= 32:
         return None
     return node.op.decompose(build, *node.operands, widens=False)
 
 
-LOWERINGS: dict[type[Op], tuple[Rule, ...]] = dict.fromkeys(
-    (ops.Attention, ops.RotaryEmbedding), (through_f32, step_by_step)
-)
+LOWERINGS: dict[type[Op], tuple[Rule, ...]] = dict.fromkeys(_LAYERS, (through_f32, step_by_step))

@@ -180,7 +180,7 @@ class _Lowerer:
             return
         yield fold_empty_results
         # Only if it stays whole: its products may be much faster on narrow factors.
-        if isinstance(op, ops.Attention) and self.supports(in_f32(node)):
+        if isinstance(op, ops.Attention | ops.AttentionGrad) and self.supports(in_f32(node)):
             yield whole_in_f32
         emulation = catalog.get(Op, ())
         own = [rule for rule in rules_for(catalog, type(op)) if rule not in emulation]

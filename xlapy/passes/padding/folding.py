@@ -82,13 +82,15 @@ def _softmax(scope: Scope, node: Node, op: ops.Softmax, operands: list[Value]) -
     return scope.build.apply(op, masked)
 
 
-def _attention(scope: Scope, node: Node, op: ops.Attention, operands: list[Value]) -> Outcome:
+def _with_lengths(
+    scope: Scope, op: ops.Attention, originals: Sequence[Value], operands: Sequence[Value]
+) -> tuple[ops.Attention, dict[str, Value]]:
     """Open keys become its `lengths`, so that a cache needs no mask and is read in place."""
-    build, given, types = scope.build, op.named(operands), [each.type for each in node.operands]
+    build, given, types = scope.build, op.named(operands), [each.type for each in originals]
     (_, heads, _, depth), key, keys = types[0].shape, types[1].shape, op.key_count(*types)
     require_fixed(heads, depth, key[1], *(key if "pages" in given else ()))
     rows = given["query"].shape[:1]
-    for name, original in op.named(node.operands).items():
+    for name, original in op.named(originals).items():
         axis = 3 if name in ("mask", "bias") else 2
         if name in ("key", "value", "mask", "bias") and is_open(original.shape[axis]):
             ends = [keys * (each == axis) for each in range(4)]
@@ -100,7 +102,26 @@ def _attention(scope: Scope, node: Node, op: ops.Attention, operands: list[Value
         offset = build.broadcast_to(scope.length(op.offset), rows)
         given["offsets"] = build.add(given["offsets"], offset) if "offsets" in given else offset
         op = evolve(op, offset=0)
-    return op.on(build, **given)
+    return op, given
+
+
+def _attention(scope: Scope, node: Node, op: ops.Attention, operands: list[Value]) -> Outcome:
+    op, given = _with_lengths(scope, op, node.operands, operands)
+    return op.on(scope.build, **given)
+
+
+def _attention_grad(
+    scope: Scope, node: Node, op: ops.AttentionGrad, operands: list[Value]
+) -> Outcome:
+    """A query in the padding gets finite scores and a gradient of zero, so it adds nothing."""
+    queries = node.operands[0].shape[2]
+    forward, given = _with_lengths(scope, op.forward, node.operands[1:], operands[1:])
+    originals = op.forward.named(node.operands[1:])
+    for name, fill in (("query", 0), ("mask", True), ("bias", 0)):
+        if name in given and is_open(originals[name].shape[2]):
+            given[name] = scope.mask(given[name], 2, queries, fill)
+    gradient = scope.mask(operands[0], 2, queries, 0)
+    return ops.AttentionGrad(forward).on(scope.build, gradient, **given)
 
 
 def _has_open_padding(window: Sequence[WindowAxis]) -> bool:
@@ -209,6 +230,7 @@ def _top_k(scope: Scope, node: Node, op: ops.TopK, operands: list[Value]) -> Out
 
 RULES: dict[type[Op], Rule] = {
     ops.Attention: _attention,
+    ops.AttentionGrad: _attention_grad,
     ops.Check: _check,
     ops.Convolution: _convolution,
     ops.DotGeneral: _dot,

@@ -1,0 +1,105 @@
+"""Splits a training graph into forward and backward, and chooses what passes between them.
+
+Both stay graphs that PyTorch could run, as it does when it is the fallback.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import Graph, GraphModule, Node
+
+aten = torch.ops.aten
+
+#: Arguments that our gradient ops do not read, by position: results of their forward ops.
+_UNREAD = {
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (4, 5),
+    aten.max_pool2d_with_indices_backward.default: (7,),
+}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_ALIASES = (aten.alias.default, aten.detach.default)
+
+
+def partition(
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+) -> tuple[GraphModule, GraphModule]:
+    """Cheap ops run again in the backward graph, where they fuse, so that less is saved."""
+    _cut_unread(joint.graph)
+    forward, backward = min_cut_rematerialization_partition(
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+    )
+    _restore_unread(backward.graph)
+    _save_channels_last(forward.graph, backward.graph, num_fwd_outputs)
+    forward.recompile()
+    backward.recompile()
+    return forward, backward
+
+
+def _cut_unread(joint: Graph) -> None:
+    """So that the forward graph need not compute them. A note says how to do so again."""
+    for node in joint.nodes:
+        items = [node.args[at] for at in _UNREAD.get(node.target, ())]
+        if not items or any(each.target is not operator.getitem for each in items):
+            continue
+        producer = items[0].args[0]
+        if set(producer.all_input_nodes) <= set(node.all_input_nodes):
+            places = {each: at for at, each in enumerate(_leaves(node)) if isinstance(each, Node)}
+            node.meta["unread"] = producer, places, items
+            for at in _UNREAD[node.target]:
+                node.update_arg(at, None)
+
+
+def _leaves(node: Node) -> list[Any]:
+    return [*node.args, *node.kwargs.values()]
+
+
+def _restore_unread(backward: Graph) -> None:
+    """The forward op runs again just before its gradient. To us that is dead code."""
+    for node in [each for each in backward.nodes if "unread" in each.meta]:
+        producer, places, items = node.meta.pop("unread")
+        copies = {each: _leaves(node)[at] for each, at in places.items()}
+        with backward.inserting_before(node):
+            copies[producer] = backward.node_copy(producer, copies.__getitem__)
+            for at, item in zip(_UNREAD[node.target], items):
+                node.update_arg(at, backward.node_copy(item, copies.__getitem__))
+
+
+def _images(forward: Graph) -> set[Node]:
+    """The results of convolutions, and of the ops after them that leave the axes in place."""
+    found: set[Node] = set()
+    for node in forward.nodes:
+        moves_axes = getattr(node.target, "is_view", False) and node.target not in _ALIASES
+        follows = not (moves_axes or found.isdisjoint(node.all_input_nodes))
+        has_rank = getattr(node.meta.get("val"), "ndim", 4) in _CHANNELS_LAST
+        if has_rank and (follows or node.target is aten.convolution.default):
+            found.add(node)
+    return found
+
+
+def _save_channels_last(forward: Graph, backward: Graph, result_count: int) -> None:
+    """Both graphs hold images channels-last, so those then cross with no transposes."""
+    images, output = _images(forward), forward.output_node()
+    results = list(output.args[0])
+    parameters = {each.name: each for each in backward.find_nodes(op="placeholder")}
+    for at, saved in enumerate(results[result_count:], result_count):
+        is_own = saved in images and saved not in results[:result_count]
+        if not (is_own and saved.name in parameters and saved.meta["val"].is_contiguous()):
+            continue
+        plain, parameter = saved.meta["val"], parameters[saved.name]
+        with forward.inserting_before(output):
+            results[at] = _clone(saved, plain, _CHANNELS_LAST[plain.ndim])
+        with backward.inserting_before(next(x for x in backward.nodes if x.op != "placeholder")):
+            back = _clone(parameter, plain, torch.contiguous_format)
+        parameter.replace_all_uses_with(back, lambda user, back=back: user is not back)
+        parameter.meta["val"] = results[at].meta["val"]
+    output.update_arg(0, tuple(results))
+
+
+def _clone(node: Node, fake: Any, memory_format: torch.memory_format) -> Node:
+    copy = node.graph.call_function(aten.clone.default, (node,), {"memory_format": memory_format})
+    with fake.fake_mode:
+        copy.meta["val"] = fake.clone(memory_format=memory_format)
+    return copy
