@@ -100,10 +100,7 @@ def rms_norm(
     rows = x.widened().flatten(x.rank - len(shape))
     epsilon = float(np.finfo(rows.element.dtype).eps) if epsilon is None else epsilon
     scale = (_row_mean(rows * rows) + epsilon).apply(ops.Rsqrt())
-    if x.element.is_complex:
-        y = rows * _along_rows(scale, rows)
-    else:
-        y = rows.op(ops.RmsNorm(epsilon))
+    y = rows.op(ops.RmsNorm(epsilon))
     return _shaped([_affine(y.reshape(x.shape), weight, None), scale], node)
 
 

@@ -17,6 +17,7 @@ from attrs import evolve, frozen
 from xlapy.errors import LimitError
 from xlapy.importers.onnx.operators.registry import Context, choose, operator
 from xlapy.importers.tracing.frame import MAX_KNOWN_SIZE
+from xlapy.importers.tracing.interpolation import cubic
 from xlapy.importers.tracing.tensor import Tensor, read_sizes, require, where
 from xlapy.ir import BOOL, F32, F64, I32, I64, ElementType, ops
 from xlapy.ir.sizes import are_sizes, example, is_open, is_same
@@ -180,16 +181,6 @@ def _nearest(x: Tensor, stretch: _Stretch, mode: str, rounding: str) -> Tensor:
     return spread.reshape((*before, length * repeats, *after))
 
 
-def cubic_near(distance: Any, a: float) -> Any:
-    """Keys's cubic kernel, up to a distance of 1."""
-    return (distance * (a + 2) - (a + 3)) * distance * distance + 1
-
-
-def cubic_far(distance: Any, a: float) -> Any:
-    """Keys's cubic kernel, at distances from 1 to 2."""
-    return (((distance - 5) * distance + 8) * distance - 4) * a
-
-
 def _blend(
     x: Tensor, stretch: _Stretch, mode: str, a: float | None, squeeze: float, exclude_outside: int
 ) -> Tensor:
@@ -197,11 +188,7 @@ def _blend(
     reach, places = math.ceil((1 if a is None else 2) / squeeze), stretch.sources(x, mode)
     taps = places.floor() + (x.iota(2 * reach, F64) + (1 - reach)).unsqueeze(1)
     distance, axis = abs(taps - places) * squeeze, stretch.axis
-    if a is None:
-        weights = (1 - distance).maximum(0)
-    else:
-        far = where(distance < 2, cubic_far(distance, a), 0)
-        weights = where(distance <= 1, cubic_near(distance, a), far)
+    weights = (1 - distance).maximum(0) if a is None else cubic(distance, a)
     if exclude_outside:
         weights = where((taps >= 0) & (taps < stretch.length), weights, 0)
     total = weights.sum([0])

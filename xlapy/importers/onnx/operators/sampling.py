@@ -11,7 +11,7 @@ from typing import Any
 from xlapy.importers.onnx.operators.convolution import window_axes
 from xlapy.importers.onnx.operators.indexing import gather_nd
 from xlapy.importers.onnx.operators.registry import choose, operator
-from xlapy.importers.onnx.operators.resize import cubic_far, cubic_near
+from xlapy.importers.tracing.interpolation import cubic_weights
 from xlapy.importers.tracing.products import matmul
 from xlapy.importers.tracing.tensor import Tensor, broadcast, read_sizes, require, stack, where
 from xlapy.ir import I32, Op, ops
@@ -32,10 +32,8 @@ def linear_taps(place: Tensor) -> Taps:
 
 
 def _cubic_taps(place: Tensor) -> Taps:
-    below, a = place.floor(), -0.75
-    t = place - below
-    weights = cubic_far(t + 1, a), cubic_near(t, a), cubic_near(1 - t, a), cubic_far(2 - t, a)
-    return [(below + offset, weight) for offset, weight in enumerate(weights, -1)]
+    below = place.floor()
+    return [(below + at, weight) for at, weight in enumerate(cubic_weights(place - below), -1)]
 
 
 _TAPS = {
