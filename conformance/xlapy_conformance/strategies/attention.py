@@ -35,13 +35,13 @@ def _key_count(draft: Draft, rows: int) -> int:
     return draft.size(2 * ROOM // rows)
 
 
-def _attention(draft: Draft, query: Value) -> Value:
+def _use(draft: Draft, query: Value, may_page: bool) -> tuple[ops.Attention, dict[str, Value]]:
     choose, random, element = draft.choose, draft.random(), query.element
     batch, heads, queries, depth = query.shape
     key_heads = choose.one_of([n for n in range(heads, 0, -1) if heads % n == 0])
     keys, width = _key_count(draft, batch * heads * queries), choose.one_of((depth, depth, 5))
     given, pool = {}, (batch, key_heads, keys)
-    if choose.chance(4):
+    if may_page and choose.chance(4):
         page = choose.one_of((16, 1, 5))
         count = math.ceil(keys / page)
         keys, pool = count * page, (count + 1, key_heads, page)
@@ -77,7 +77,19 @@ def _attention(draft: Draft, query: Value) -> Value:
         zero_masked_rows=choose.chance(),
         zero_nan_rows=choose.chance(6),
     )
-    return op.on(draft.build, query=query, **{name: draft.bind(x) for name, x in given.items()})
+    return op, {"query": query} | {name: draft.bind(x) for name, x in given.items()}
+
+
+def _attention(draft: Draft, query: Value) -> Value:
+    op, given = _use(draft, query, may_page=True)
+    return op.on(draft.build, **given)
+
+
+def _attention_grad(draft: Draft, query: Value) -> tuple[Value, ...]:
+    op, given = _use(draft, query, may_page=False)
+    shape = (*query.shape[:3], given["value"].shape[3])
+    gradient = draft.bind(draft.tensor(shape, query.element, _tame(draft)))
+    return ops.AttentionGrad(op).on(draft.build, gradient, **given)
 
 
 def _rotary_embedding(draft: Draft, x: Value) -> Value:
@@ -90,5 +102,6 @@ def _rotary_embedding(draft: Draft, x: Value) -> Value:
 
 RECIPES = (
     Recipe("attention", _attention, only=_FLOATS, first=_query, probes=probes.ATTENTION),
+    Recipe("attention_grad", _attention_grad, only=_FLOATS, first=_query),
     Recipe("rotary_embedding", _rotary_embedding, ranks=(1, 4), only=_FLOATS),
 )

@@ -15,6 +15,7 @@ from xlapy.importers.tracing.indexing import check_range, put, put_along, take_a
 from xlapy.importers.tracing.tensor import Tensor, where
 from xlapy.importers.tracing.windows import Slide, motion, pool, pool_greatest, window_areas
 from xlapy.ir import I32, I64, Builder, Value, extremes, ops
+from xlapy.ir.ops.window import WindowAxis
 from xlapy.ir.sizes import example, is_same
 
 
@@ -56,7 +57,6 @@ def _max_pool(rank: int, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
 
 
 @_pooling(
-    "max_pool{}d_with_indices_backward",
     "adaptive_max_pool{}d_backward",
     "fractional_max_pool{}d_backward",
 )
@@ -68,12 +68,17 @@ def _to_indices(rank: int, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
     return total.reshape(x.shape)
 
 
-@aten("max_pool2d_backward")
-def max_pool_backward(gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    """It finds each window's greatest element again, and so needs no indices."""
-    axes = _windows(2, x, *settings)
-    if any(axis.dilation > 1 for axis in axes):
-        return _to_indices(2, gradient, x, _max_pool(2, x, *settings)[1])
+@_pooling("max_pool{}d_with_indices_backward")
+def _max_pool_backward(rank: int, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    """If the indices are those of this very pool, it finds each window's greatest again."""
+    *settings, indices = rest
+    axes, source = _windows(rank, x, *settings), indices.value
+    source = source.operands[0] if isinstance(source.op, ops.Convert) else source
+    sizes, strides, dilations, low, high = motion(axes, x.rank)
+    undilated = tuple(map(WindowAxis, sizes, strides, low, high))
+    is_own = isinstance(source.op, ops.ReduceWindow) and source.op.window == undilated
+    if not (is_own and source.operands[0] is x.value and max(dilations) == 1):
+        return _to_indices(rank, gradient, x, indices)
 
     def keeps(build: Builder, held: Value, new: Value) -> Value:
         return build.or_(
@@ -82,7 +87,6 @@ def max_pool_backward(gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
         )
 
     x, gradient = x.widened(), gradient.widened()
-    sizes, strides, _, low, high = motion(axes, x.rank)
     pair = [x.value.type.with_shape(())] * 2
     select, add = Builder.trace(pair, keeps), Builder.trace(pair, Builder.add)
     return x.op(ops.SelectAndScatter(sizes, strides, low, high, select, add), gradient, x.like(0))
