@@ -9,7 +9,8 @@ from attrs import evolve
 import xlapy
 from tests.support.attention import by_definition
 from xlapy.ir import F32, Builder, TensorType, evaluate, ops
-from xlapy.text import parse, print_module
+from xlapy.importers.formats import parse
+from xlapy.text import print_module
 
 FORMS = [
     (ops.Attention(0.5), ()),
@@ -55,7 +56,7 @@ def test_it_survives_printing():
     given = {name: build.parameter(TensorType.of(x)) for name, x in operands(["mask"]).items()}
     module = build.module(*ops.AttentionGrad(FORMS[3][0]).on(build, **given))
     arrays = list(operands(["mask"]).values())
-    again = evaluate(parse(print_module(module)).main, arrays)
+    again = evaluate(parse(print_module(module)).specialize().main, arrays)
     np.testing.assert_equal(again, evaluate(module.main, arrays))
 
 

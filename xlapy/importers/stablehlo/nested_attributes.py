@@ -59,7 +59,9 @@ def _op(site: Site) -> Op:
     found = [x for x in kinds if vars(x).get("name") == name]
     site.require(bool(found), f"there is no op {name!r}")
     if not issubclass(found[0], Pool):
-        site.require(_is_plain(found[0]), f"the op {name!r} cannot be an attribute")
+        # Attention checks its other fields itself.
+        is_checked = found[0] is ops.Attention or _is_plain(found[0])
+        site.require(is_checked, f"the op {name!r} cannot be an attribute")
         return site.make(found[0], _own_name)
     combiner, scalar = _op(_member(site, "body")), TensorType((), site.get("element", ElementType))
     body = Builder.trace((scalar, scalar), lambda build, *pair: build.apply(combiner, *pair))

@@ -138,15 +138,6 @@ def fused_attention_backward(
     return [*results, query.wrap(slopes).sum(repeated).reshape(bias.shape)]
 
 
-@aten("_safe_softmax")
-def safe_softmax(x: Tensor, dim: int, dtype: object, *, node: Call) -> Tensor:
-    """A row of minus infinity gives zeros. It is spelt as the passes know attention's guard."""
-    rows = x.to(node.element).reshape(x.shape or (1,))
-    axis = rows.axis(dim)
-    is_masked = rows.equals(-math.inf).reduce(ops.And(), True, [axis])
-    return where(is_masked, 0, rows.op(ops.Softmax(axis))).reshape(x.shape)
-
-
 @aten("_native_multi_head_attention")
 def multi_head_attention(
     query: Tensor,
