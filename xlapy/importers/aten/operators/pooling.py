@@ -11,7 +11,7 @@ from attrs import evolve
 
 from xlapy.importers.aten.operators.convolution import Ints, per_axis, slides
 from xlapy.importers.aten.registry import Call, F, aten
-from xlapy.importers.tracing.indexing import check_range, put, put_along, take_along
+from xlapy.importers.tracing.indexing import put, put_along, take_along
 from xlapy.importers.tracing.tensor import Tensor, where
 from xlapy.importers.tracing.windows import Slide, motion, pool, pool_greatest, window_areas
 from xlapy.ir import I32, I64, Builder, Value, extremes, ops
@@ -231,11 +231,3 @@ def _fractional_max(
         start = ((index.to(shift.element) + shift) * pace).to(I32) - (shift * pace).to(I32)
         taps.append(where(index < count - 1, start, last).unsqueeze(-1) + x.iota(size))
     return _greatest_at(x, taps)
-
-
-@_pooling("max_unpool{}d")
-def _unpool(rank: int, x: Tensor, indices: Tensor, *settings: Ints, node: Call) -> Tensor:
-    first = x.rank - rank
-    blank = x.like(0).broadcast_to(node.shape).flatten(first)
-    check_range(indices, "an index", 0, blank.shape[-1] - 1)
-    return put_along(blank, first, indices.flatten(first), x.flatten(first)).reshape(node.shape)
