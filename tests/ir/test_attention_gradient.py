@@ -8,8 +8,8 @@ from attrs import evolve
 
 import xlapy
 from tests.support.attention import by_definition
-from xlapy.ir import F32, Builder, TensorType, evaluate, ops
 from xlapy.importers.formats import parse
+from xlapy.ir import F32, Builder, TensorType, evaluate, ops
 from xlapy.text import print_module
 
 FORMS = [
