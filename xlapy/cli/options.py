@@ -60,7 +60,7 @@ signature_option = click.option(
     metavar="NAME",
     expose_value=False,
     callback=_remember_signature,
-    help="Which signature of a SavedModel to use, if not serving_default.",
+    help="Which signature of a SavedModel, or program of a .pt2 file, if not the default.",
 )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.files import decode_text
 from xlapy.garbage import collecting_less
-from xlapy.importers import bytecode
+from xlapy.importers import bytecode, torch_files
 from xlapy.importers.lfs import refuse_lfs_pointer
 from xlapy.importers.model import Model
 from xlapy.importers.stablehlo.entry import model_from_source
@@ -36,8 +36,14 @@ def parse(text: str | bytes, filename: str = "<text>") -> Model:
 def load(path: str | os.PathLike[str] | Any, signature: str | None = None) -> Model:
     """A model from a file or folder. StableHLO is recognised by its contents, whatever its name.
 
-    `signature` picks one of a SavedModel's. A `tf.function` or a Keras model may stand for `path`.
+    `signature` picks one of a SavedModel's or a `.pt2` file's. A `tf.function`, a Keras model or
+    an `ExportedProgram` may stand for `path`.
     """
+    torch_files.refuse_torch_module(path)
+    if torch_files.is_exported_program(path):
+        from xlapy.importers.aten.exported import from_exported_program
+
+        return from_exported_program(path)
     if is_tensorflow_object(path):
         from xlapy.importers.tensorflow import from_tensorflow
 
@@ -48,6 +54,8 @@ def load(path: str | os.PathLike[str] | Any, signature: str | None = None) -> Mo
     try:
         if folder := saved_model_folder(place):
             return _read_saved_model(folder, signature)
+        if torch_files.is_torch_file(place):
+            return _read_pt2(place, signature)
         if signature is not None:
             raise XlapyError(f"{place} is not a SavedModel, so it has no signature {signature!r}")
         return next(read for recognises, read in _READERS if recognises(place))(place)
@@ -82,6 +90,13 @@ def _read_onnx(path: Path) -> Model:
     from xlapy.importers.onnx import load_onnx  # It needs an extra.
 
     return load_onnx(path)
+
+
+def _read_pt2(path: Path, signature: str | None) -> Model:
+    torch_files.refuse_unless_pt2(path)
+    from xlapy.importers.aten.exported import load_pt2  # It needs an extra.
+
+    return load_pt2(path, signature)
 
 
 def is_tensorflow_object(source: object) -> bool:

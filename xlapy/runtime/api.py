@@ -15,6 +15,7 @@ from xlapy.errors import XlapyError
 from xlapy.importers.formats import is_tensorflow_object, load
 from xlapy.importers.images import DECODE_IMAGE, decode_image
 from xlapy.importers.model import Model
+from xlapy.importers.torch_files import is_exported_program, refuse_torch_module
 from xlapy.importers.trace import NeedsValueError
 from xlapy.ir import Function, Module, ProcessGrid
 from xlapy.passes import PassOptions
@@ -28,7 +29,8 @@ from xlapy.runtime.parallel import ParallelModel
 
 
 def as_model(model: Model | Module | Function) -> Model:
-    if is_tensorflow_object(model):
+    refuse_torch_module(model)
+    if is_tensorflow_object(model) or is_exported_program(model):
         return load(model)
     if isinstance(model, Function):
         model = Module(model)

@@ -34,7 +34,8 @@ class ShippedModel(Precompiled):
 def load(path: str | os.PathLike[str] | Any, signature: str | None = None) -> Model:
     """A model from a file or folder. A `.xlapy` file holds code: trust it as you do a program.
 
-    `signature` picks one of a SavedModel's. A `tf.function` or a Keras model may stand for `path`.
+    `signature` picks one of a SavedModel's or a `.pt2` file's. A `tf.function`, a Keras model or
+    an `ExportedProgram` may stand for `path`.
     """
     if isinstance(path, str | os.PathLike) and is_model_file(Path(path)):
         if signature is not None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -127,8 +127,8 @@ def calculate(build: Tracer, name: str, arguments: Sequence[Any], fake: Any) -> 
 class Bindings:
     """What the expressions in the shapes of a graph's fake tensors stand for."""
 
-    def __init__(self) -> None:
-        self._known: dict[sympy.Expr, Any] = {}
+    def __init__(self, known: Mapping[sympy.Expr, Any] = {}) -> None:
+        self._known = dict(known)
 
     def bind(self, fake: Any, value: Any) -> None:
         """Note the sizes of a tensor, or a number, that nothing before it has given."""

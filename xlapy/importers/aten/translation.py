@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -20,7 +20,7 @@ from xlapy.importers.trace import NotKnownError
 from xlapy.importers.tracing.entry import trace_model
 from xlapy.importers.tracing.tensor import Tensor
 from xlapy.importers.tracing.tracer import Tracer
-from xlapy.ir import Array, Module, TensorType, Type
+from xlapy.ir import Array, Location, Module, TensorType, Type
 from xlapy.text.syntax import DeclaredType, OpenTensorType
 
 #: Builds a node that we lack, from its arguments, its keywords and the reason.
@@ -167,9 +167,13 @@ def missing_ops(graph: GraphModule) -> Iterator[Node]:
 
 def refuse_unsupported(graph: GraphModule, name: str) -> None:
     """Name every op that has no translation, in one message."""
+    refuse_ops((name_of(node.target), location_of(node, name)) for node in missing_ops(graph))
+
+
+def refuse_ops(uses: Iterable[tuple[str, Location]]) -> None:
     missing: dict[str, dict[str, None]] = {}
-    for node in missing_ops(graph):
-        missing.setdefault(name_of(node.target), {})[str(location_of(node, name))] = None
+    for op, location in uses:
+        missing.setdefault(op, {})[str(location)] = None
     lines = [
         f"  {op}: {', '.join(list(places)[:3])}"
         + f" and {len(places) - 3} more" * (len(places) > 3)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from xlapy.serving.servables.saved_model import SavedModelEndpoint
 
 _Endpoint: TypeAlias = "Endpoint | SavedModelEndpoint"
-_SUFFIXES = (".mlir", ".mlirbc", ".onnx", ".xgraph", ".xlapy")
+_SUFFIXES = (".mlir", ".mlirbc", ".onnx", ".pt2", ".xgraph", ".xlapy")
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
