@@ -71,6 +71,12 @@ def repeat_while(
     return gathered(build.loop(condition, build.region(types, advance), start))[1]
 
 
+def repeat_while_any(state: Sequence[Tensor], step: Update) -> Sequence[Tensor]:
+    """The first of the state is booleans, which tell the elements that need another step."""
+    axes = range(state[0].rank)
+    return repeat_while(lambda _, now: now[0].reduce(ops.Or(), False, axes, False), state, step)
+
+
 def repeat(count: int, state: Sequence[Tensor], step: Update) -> Sequence[Tensor]:
     return repeat_while(lambda index, _: index < count, state, step)
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xlapy.importers.aten.promotion import pointwise, promoted
 from xlapy.importers.aten.registry import Call, aten
 from xlapy.importers.tracing import arithmetic
 from xlapy.importers.tracing.arithmetic import copy_sign, divisor, is_nan
-from xlapy.importers.tracing.loops import repeat_while
+from xlapy.importers.tracing.loops import repeat_while_any
 from xlapy.importers.tracing.tensor import Tensor, broadcast, require, where
 from xlapy.ir import I32, Op, integer_type, ops
 
@@ -282,10 +282,10 @@ def lesser_number(a: Tensor, b: Tensor) -> Tensor:
 
 @pointwise("gcd", "prims.gcd")
 def greatest_common_divisor(a: Tensor, b: Tensor) -> Tensor:
-    def step(_: Tensor, pair: Any) -> list[Tensor]:
-        a, b = pair
-        return [where(b.equals(0), a, b), where(b.equals(0), 0, a.apply(ops.Remainder(), b))]
+    def step(_: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+        is_pending, a, b = state
+        rest = where(is_pending, a.apply(ops.Remainder(), b), 0)
+        return [rest.differs(0), where(is_pending, b, a), rest]
 
-    start = broadcast(arithmetic.absolute(a), arithmetic.absolute(b))
-    axes = range(start[0].rank)
-    return repeat_while(lambda _, pair: pair[1].differs(0).max(axes, False), start, step)[0]
+    start = broadcast(b.differs(0), arithmetic.absolute(a), arithmetic.absolute(b))
+    return repeat_while_any(start, step)[1]

@@ -1,8 +1,4 @@
-"""Random operators.
-
-An element's bits depend on the draw's seed and on its flat position alone, so they are the same
-however the tensor is padded or divided among tasks.
-"""
+"""Random operators."""
 
 from __future__ import annotations
 
@@ -12,43 +8,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from xlapy.importers import distributions
-from xlapy.importers.onnx.operators.registry import OPERATORS, Context, operator
+from xlapy.importers.onnx.operators.registry import Context, operator
 from xlapy.importers.onnx.weights import element_of
+from xlapy.importers.tracing.noise import draw_bits, draw_unit
+from xlapy.importers.tracing.reductions import running
 from xlapy.importers.tracing.tensor import Tensor, require, where
-from xlapy.ir import BOOL, F32, F64, I32, I64, U32, U64, ElementType, Value, ops
-from xlapy.ir.ops.random import threefry
+from xlapy.ir import BOOL, F32, I32, I64, ElementType, ops
 
 
-def _draw_bits(
-    node: Context, seed: float | None, shape: Sequence[int], element: ElementType
-) -> list[Value]:
-    """Two independent tensors of bits, each enough for one float of this type."""
-    build, fresh = node.build, ops.FreshSeed()
+def _seed(node: Context, seed: float | None) -> Tensor:
+    fresh = ops.FreshSeed()
     if seed is not None:
         # Dropout's seed is an integer, and the others' is a float.
         word = seed % 2**32 if isinstance(seed, int) else int(np.float32(seed).view(np.uint32))
         fresh = ops.FreshSeed(seed=word, stream=node.label)
-    state = Tensor(build, build.apply(fresh))
-    position = state.like(0).broadcast_to(shape)
-    for axis, size in enumerate(shape):
-        position = position * position.like(size) + position.positions(axis, U32)
-    counter = (position + state.at(0, 2)).value, state.at(0, 3).broadcast_to(shape).value
-
-    def block(first_key_word: Tensor) -> list[Value]:
-        return threefry(build, (first_key_word.value, state.at(0, 1).value), counter)
-
-    if element != F64:
-        return block(state.at(0, 0))
-    halves = zip(block(state.at(0, 0)), block(~state.at(0, 0)))
-    return [(state.wrap(a).to(U64) << 32 | state.wrap(b).to(U64)).value for a, b in halves]
-
-
-def _draw_unit(
-    node: Context, seed: float | None, shape: Sequence[int], element: ElementType
-) -> Tensor:
-    """Numbers in [0, 1), in f64 for that type and otherwise in f32."""
-    bits = _draw_bits(node, seed, shape, element)[0]
-    return Tensor(node.build, distributions.unit_interval(node.build, bits))
+    return Tensor(node.build, node.build.apply(fresh))
 
 
 def _result_type(
@@ -73,7 +47,7 @@ def random_normal(
 ) -> Tensor:
     shape, element = _result_type(like, shape, dtype)
     moments = [node.constant(each, element).broadcast_to(shape).value for each in (mean, scale)]
-    bits = _draw_bits(node, seed, shape, element)
+    bits = draw_bits(_seed(node, seed), shape, element)
     return Tensor(node.build, distributions.normal(node.build, *bits, *moments))
 
 
@@ -90,7 +64,7 @@ def random_uniform(
 ) -> Tensor:
     shape, element = _result_type(like, shape, dtype)
     ends = [node.constant(each, element).broadcast_to(shape).value for each in sorted((low, high))]
-    bits = _draw_bits(node, seed, shape, element)[0]
+    bits = draw_bits(_seed(node, seed), shape, element)[0]
     return Tensor(node.build, distributions.uniform(node.build, bits, *ends))
 
 
@@ -99,7 +73,7 @@ def bernoulli(
     chance: Tensor, *, dtype: int = 0, seed: float | None = None, node: Context
 ) -> Tensor:
     """As the standard's text says. Its function body gives 1 with the opposite chance."""
-    is_one = _draw_unit(node, seed, chance.shape, chance.element) < chance.widened()
+    is_one = draw_unit(_seed(node, seed), chance.shape, chance.element) < chance.widened()
     return is_one.to(element_of(dtype) if dtype else chance.element)
 
 
@@ -113,8 +87,8 @@ def multinomial(
     # ONNX Runtime passes over a class whose logit is not finite.
     logits = where(abs(logits) < math.inf, logits, -math.inf).widened()
     weights = (logits - logits.max([1])).exp().unsqueeze(1)
-    totals = OPERATORS["CumSum"].function(weights, node.constant(2), exclusive=0, reverse=0)
-    unit = _draw_unit(node, seed, (logits.shape[0], sample_size), logits.element)
+    totals = running(weights, ops.Add(), 0, 2)
+    unit = draw_unit(_seed(node, seed), (logits.shape[0], sample_size), logits.element)
     is_reached = totals > unit.unsqueeze(2) * totals.max([2])
     # Rounding in the totals must never pick a class that has no chance.
     classes, is_possible = weights.positions(2, I32), weights > 0
@@ -137,6 +111,6 @@ def dropout(
     if training is None or training.is_constant(False) or ratio.is_constant(0):
         return x, node.constant(1, BOOL if node.opset >= 10 else x.element).broadcast_to(x.shape)
     ratio, wide = where(training.reshape(()), ratio.reshape(()), 0), x.widened()
-    is_kept = _draw_unit(node, seed, x.shape, ratio.element) >= ratio
+    is_kept = draw_unit(_seed(node, seed), x.shape, ratio.element) >= ratio
     scale = 1 / (1 - ratio.to(wide.element))
     return (wide * is_kept.to(wide.element) * scale).to(x.element), is_kept
