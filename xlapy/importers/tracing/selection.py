@@ -8,19 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from xlapy.importers.tracing.indexing import put
+from xlapy.importers.tracing.reductions import running
 from xlapy.importers.tracing.tensor import Tensor, stack, where
-from xlapy.importers.tracing.windows import fold_windows
 from xlapy.ir import BOOL, I32, Op, ops
 from xlapy.ir.sizes import maximum
 
 
 def running_sum(x: Tensor, axis: int, op: Op | None = None) -> Tensor:
     """Of integers, with each element included. `op` may be any for which 0 changes nothing."""
-    sizes = [maximum(size, 1) if at == x.axis(axis) else 1 for at, size in enumerate(x.shape)]
-    ones = [1] * x.rank
-    return fold_windows(
-        x, op or ops.Add(), 0, sizes, ones, ones, [size - 1 for size in sizes], [0] * x.rank
-    )
+    return running(x, op or ops.Add(), 0, axis)
 
 
 def running_count(holds: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 from xlapy.importers.aten.operators.bessel import scaled_erfc
 from xlapy.importers.aten.promotion import pointwise, promoted
 from xlapy.importers.aten.registry import Call, aten
-from xlapy.importers.tracing.arithmetic import is_nan
+from xlapy.importers.tracing.arithmetic import copy_sign, is_nan
 from xlapy.importers.tracing.loops import repeat_while_any
 from xlapy.importers.tracing.tensor import Tensor, broadcast, where
 from xlapy.ir import F32, I32, ops
@@ -65,11 +65,22 @@ def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
     return where((a > 8) & (excess > -0.5), peaked, plain).exp()
 
 
+def _share_near_peak(a: Tensor, x: Tensor, side: Tensor) -> Tensor:
+    """The first term of Temme's expansion, for an `a` at which the sums would take too long."""
+    excess = (x - a) / a
+    eta = copy_sign((2 * (excess - excess.log1p())).maximum(0).sqrt(), excess)
+    skew = eta * (eta * (eta / 864 - 2 / 135) + 1 / 12) - 1 / 3
+    normal = (side * eta * (a / 2).sqrt()).apply(ops.Erfc()) / 2
+    return normal + side * skew * _gamma_density(a, x) / a
+
+
 def _incomplete_gamma(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """The lower and the upper share. The smaller is summed, and the other is what remains."""
     a, x = broadcast(a, x)
     epsilon, is_lower = float(np.finfo(a.element.dtype).eps), x < a + 1
     is_ordinary = (a > 0) & (a < math.inf) & (x > 0) & (x < math.inf)
+    is_huge = (a > (1e3 if a.element == F32 else 1e8)) & (abs(x - a) < a / 10)
+    is_summed = is_ordinary & ~is_huge
 
     def add_term(step: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         is_pending, total, term = state
@@ -86,10 +97,11 @@ def _incomplete_gamma(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         is_moving = abs(change - 1) > epsilon
         return [is_pending & is_moving, where(is_pending, value * change, value), above, below]
 
-    series = repeat_while_any([is_ordinary & is_lower, 1 / a, 1 / a], add_term)[1]
-    start = broadcast(is_ordinary & ~is_lower, 1 / (x - a + 1), a.like(math.inf), x - a + 1)
+    series = repeat_while_any([is_summed & is_lower, 1 / a, 1 / a], add_term)[1]
+    start = broadcast(is_summed & ~is_lower, 1 / (x - a + 1), a.like(math.inf), x - a + 1)
     fraction = repeat_while_any(start, extend_fraction)[1]
     share = where(is_ordinary, _gamma_density(a, x) * where(is_lower, series, fraction), 0)
+    share = where(is_huge, _share_near_peak(a, x, where(is_lower, a.like(-1), 1)), share)
     is_undefined = ~((a >= 0) & (x >= 0)) | (a.equals(x) & ~is_ordinary)
     share, is_lower = where(is_undefined, math.nan, share), is_lower & (a > 0)
     return where(is_lower, share, 1 - share), where(is_lower, 1 - share, share)
