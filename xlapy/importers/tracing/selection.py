@@ -10,13 +10,12 @@ import numpy as np
 from xlapy.importers.tracing.indexing import put
 from xlapy.importers.tracing.reductions import running
 from xlapy.importers.tracing.tensor import Tensor, stack, where
-from xlapy.ir import BOOL, I32, Op, ops
+from xlapy.ir import BOOL, I32, ops
 from xlapy.ir.sizes import maximum
 
 
-def running_sum(x: Tensor, axis: int, op: Op | None = None) -> Tensor:
-    """Of integers, with each element included. `op` may be any for which 0 changes nothing."""
-    return running(x, op or ops.Add(), 0, axis)
+def running_sum(x: Tensor, axis: int) -> Tensor:
+    return running(x, ops.Add(), 0, axis)
 
 
 def running_count(holds: Tensor) -> Tensor:

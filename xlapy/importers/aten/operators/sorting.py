@@ -15,7 +15,7 @@ from xlapy.importers.aten.operators.indexing import at_least_vector, checked
 from xlapy.importers.aten.registry import Call, aten
 from xlapy.importers.tracing.indexing import take_along
 from xlapy.importers.tracing.loops import repeat_while
-from xlapy.importers.tracing.selection import running_sum
+from xlapy.importers.tracing.reductions import running
 from xlapy.importers.tracing.sorting import sort_keys, sorted_by, top_k
 from xlapy.importers.tracing.tensor import Tensor, require, where
 from xlapy.ir import I32, ops
@@ -86,7 +86,7 @@ def mode(x: Tensor, dim: int, _: bool, *, node: Call) -> list[Tensor]:
     values, indices = _sorted(x, dim)
     places = values.positions(dim, I32)
     starts = where(values.differs(values.pad(dim, 1, -1)), places, 0)
-    repeats = places - running_sum(starts, dim, ops.Maximum())
+    repeats = places - running(starts, ops.Maximum(), 0, dim)
     ends = where(repeats.equals(repeats.max([dim])), places, values.shape[dim])
     return _picked((values, indices), dim, ends.min([dim]), node)
 
