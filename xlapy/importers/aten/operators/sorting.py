@@ -36,7 +36,7 @@ def sort(x: Tensor, dim: int, descending: bool) -> list[Tensor]:
 
 
 @aten("sort.stable")
-def stable_sort(x: Tensor, *, dim: int, descending: bool) -> list[Tensor]:
+def stable_sort(x: Tensor, *, stable: bool | None, dim: int, descending: bool) -> list[Tensor]:
     return sort(x, dim, descending)
 
 
