@@ -16,12 +16,17 @@ from typing import Any, TypeVar
 import torch
 from attrs import frozen
 
+from xlapy.errors import UnsupportedError
 from xlapy.importers.aten.elements import element_of
 from xlapy.importers.tracing.tensor import Tensor
 from xlapy.importers.tracing.tracer import Tracer
 from xlapy.ir import ElementType, TensorType
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class StorageError(UnsupportedError):
+    """An op needs more of a tensor's storage than its values, so it cannot fall back alone."""
 
 
 @frozen

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.aten.elements import array_of, element_of
 from xlapy.importers.aten.locations import location_of
-from xlapy.importers.aten.registry import Call, Operator, name_of, operator_for
+from xlapy.importers.aten.registry import Call, Operator, StorageError, name_of, operator_for
 from xlapy.importers.aten.sizes import ARITHMETIC, Bindings, calculate, element_of_number
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.importers.trace import NotKnownError
@@ -96,7 +96,7 @@ class Translator:
                 raise UnsupportedError("xlapy has no translation of it")
             return self._conformed(self._apply(found, call, arguments, keywords), fake)
         except UnsupportedError as error:
-            if not self._fallback or isinstance(error, NotKnownError):
+            if not self._fallback or isinstance(error, NotKnownError | StorageError):
                 raise
             return self._conformed(self._fallback(call, arguments, keywords, str(error)), fake)
 

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from attrs import evolve, frozen
 
-from xlapy.errors import UnsupportedError
 from xlapy.importers.aten.operators.shapes import overwrite
 from xlapy.importers.aten.operators.windows import windows
-from xlapy.importers.aten.registry import Call, aten
+from xlapy.importers.aten.registry import Call, StorageError, aten
 from xlapy.importers.tracing.indexing import put
 from xlapy.importers.tracing.tensor import Tensor, stack
 from xlapy.ir import I32, U8, Array, ops
@@ -124,7 +123,7 @@ def as_strided(
     base = sources[-1]
     found = _read(node.value_of(base), _Layout.of(base.meta["val"], node), window)
     if found is None:
-        raise UnsupportedError("it reads storage outside the elements of the graph's tensors")
+        raise StorageError("it reads storage outside the elements of the graph's tensors")
     return found
 
 
@@ -161,7 +160,7 @@ def resize(x: Tensor, _: Any, *, node: Call) -> Tensor:
     if size == 0 or x.size == 0:
         return x.like(0).broadcast_to(node.shape)
     if not layout.is_dense:
-        raise UnsupportedError("a tensor with gaps between its elements cannot be resized")
+        raise StorageError("a tensor with gaps between its elements cannot be resized")
     storage = _stored(x, layout)
     window = evolve(_Layout.of(node.fakes[0], node), offset=0)
     return _strided(storage.pad(0, 0, size - storage.size), window)
