@@ -31,6 +31,7 @@ def partition(
     forward, backward = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
     )
+    _restore_unread(forward.graph)
     _restore_unread(backward.graph)
     _save_channels_last(forward.graph, backward.graph, num_fwd_outputs)
     forward.recompile()
@@ -47,7 +48,7 @@ def _cut_unread(joint: Graph) -> None:
         producer = items[0].args[0]
         if set(producer.all_input_nodes) <= set(node.all_input_nodes):
             places = {each: at for at, each in enumerate(_leaves(node)) if isinstance(each, Node)}
-            node.meta["unread"] = producer, places, items
+            node.meta["unread"] = producer, places, [each.args[1] for each in items]
             for at in _UNREAD[node.target]:
                 node.update_arg(at, None)
 
@@ -56,15 +57,17 @@ def _leaves(node: Node) -> list[Any]:
     return [*node.args, *node.kwargs.values()]
 
 
-def _restore_unread(backward: Graph) -> None:
+def _restore_unread(graph: Graph) -> None:
     """The forward op runs again just before its gradient. To us that is dead code."""
-    for node in [each for each in backward.nodes if "unread" in each.meta]:
-        producer, places, items = node.meta.pop("unread")
+    for node in [each for each in graph.nodes if "unread" in each.meta]:
+        producer, places, results = node.meta.pop("unread")
         copies = {each: _leaves(node)[at] for each, at in places.items()}
-        with backward.inserting_before(node):
-            copies[producer] = backward.node_copy(producer, copies.__getitem__)
-            for at, item in zip(_UNREAD[node.target], items):
-                node.update_arg(at, backward.node_copy(item, copies.__getitem__))
+        with graph.inserting_before(node):
+            again = graph.node_copy(producer, copies.__getitem__)
+            for at, result in zip(_UNREAD[node.target], results):
+                item = graph.call_function(operator.getitem, (again, result))
+                item.meta["val"] = again.meta["val"][result]
+                node.update_arg(at, item)
 
 
 def _images(forward: Graph) -> set[Node]:
