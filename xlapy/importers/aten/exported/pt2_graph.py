@@ -19,6 +19,7 @@ from xlapy.errors import LimitError, UnsupportedError
 from xlapy.importers.aten.capture import decompositions
 from xlapy.importers.aten.exported.replay import REPLACEMENTS
 from xlapy.importers.aten.locations import location_of
+from xlapy.importers.aten.operators.experts import STAND_INS
 from xlapy.importers.aten.registry import OPERATORS, name_of, operator_for
 from xlapy.importers.aten.sizes import ARITHMETIC
 from xlapy.importers.aten.translation import refuse_ops
@@ -198,6 +199,8 @@ class _Reader:
 
 def _target(text: str) -> Any:
     """None, unless it is something that a file may call."""
+    if text in STAND_INS:
+        return STAND_INS[text]
     module, _, name = text.rpartition(".")
     if name in ARITHMETIC and module in _NUMBER_MODULES:
         return getattr(_NUMBER_MODULES[module], name, None)

@@ -131,23 +131,27 @@ def grouped_product(
     """`ends` cuts the rows of `a`, the columns of `b`, or the depth of both, into groups."""
     if bias is not None:
         raise UnsupportedError("a grouped product takes no bias")
-    element = widened(node.element)
     if ends is None:
-        return _product(a, b, element).reshape(node.shape)
+        return _product(a, b, widened(node.element)).reshape(node.shape)
     if a.rank == 3:
-        return _grouped_rows(b.transpose(1, 0), a.transpose(0, 2, 1), ends).transpose(1, 0)
-    if b.rank == 3:
-        return _grouped_rows(a, b, ends)
+        return grouped_rows(b.transpose(1, 0), a.transpose(0, 2, 1), ends).transpose(1, 0)
+    return grouped_rows(a, b, ends) if b.rank == 3 else grouped_depth(a, b, ends)
+
+
+def grouped_depth(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """For each group, the product over its part of the depth."""
+    element = widened(a.element)
 
     def add(total: Tensor, group: Tensor, rows: _Rows) -> Tensor:
         left, right = (where(rows.own, rows.read(x), 0) for x in (a.transpose(1, 0), b))
         part = left.op(ops.DotGeneral((), (), (0,), (0,), element), right)
         return with_row(total, group, row(total, group) + part)
 
-    return _Rows.fold(node.constant(0, element).broadcast_to(node.shape), ends, b.shape[0], add)
+    blank = a.like(0, element).broadcast_to((ends.size, a.shape[0], b.shape[1]))
+    return _Rows.fold(blank, ends, b.shape[0], add)
 
 
-def _grouped_rows(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+def grouped_rows(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Each row times its own group's matrix. Those in no group give zeros."""
 
     def write(result: Tensor, group: Tensor, rows: _Rows) -> Tensor:
