@@ -26,12 +26,14 @@ def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None = None) -> Te
 
 
 @aten("_cdist_backward")
-def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
+def cdist_backward(
+    grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor, *, node: Call
+) -> Tensor:
     """For `a`. Where a distance has no slope, it is taken as 0."""
     differences, distances = _differences(a, b), distances.widened().unsqueeze(-1)
     gaps, slopes = abs(differences), differences.apply(ops.Sign())
-    if p == 0:
-        return a.like(0).broadcast_to((*gaps.shape[:-2], gaps.shape[-1]))
+    if p == 0 or not gaps.size:
+        return a.like(0).broadcast_to(node.shape)
     if p == math.inf:
         slopes = where(gaps.equals(distances), slopes, 0)
     elif p != 1:
@@ -60,6 +62,6 @@ def pdist(x: Tensor, p: float, *, node: Call) -> Tensor:
 
 
 @aten("_pdist_backward")
-def pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Tensor:
+def pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor, *, node: Call) -> Tensor:
     grad, distances = (each.pad(0, 0, 1).take(0, _places(x)) for each in (grad, distances))
-    return cdist_backward(grad, x, x, p, distances)
+    return cdist_backward(grad, x, x, p, distances, node=node)
