@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from xlapy.importers.aten.registry import Call, aten
+from xlapy.importers.tracing.indexing import put
 from xlapy.importers.tracing.tensor import Tensor, where
-from xlapy.ir import Builder, ops
+from xlapy.ir import ops
 
 
 def _differences(a: Tensor, b: Tensor) -> Tensor:
@@ -55,10 +56,7 @@ def _places(x: Tensor) -> Tensor:
 @aten("_pdist_forward")
 def pdist(x: Tensor, p: float, *, node: Call) -> Tensor:
     square = cdist(x, x, p)
-    scalar = square.value.type.with_shape(())
-    replace = Builder.trace((scalar, scalar), lambda _, held, new: new)
-    scatter = ops.Scatter((), (0,), (), (), (0,), 2, replace)
-    return square.like(0).broadcast_to(node.shape).op(scatter, _places(x), square)
+    return put(square.like(0).broadcast_to(node.shape), 0, _places(x), square)
 
 
 @aten("_pdist_backward")

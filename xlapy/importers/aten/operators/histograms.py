@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from xlapy.importers.aten.operators.sorting import search
 from xlapy.importers.aten.registry import aten
+from xlapy.importers.tracing.indexing import put
 from xlapy.importers.tracing.tensor import Tensor, where
-from xlapy.ir import I32, Builder, ops
+from xlapy.ir import I32, ops
 
 
 def _span(x: Tensor, given: Sequence[float] | None, margin: float) -> tuple[Tensor, Tensor]:
@@ -35,10 +37,7 @@ def _even_edges(x: Tensor, count: int, given: Sequence[float] | None) -> Tensor:
 def _totals(bins: Tensor, count: int, weights: Tensor | None) -> Tensor:
     """A bin beyond the last is skipped."""
     terms = bins.like(1).broadcast_to(bins.shape) if weights is None else weights.flatten()
-    scalar = terms.value.type.with_shape(())
-    add = Builder.trace((scalar, scalar), lambda build, a, b: build.add(a, b))
-    scatter = ops.Scatter((), (0,), (), (), (0,), 1, add)
-    return terms.like(0).broadcast_to((count,)).op(scatter, bins, terms)
+    return put(terms.like(0).broadcast_to((count,)), 0, bins, terms, ops.Add())
 
 
 @aten("histc")
@@ -62,8 +61,7 @@ def between_edges(
     shape = [each.size - 1 for each in edges]
     bins, is_inside, volumes = points.like(0, I32), points.like(0).equals(0), points.like(1)
     for x, marks, count in zip(_coordinates(points), edges, shape):
-        passed = (x.unsqueeze(1) >= marks.slice(0, 1, count)).to(I32).sum([1], keep=False)
-        bins = bins * count + passed
+        bins = bins * count + search(marks.slice(0, 1, count), x, right=True)
         is_inside = is_inside & (x >= marks.at(0, 0)) & (x <= marks.at(0, count))
         volumes = volumes.unsqueeze(-1) * (marks.slice(0, 1, count + 1) - marks.slice(0, 0, count))
     totals = _totals(where(is_inside, bins, math.prod(shape)), math.prod(shape), weight)
