@@ -15,7 +15,7 @@ pytestmark = pytest.mark.integration
 #: Unless XLAPY_FULL is set, a run of the whole kit is cut down to a seeded sample.
 KIT_SAMPLE = "" if FULL else "--time-limit 10 --workers 1"
 
-_DISTRIBUTED = ("xlapy", "xlapy_jax", "plugins", "conformance")
+_DISTRIBUTED = ("xlapy", "xlapy_jax", "xlapy_torch", "plugins", "conformance")
 _CLEAN = {"PYTHONPATH": "", "PIP_NO_COMPILE": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 
 
