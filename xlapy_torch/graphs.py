@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from xlapy import CompiledModel
 from xlapy.errors import UnsupportedError
@@ -22,15 +23,16 @@ from xlapy.importers.aten.translation import (
     refuse_unsupported,
     results_of,
 )
-from xlapy.importers.model import Signature
+from xlapy.importers.model import Input, Signature
 from xlapy.importers.tracing.tensor import Tensor
-from xlapy.ir import Array
+from xlapy.ir import BOOL, F32, Array, TensorType
 from xlapy.runtime.device import Device, shared_device
+from xlapy.text.syntax import OpenTensorType
 from xlapy_torch.fallback import HostOps, warn_of_fallback
 from xlapy_torch.layouts import inverse, memory_order
 from xlapy_torch.options import Options
 from xlapy_torch.reporting import run_reported
-from xlapy_torch.weights import Snapshot, can_watch, snapshot_of
+from xlapy_torch.weights import Snapshot, snapshot_of
 
 #: Weights that have changed are constants again after so many calls with no change. It doubles
 #: each time, so that a loop of training and evaluation does not compile in each round.
@@ -55,6 +57,8 @@ class CompiledGraph:
         self._computed = list(dict.fromkeys(made))
         self._orders = {x: memory_order(x.meta["val"]) for x in (*self._inputs, *self._computed)}
         self._read = [at for at, node in enumerate(self._inputs) if _is_read(node)]
+        self._lengths = _lengths(graph)
+        self._narrowed = set(filter(_is_python_float, self._inputs))
         #: The program that has weights compiled in, and the value of each that it has.
         self._frozen: tuple[CompiledModel, dict[int, Snapshot]] | None = None
         self._latest: dict[int, Snapshot] = {}
@@ -99,19 +103,22 @@ class CompiledGraph:
         return shared_device(self._options.backend)
 
     def _array(self, at: int, laid: Any, given: Any) -> Any:
+        if self._inputs[at] in self._lengths:
+            return np.empty((laid, 0), bool)
         if not isinstance(laid, torch.Tensor):
             return np.array(laid)
+        if self._inputs[at] in self._narrowed:
+            return array_of(laid.float())
         is_weight = isinstance(given, torch.nn.Parameter) or at in self._steady
-        if is_weight and not self._device.host_memory:
-            return snapshot_of(laid).on(self._device, laid)
+        if is_weight and not self._device.host_memory and (snapshot := snapshot_of(laid)):
+            return snapshot.on(self._device, laid)
         return array_of(laid)
 
     def _program(self, laid: Mapping[int, Any]) -> tuple[CompiledModel, Collection[int]]:
         """The one for this call, and the arguments that it does not take."""
         # In host memory, reading a weight where it lies costs less than comparing it.
-        is_remote = not self._device.host_memory
-        weights = (at for at in self._steady if at in laid and (is_remote or can_watch(laid[at])))
-        current = {at: snapshot_of(laid[at]) for at in weights}
+        look = partial(snapshot_of, only_watched=bool(self._device.host_memory))
+        current = {at: found for at in self._steady if at in laid and (found := look(laid[at]))}
         if (frozen := self._frozen) and frozen[1] == current:
             return frozen
         self._frozen = None
@@ -135,18 +142,27 @@ class CompiledGraph:
             laid = {at: translator.tensor(array) for at, array in constants.items()}
             arguments = dict.fromkeys(self._inputs)
             for at, tensor in (*laid.items(), *zip(taken, tensors)):
-                order = self._orders[self._inputs[at]]
-                arguments[self._inputs[at]] = tensor.transpose(*inverse(order)) if order else tensor
+                node, order = self._inputs[at], self._orders[self._inputs[at]]
+                value = tensor.transpose(*inverse(order)) if order else tensor
+                arguments[node] = value.shape[0] if node in self._lengths else value
             values = dict(zip(self._results, translator.run(self._graph, [*arguments.values()])))
             pairs = [(values[node], self._orders[node]) for node in self._computed]
             return [value.transpose(*order) if order else value for value, order in pairs]
 
-        inputs = [input_for(self._fake(self._inputs[at]), self._inputs[at].name) for at in taken]
+        inputs = [self._input(self._inputs[at]) for at in taken]
         outputs = [declared_type(self._fake(node)) for node in self._computed]
         host = HostOps()
         fallback = host if self._options.allows_fallback else None
         model = model_from(self._name, Signature(tuple(inputs), tuple(outputs)), body, fallback)
         return self._options.compile(model, custom_calls=host.custom_calls, lazy=True)
+
+    def _input(self, node: Node) -> Input:
+        if node in self._narrowed:
+            return Input(node.name, TensorType((), F32))
+        if node not in self._lengths:
+            return input_for(self._fake(node), node.name)
+        names = str(node.meta["val"].node.expr), ""
+        return Input(node.name, OpenTensorType((None, 0), BOOL), dimension_names=names)
 
     def _fake(self, node: Node) -> Any:
         fake, order = node.meta["val"], self._orders[node]
@@ -159,3 +175,31 @@ def _is_read(placeholder: Node) -> bool:
     sizes = fake.shape if isinstance(fake, torch.Tensor) else [fake]
     is_symbolic = any(isinstance(each, torch.SymInt) for each in sizes)
     return is_symbolic or any(user.op != "output" for user in placeholder.users)
+
+
+def _lengths(graph: GraphModule) -> set[Node]:
+    """The integer arguments that are sizes. Each crosses as the open axis of an empty tensor."""
+    fakes = {node: node.meta.get("val") for node in graph.graph.nodes}
+    sizes = (x for fake in fakes.values() if isinstance(fake, torch.Tensor) for x in fake.shape)
+    in_shapes = {x for size in sizes if type(size) is not int for x in size.node.expr.free_symbols}
+    return {
+        node
+        for node in placeholders(graph)
+        if isinstance(fake := fakes[node], torch.SymInt)
+        and not in_shapes.isdisjoint(fake.node.expr.free_symbols)
+        and statically_known_true(fake >= 0)
+    }
+
+
+def _is_python_float(node: Node) -> bool:
+    """Dynamo passes one that changes in f64, which a device may lack, only to round it to f32."""
+
+    def is_rounded(user: Node) -> bool:
+        if user.target is not torch.ops.prims.convert_element_type.default:
+            return False
+        is_same = user.args[1] == torch.float64
+        return all(map(is_rounded, user.users)) if is_same else user.args[1] == torch.float32
+
+    fake = node.meta["val"]
+    is_scalar = isinstance(fake, torch.Tensor) and fake.dtype == torch.float64 and not fake.ndim
+    return is_scalar and all(map(is_rounded, node.users))

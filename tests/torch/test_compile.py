@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -44,7 +45,13 @@ def cube(x: torch.Tensor, scale: int) -> torch.Tensor:
     return x**3 * scale
 
 
+@torch.library.custom_op("xlapy_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
 cube.register_fake(lambda x, scale: torch.empty_like(x))
+twice.register_fake(torch.empty_like)
 
 
 def fused_step(model):
@@ -90,6 +97,20 @@ def test_a_write_through_data_alone_is_seen_by_two_compiled_graphs():
         for run in runs:
             assert_close(run(x), layer(x))
         layer.weight.data[7, 7] += 1
+
+
+@torch.no_grad()
+def test_weights_that_are_mapped_from_a_file_are_compiled_in_and_watched(tmp_path, caplog):
+    layer, x = nn.Linear(64, 64), torch.randn(4, 64)
+    save_file(layer.state_dict(), tmp_path / "weights")
+    layer.load_state_dict(load_file(tmp_path / "weights"), assign=True)
+    run = compiled(layer)
+    with caplog.at_level(logging.INFO, "xlapy.torch"):
+        for _ in range(3):
+            assert_close(run(x), layer(x))
+            assert_close(run(x), layer(x))
+            layer.weight.data[40, 7] += 1
+    assert [len(each.args[1].inputs) for each in caplog.records] == [1, 3]
 
 
 @torch.no_grad()
@@ -168,11 +189,11 @@ def test_lengths_share_programs_forward_and_backward():
         ours, theirs = run(x, skipped), loss(x, skipped)
         assert_close(*[(y, torch.autograd.grad(y, [x, layer.weight])) for y in (ours, theirs)])
         counts.append(xlapy_torch.compilations())
-    assert counts[3] == counts[-1]
+    assert counts[1] == counts[-1]
 
 
 def test_a_float_that_changes_needs_no_f64_on_the_device():
-    run, x = compiled(lambda x, scale: x * scale, backend="npu"), torch.randn(4)
+    run, x = compiled(lambda x, scale: x * scale, backend="npu:f64=off"), torch.randn(4)
     for scale in (0.5, 0.25, 3.0):
         assert_close(run(x, scale), x * scale)
 
@@ -215,9 +236,8 @@ def test_an_op_that_we_lack_runs_in_pytorch_with_one_warning():
 
 
 def test_with_no_fallback_one_error_lists_the_ops():
-    with pytest.raises(Exception, match=r"(?s)not supported:.*nnpack.*cube.*test_compile\.py"):
-        convolve = torch._nnpack_spatial_convolution
-        compiled(lambda x: convolve(cube(x, 1), x, None, 0))(torch.ones(1, 1, 2, 2))
+    with pytest.raises(Exception, match=r"(?s)not supported:.*cube.*twice.*test_compile\.py"):
+        compiled(lambda x: twice(cube(x, 1)))(torch.ones(2))
 
 
 def test_a_graph_with_a_type_that_we_lack_runs_in_pytorch():
@@ -231,7 +251,7 @@ def test_a_graph_with_a_type_that_we_lack_runs_in_pytorch():
 def test_what_the_backend_declines_is_reported():
     x = torch.ones(3, dtype=torch.float64)
     with pytest.warns(FallbackWarning, match=r"test_compile\.py:\d+ runs on cpu"):
-        assert_close(compiled(lambda x: x.exp(), backend="npu", fallback=True)(x), x.exp())
+        assert_close(compiled(lambda x: x.exp(), backend="npu:f64=off", fallback=True)(x), x.exp())
 
 
 def test_an_index_out_of_range_raises_and_names_the_line():
