@@ -35,7 +35,12 @@ def compile_graph(
     return backend(graph, example_inputs)  # type: ignore[no-any-return]
 
 
-def _compile(options: Options, kind: str, graph: GraphModule, _: Sequence[Any]) -> CompiledGraph:
+def _compile(options: Options, kind: str, graph: GraphModule, _: Sequence[Any]) -> Any:
+    fakes = (node.meta.get("val") for node in graph.graph.nodes)
+    if any(isinstance(x, torch.Tensor) and x.device.type == "xlapy" for x in fakes):
+        from xlapy_torch.device.compiled import DeviceGraph
+
+        return DeviceGraph(graph, options, f"the {kind} graph")
     context = torch._guards.TracingContext.try_get()
     steady: set[int] = set()
     if kind == "inference" and context and (metadata := context.fw_metadata):
