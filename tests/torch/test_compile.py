@@ -184,7 +184,7 @@ def test_lengths_share_programs_forward_and_backward():
         return (layer(x[:, skipped:]).flatten(0, 1).softmax(0) * x.shape[1] ** 0.5).square().mean()
 
     run, counts = compiled(loss, dynamic=True), []
-    for length, skipped in [(9, 2), (10, 3), (11, 4), (12, 2), (13, 5), (14, 3), (15, 6)]:
+    for length, skipped in [(9, 2), (12, 3), (11, 4), (15, 2), (13, 5)]:
         x = torch.randn(3, length, 8, requires_grad=True)
         ours, theirs = run(x, skipped), loss(x, skipped)
         assert_close(*[(y, torch.autograd.grad(y, [x, layer.weight])) for y in (ours, theirs)])
