@@ -160,7 +160,8 @@ def _entries(log):
 
 
 def outcomes_in(log):
-    return {(each["name"], each["route"]): each["outcome"] for each in _entries(log)}
+    """The last outcome and reason for each name and route."""
+    return {(x["name"], x["route"]): (x["outcome"], x["reason"]) for x in _entries(log)}
 
 
 def main():
@@ -184,7 +185,7 @@ def main():
     torch.compiler.reset()
     gc.collect()
     gc.freeze()
-    known = outcomes_in(options.log)
+    known = {key: outcome for key, (outcome, _) in outcomes_in(options.log).items()}
     for name in (x for pattern in options.patterns for x in fnmatch.filter(NAMES, pattern)):
         if routes := [
             each for each in options.routes if known.get((name, each)) not in options.skip
@@ -195,7 +196,7 @@ def main():
                 _record(options.log, name, route, "fails", f"its process ended with {cause}")
     for route in options.routes:
         outcomes = outcomes_in(options.log).items()
-        print(route, dict(Counter(outcome for key, outcome in outcomes if key[1] == route)))
+        print(route, dict(Counter(outcome for key, (outcome, _) in outcomes if key[1] == route)))
 
 
 if __name__ == "__main__":

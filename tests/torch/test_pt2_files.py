@@ -99,7 +99,7 @@ POWER = {"target": "_operator.pow", "inputs": NUMBERS, "outputs": [{"as_tensor":
         ((GRAPH,), b'{"graph_module": ', "model.json is not JSON"),
         pytest.param((GRAPH,), b"[" * 100_000, "nests too deeply", id="deep"),
         ((GRAPH, "graph_module"), {}, "damaged: 'graph' is missing"),
-        (("data/weights/weight_0",), bytes(8), r"f32\[3\], and lies beyond 8 bytes"),
+        (("data/weights/weight_0",), bytes(8), r"'scale', f32\[3\], lies beyond its 8 bytes"),
         (("data/weights/weight_0",), b"", "has no data"),
         ((*SCALE, "path_name"), "../../outside", "it has no data/weights/../../outside"),
         ((*SCALE, "tensor_meta", "strides", 0), {"as_int": -1}, "damaged|negative"),

@@ -79,11 +79,12 @@ class Captures:
                 except UnsupportedError:
                     # A guard that we cannot evaluate is known to hold only at these sizes.
                     found = self._capture(examples, set())
-                self._kept.append(found)
+                if not isinstance(found.graph, XlapyError):
+                    self._kept.append(found)
+        # A failure has guards too, which tell the sizes that would fail like it.
         found.admits(sizes)
-        if isinstance(error := found.graph, XlapyError):
-            self._kept.remove(found)
-            raise error
+        if isinstance(found.graph, XlapyError):
+            raise found.graph
         return found
 
     def _capture(self, examples: Sizes, wanted: set[sympy.Symbol]) -> Capture:
@@ -157,12 +158,14 @@ def _run(program: Program, taken: Sequence[Any]) -> tuple[list[int], list[Any]]:
     arguments = _all_arguments(program, taken)
     results = list(zip(program.results, replay(program.graph, arguments, program.name)))
     # A program that is functional already gives each new value as a result.
-    stated = {kind.name: value for kind, value in results if isinstance(kind, Write)}
+    stated = {kind: value for kind, value in results if isinstance(kind, Write)}
     written = {}
     for index, (argument, value) in enumerate(zip(program.arguments, arguments)):
-        if isinstance(value, torch.Tensor) and argument.name in stated:
-            written[index] = stated[argument.name].to(value.dtype).expand(value.shape)
-        elif isinstance(value, torch.Tensor) and torch._functionalize_has_data_mutation(value.elem):
+        if not isinstance(value, torch.Tensor):
+            continue
+        if (write := Write(argument.name, isinstance(argument, Weight))) in stated:
+            written[index] = stated[write].to(value.dtype).expand(value.shape)
+        elif torch._functionalize_has_data_mutation(value.elem):
             written[index] = value
     outputs = [value for kind, value in results if kind and not isinstance(kind, Write)]
     return list(written), [*outputs, *written.values()]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import sympy
@@ -50,7 +49,7 @@ def from_exported_program(exported: torch.export.ExportedProgram) -> Model:
             list(leaf_paths(calls.out_spec, _split)),
             _dimension_names(fakes),
         )
-    return model_of(program)
+    return model_of(program, lambda weight: hold(array_of(held[weight.name])))
 
 
 def _argument(spec: Any, fake: Any, held: dict[str, Any]) -> Any:
@@ -75,8 +74,10 @@ def _weight(name: str, tensor: torch.Tensor) -> Weight:
         kind = type(tensor).__name__
         raise UnsupportedError(f"the weight {name!r} is a {kind}, and not a plain tensor")
     _require_dense(name, tensor)
-    storage, read = tensor.untyped_storage()._cdata, cache(lambda: hold(array_of(tensor)))
-    return Weight(name, tensor.dtype, tuple(tensor.shape), tensor.stride(), storage, read)
+    storage = tensor.untyped_storage()._cdata
+    return Weight(
+        name, tensor.dtype, tuple(tensor.shape), tensor.stride(), storage, tensor.storage_offset()
+    )
 
 
 def _require_dense(name: str, tensor: torch.Tensor) -> None:
@@ -86,7 +87,7 @@ def _require_dense(name: str, tensor: torch.Tensor) -> None:
 
 def _result(spec: Any, result: Any) -> Port | Write | None:
     if spec.kind.name.endswith("_MUTATION"):
-        return Write(spec.target)
+        return Write(spec.target, spec.kind != OutputKind.USER_INPUT_MUTATION)
     fake = result.meta.get("val") if isinstance(result, torch.fx.Node) else result
     is_gradient = spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
     name = f"{spec.target}.grad" if is_gradient else spec.arg.name

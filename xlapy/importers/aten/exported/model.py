@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -39,9 +39,10 @@ from xlapy.ir.weights import share
 _Axis: TypeAlias = tuple[str, sympy.Expr, int]
 
 
-def model_of(program: Program) -> Model:
+def model_of(program: Program, read: Callable[[Weight], Array]) -> Model:
+    """`read` gives a frozen array. It is called at once, and only for the weights in use."""
     with placed(program.name):
-        source = _Source(program)
+        source = _Source(program, read)
     model = model_from(program.name, source.signature, source.translate)
     model = evolve(model, name=Path(program.name).stem.strip("<>"))
     # Finding them takes a trace, and only an int can decide a shape without being data.
@@ -50,7 +51,7 @@ def model_of(program: Program) -> Model:
 
 
 class _Source:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, read: Callable[[Weight], Array]) -> None:
         arguments, self._captures = program.arguments, Captures(program)
         inputs = [at for at, x in enumerate(arguments) if isinstance(x, TensorInput | IntInput)]
         examples = (x for at in inputs for x in _axes(arguments[at], arguments[at].example))
@@ -71,7 +72,7 @@ class _Source:
                 f"it writes to {each.name!r}, whose memory another weight shares"
             )
         self._weights: dict[int, Array] = {
-            at: share(each.read()) for at, each in used.items() if at not in state
+            at: share(read(each)) for at, each in used.items() if at not in state
         }
         self._program, self.signature = program, self._signature(program)
 

@@ -11,7 +11,7 @@ import torch
 from attrs import frozen
 
 from xlapy.importers.aten.elements import element_of
-from xlapy.ir import Array, TensorType
+from xlapy.ir import TensorType
 from xlapy.ir.symbols import Range
 from xlapy.text.syntax import DeclaredType, OpenTensorType
 
@@ -59,7 +59,8 @@ class Weight:
     strides: tuple[int, ...]
     #: Equal for weights that share memory.
     storage: Hashable
-    read: Callable[[], Array]
+    #: In elements, from the start of that.
+    offset: int
 
 
 @frozen
@@ -67,6 +68,7 @@ class Write:
     """A result that is the new value of the input or weight of this name."""
 
     name: str
+    is_weight: bool
 
 
 @frozen(eq=False)

@@ -11,8 +11,8 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,12 +64,11 @@ _BAD_JSON = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 def load_pt2(path: Path, signature: str | None = None) -> Model:
     """`signature` picks one of several programs in the file."""
-    with placed(str(path)), _reporting_damage():
-        file = zipfile.ZipFile(path)
-    with file:
+    with ExitStack() as stack:
         with placed(str(path)), _reporting_damage():
-            program = _program(_Archive(file), str(path), signature)
-        return model_of(program)
+            archive = _Archive(stack.enter_context(zipfile.ZipFile(path)))
+            program = _program(archive, str(path), signature)
+        return model_of(program, archive.array)
 
 
 @contextmanager
@@ -93,7 +92,7 @@ class _Archive:
         root = str(marker).removesuffix("archive_format")
         self._file = file
         self.members = {name.removeprefix(root): each for name, each in named.items()}
-        self.storage, self.array = cache(self._storage), cache(self._array)
+        self._storages: dict[str, Array] = {}
 
     def read(self, name: str) -> bytes:
         if self._member(name).file_size > MAX_JSON_BYTES:
@@ -112,26 +111,27 @@ class _Archive:
 
     def _storage(self, name: str) -> Array:
         """Reading it through zipfile checks its CRC."""
-        if (size := self._member(name).file_size) > host_memory():
-            raise LimitError(f"its {name} has {size:,} bytes, more than this machine's memory")
-        with self._file.open(self.members[name]) as stream:
-            data = store(size, iter(partial(stream.read, PIECE_BYTES), b""))
-            require(stream.tell() == size, f"it is damaged: its {name} is cut short")
-        return data
+        if name not in self._storages:
+            if (size := self._member(name).file_size) > host_memory():
+                raise LimitError(f"its {name} has {size:,} bytes, more than this machine's memory")
+            with _reporting_damage(), self._file.open(self.members[name]) as stream:
+                self._storages[name] = store(size, iter(partial(stream.read, PIECE_BYTES), b""))
+                require(stream.tell() == size, f"it is damaged: its {name} is cut short")
+        return self._storages[name]
 
-    def _array(self, name: str, type_: TensorType, strides: tuple[int, ...], offset: int) -> Array:
-        check_size(type_)
-        dtype, where = type_.element.dtype, f"the weight in {name}"
+    def array(self, weight: Weight) -> Array:
+        """On the memory of its member if it is contiguous, so that tied weights are held once."""
+        check_size(type_ := TensorType(weight.shape, element_of(weight.dtype)))
+        dtype, subject = type_.element.dtype, f"the weight {weight.name!r}"
         if not type_.size:
             return np.empty(type_.shape, dtype)
-        with _reporting_damage():
-            data = self.storage(name)
-        require(data.size, f"{where} has no data: export it from a real device")
-        last = offset + sum((size - 1) * stride for size, stride in zip(type_.shape, strides))
-        is_inside = min((offset, *strides)) >= 0 and (last + 1) * dtype.itemsize <= data.size
-        require(is_inside, f"it is damaged: {where} is {type_}, and lies beyond {data.size} bytes")
-        steps = [stride * dtype.itemsize * (size > 1) for size, stride in zip(type_.shape, strides)]
-        array = np.ndarray(type_.shape, dtype, data, offset * dtype.itemsize, steps)
+        data, start = self._storage(str(weight.storage)), weight.offset * dtype.itemsize
+        require(data.size, f"{subject} has no data: export it from a real device")
+        steps = [dtype.itemsize * x * (size > 1) for size, x in zip(weight.shape, weight.strides)]
+        last = start + sum((size - 1) * step for size, step in zip(weight.shape, steps))
+        is_inside = min((start, *steps)) >= 0 and last + dtype.itemsize <= data.size
+        require(is_inside, f"it is damaged: {subject}, {type_}, lies beyond its {data.size} bytes")
+        array = np.ndarray(type_.shape, dtype, data, start, steps)
         # Generated code relies on each boolean being 0 or 1.
         return hold(np.asarray(array.view(np.uint8) != 0) if type_.element.is_bool else array)
 
@@ -206,10 +206,7 @@ def _weights(archive: _Archive, program: str) -> dict[str, Weight]:
                 problem = f"{name!r} needs pickle, which could run any code"
                 raise UnsupportedError(f"{problem}: export the model with plain tensors alone")
             meta, member = each["tensor_meta"], f"data/{kind}/{each['path_name']}"
-            dtype, shape, strides = _layout(meta)
-            type_, offset = TensorType(shape, element_of(dtype)), _example(meta["storage_offset"])
-            read = partial(archive.array, member, type_, strides, offset)
-            weights[name] = Weight(name, dtype, shape, strides, member, read)
+            weights[name] = Weight(name, *_layout(meta), member, _example(meta["storage_offset"]))
     return weights
 
 
@@ -242,7 +239,7 @@ def _result(spec: Mapping[str, Any], graph: Mapping[str, Any]) -> Port | Write |
     kind, given = choice(spec)
     target = next((str(value) for key, value in given.items() if key.endswith("_name")), "")
     if kind.endswith("_mutation"):
-        return Write(target)
+        return Write(target, kind != "user_input_mutation")
     argument = given["arg"] if kind == "user_output" else {"as_tensor": given["arg"]}
     name, holds = name_in(argument) or "", choice(argument)[0].rpartition("_")[2]
     if holds != "tensor":
