@@ -9,7 +9,10 @@ import operator
 from typing import Any
 
 import torch
+from torch._functorch import config
+from torch._functorch.compile_utils import rand_ops
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import Graph, GraphModule, Node
 
 aten = torch.ops.aten
@@ -28,15 +31,34 @@ def partition(
 ) -> tuple[GraphModule, GraphModule]:
     """Cheap ops run again in the backward graph, where they fuse, so that less is saved."""
     _cut_unread(joint.graph)
-    forward, backward = min_cut_rematerialization_partition(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
-    )
+    with config.patch(cse=config.cse and not any(map(_is_unlisted_draw, joint.graph.nodes))):
+        forward, backward = min_cut_rematerialization_partition(
+            joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+        )
+    _describe_repeated_draws(forward.graph)
+    _describe_repeated_draws(backward.graph)
     _restore_unread(forward.graph)
     _restore_unread(backward.graph)
     _save_channels_last(forward.graph, backward.graph, num_fwd_outputs)
     forward.recompile()
     backward.recompile()
     return forward, backward
+
+
+def _is_unlisted_draw(node: Node) -> bool:
+    """PyTorch's list of random ops lacks some, such as `randn_like`, and it would merge two."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    is_attention = "attention" in str(node.target)  # It has the tag for its dropout.
+    return is_random and not is_attention and node.target.overloadpacket not in rand_ops
+
+
+def _describe_repeated_draws(graph: Graph) -> None:
+    """The partitioner wraps the random ops of a checkpoint in nodes that have no fake value."""
+    for node in graph.nodes:
+        if node.target in (run_and_save_rng_state, run_with_rng_state):
+            fakes = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+            with torch._guards.detect_fake_mode():
+                node.meta["val"] = node.target(*fakes[0], **fakes[1])
 
 
 def _cut_unread(joint: Graph) -> None:

@@ -4,6 +4,8 @@ The verdicts are those of `opinfo.py`. An entry in FORWARD need not be repeated 
 """
 
 FORWARD = {
+    "allclose": ("untraceable", "it gives a Python bool from data"),
+    "equal": ("untraceable", "it gives a Python bool from data"),
     "jiterator_2inputs_2outputs": ("no eager", "only for CUDA"),
     "jiterator_4inputs_with_extra_args": ("no eager", "only for CUDA"),
     "jiterator_binary": ("no eager", "only for CUDA"),

@@ -41,7 +41,7 @@ def test_distributions_are_eagers():
             *torch.binomial(scales.ceil(), ones * 0.3),
             torch.randn(COUNT, dtype=torch.complex128).abs(),
             torch.randint(-3, 2**40, (COUNT,)),
-            torch.empty(COUNT, dtype=torch.int8).random_(),
+            torch.ops.aten.random(ones.to(torch.int8)),
             torch.multinomial(weights, COUNT, replacement=True),
             torch.multinomial(weights.expand(COUNT, -1), 2)[:, 1],
         ]
@@ -74,7 +74,7 @@ def test_dropout_masks_are_independent_and_follow_the_seed():
 @pytest.mark.parametrize("is_checkpointed", [False, True])
 def test_the_gradient_sees_the_same_noise(is_checkpointed):
     def noisy(x):
-        return functional.dropout(x, 0.5) * torch.rand_like(x) * x
+        return functional.dropout(x, 0.5) * (torch.rand(x.shape) < 0.9) * x
 
     def step(x):
         return checkpoint(noisy, x, use_reentrant=False) if is_checkpointed else noisy(x)
@@ -84,6 +84,11 @@ def test_the_gradient_sees_the_same_noise(is_checkpointed):
     y.sum().backward()
     assert 50 < y.count_nonzero() < 160
     assert_close(x.grad, 2 * y)
+
+
+def test_equal_draws_in_a_training_graph_are_not_merged():
+    x = torch.ones(9, requires_grad=True)
+    assert compiled(lambda x: x * (torch.randn_like(x) - torch.randn_like(x)))(x).all()
 
 
 @pytest.mark.parametrize(

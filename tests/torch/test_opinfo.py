@@ -18,7 +18,9 @@ MISSES = FORWARD.keys() | GRADIENT.keys()
 
 
 def sampled(population, count):
-    return population if IS_FULL else random.Random(0).sample(population, min(count, len(population)))
+    return (
+        population if IS_FULL else random.Random(0).sample(population, min(count, len(population)))
+    )
 
 
 @pytest.mark.parametrize("name", sampled(sorted(ENTRIES.keys() - MISSES), 24))

@@ -60,7 +60,10 @@ def test_type_promotion():
             (half * 3000).to(torch.uint8),
         ]
 
-    small, half = torch.tensor([-3, 2, 100], dtype=torch.int8), torch.tensor([0.1, 1e-3, 0.5]).half()
+    small, half = (
+        torch.tensor([-3, 2, 100], dtype=torch.int8),
+        torch.tensor([0.1, 1e-3, 0.5]).half(),
+    )
     assert_agrees(mixed, small, half, small > 0, torch.tensor(7e4, dtype=torch.float64))
 
 
@@ -148,13 +151,21 @@ def test_foreach_ops():
 
 def test_softmax_and_gelu_stay_whole():
     model = model_of(lambda x: [functional.gelu(x).softmax(-1)], torch.randn(3, 4))
-    assert [node.op.name for node in model.module().main.nodes] == ["gelu", "softmax"]
+    assert [node.op.name for node in model.specialize().main.nodes] == ["gelu", "softmax"]
 
 
 def test_sizes_stay_open(monkeypatch):
     def table(x):
         ramp = torch.arange(x.shape[0]) + torch.linspace(0, 1, x.shape[0])
-        return x.mean(0), x.var(0), x.argmax(), x.log_softmax(0), x.cummax(0), x.logcumsumexp(0), ramp
+        return (
+            x.mean(0),
+            x.var(0),
+            x.argmax(),
+            x.log_softmax(0),
+            x.cummax(0),
+            x.logcumsumexp(0),
+            ramp,
+        )
 
     torch.compiler.reset()
     compiled = torch.compile(table, backend="xlapy", dynamic=True, options={"fallback": False})
