@@ -42,9 +42,11 @@ def _compile(options: Options, kind: str, graph: GraphModule, _: Sequence[Any]) 
 
         return DeviceGraph(graph, options, f"the {kind} graph")
     context = torch._guards.TracingContext.try_get()
-    steady: set[int] = set()
-    if kind == "inference" and context and (metadata := context.fw_metadata):
-        written = {at for at, each in enumerate(metadata.input_info) if each.mutates_data}
-        # The tokens of ops with effects come before the user's arguments.
-        steady = {at + len(metadata.tokens) for at in {*metadata.static_input_indices} - written}
-    return CompiledGraph(graph, options, f"the {kind} graph", steady)
+    visible_count, steady = 0, set[int]()
+    if kind != "backward" and context and (metadata := context.fw_metadata):
+        visible_count = metadata.num_forward + len(metadata.tokens)
+        if kind == "inference":
+            written = {at for at, each in enumerate(metadata.input_info) if each.mutates_data}
+            # The tokens of ops with effects come before the user's arguments.
+            steady = {x + len(metadata.tokens) for x in {*metadata.static_input_indices} - written}
+    return CompiledGraph(graph, options, f"the {kind} graph", visible_count, steady)

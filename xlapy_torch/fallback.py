@@ -35,9 +35,10 @@ class HostOpError(Exception):
 def warn_of_fallback(op: str, place: str, reason: str, where: str = "in PyTorch") -> None:
     """Once for each op and line, however many layers and graphs have them."""
     line = place.partition(" (")[0]
-    if (op, line) not in _warned:
-        _warned.add((op, line))
-        warnings.warn(f"{op} at {place} runs {where}: {reason}", FallbackWarning, stacklevel=2)
+    if (op, line or reason) not in _warned:
+        _warned.add((op, line or reason))
+        message = f"{op}{place and f' at {place}'} runs {where}: {reason}"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 class HostOps:

@@ -164,6 +164,33 @@ def test_any_layout_works():
     assert_close(compiled(function)(*given), function(*given))
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_results_that_are_views_share_memory_as_in_eager(requires_grad):
+    def function(x, at):
+        y = x * 2
+        return x[at % 3], y[at % 3 :], y.t(), *y.unbind()
+
+    run, x = compiled(function, dynamic=True), torch.randn(4, 5, requires_grad=requires_grad)
+    for at in (4, -4):
+        ours, theirs = run(x, at), function(x, at)
+        assert [x.storage_offset() for x in ours] == [x.storage_offset() for x in theirs]
+        for results in (ours, theirs):
+            results[2].data.add_(1)
+        assert_close(ours, theirs)
+
+
+def test_an_optimisers_step_compiles():
+    layers = [nn.Linear(4, 4)]
+    layers.append(copy.deepcopy(layers[0]))
+    ours, theirs = (torch.optim.AdamW(each.parameters(), lr=0.1).step for each in layers)
+    ours = torch.compile(ours, backend="xlapy", options={"fallback": False})
+    for x in torch.randn(3, 2, 4):
+        for layer, step in zip(layers, (ours, theirs)):
+            layer(x).square().sum().backward()
+            step()
+    assert_close(layers[0].weight, layers[1].weight)
+
+
 def test_inputs_and_buffers_are_written_to():
     model, x = small_network().train(), torch.randn(8, 40)
     twin, y = copy.deepcopy(model), x.clone()
@@ -244,7 +271,7 @@ def test_a_graph_with_a_type_that_we_lack_runs_in_pytorch():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         x = torch.ones(3, dtype=torch.complex32)
-    with pytest.warns(FallbackWarning, match="whole graph.*complex32"):
+    with pytest.warns(FallbackWarning, match="all of the inference graph.*complex32"):
         assert_close(compiled(lambda x: x + x, fallback=True)(x), x + x)
 
 

@@ -40,8 +40,10 @@ class Translator:
         self.build, self._name, self._fallback = build, name, fallback
         self.bindings = Bindings()
 
-    def run(self, graph: GraphModule, arguments: Sequence[Any]) -> list[Any]:
-        """The graph's results, flat."""
+    def run(
+        self, graph: GraphModule, arguments: Sequence[Any], wanted: Sequence[Node] | None = None
+    ) -> list[Any]:
+        """The values of the wanted nodes: by default the graph's results, flat."""
         values = dict(zip(placeholders(graph), arguments, strict=True))
         self._bind_arguments(values)
         outer, symbols = self.build.location, self.build.frame.trace.symbols
@@ -61,7 +63,8 @@ class Translator:
                 finally:
                     self.build.location = outer
         symbols.move_to(outer)
-        return [values[x] if isinstance(x, Node) else x for x in results_of(graph)]
+        results = results_of(graph) if wanted is None else wanted
+        return [values[x] if isinstance(x, Node) else x for x in results]
 
     def tensor(self, value: Any) -> Tensor:
         """Of an array, or of a number of the graph."""

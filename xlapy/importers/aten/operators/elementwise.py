@@ -92,6 +92,11 @@ def add_product(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
     return x + _scaled(a, value) * b
 
 
+@pointwise("prims.fma")
+def multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return a * b + c
+
+
 @pointwise("addcdiv")
 def add_quotient(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
     return x + _scaled(a, value) / b
