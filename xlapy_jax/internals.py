@@ -14,14 +14,12 @@ from typing import Any
 #: The first and the last series of releases that the bridge is tested with.
 KNOWN_VERSIONS = ("0.10", "0.12")
 
-#: JAX has no form of these in StableHLO ops, only calls to LAPACK and its like.
+#: JAX has no form of these that our importer takes, only calls to LAPACK and its like.
 _ON_HOST = (
     "eig",
     "eigh",
     "geqp3",
-    "geqrf",
     "hessenberg",
-    "householder_product",
     "schur",
     "svd",
     "tridiagonal",

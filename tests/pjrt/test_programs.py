@@ -41,6 +41,7 @@ PROGRAMS = {
     "identity": jax.jit(lambda x: (x, x)),
     "cholesky": lambda x: jnp.linalg.cholesky(POSITIVE),
     "solve": lambda x: jnp.linalg.solve(POSITIVE, x),
+    "qr": lambda x: jnp.linalg.qr(POSITIVE),
 }
 
 
@@ -50,7 +51,7 @@ def test_a_program_runs_wholly_on_the_device(name):
         assert_as_on_jax(PROGRAMS[name], X)
 
 
-@pytest.mark.parametrize("name", ["qr", "eigh", "svd"])
+@pytest.mark.parametrize("name", ["eigh", "svd"])
 def test_linear_algebra_on_the_host_says_so(name):
     with pytest.warns(FallbackWarning, match=r"xlapy_cpu:\s+.*test_programs\.py:\d+.* on the host"):
         assert_as_on_jax(jax.jit(lambda x: getattr(jnp.linalg, name)(x * 2)), POSITIVE)
