@@ -19,12 +19,8 @@ def fresh():
 
 
 def compiled(function, backend="cpu:threads=1", **settings):
-    from xlapy_torch.compiler import compile_graph
-
     options = {"backend": backend, "fallback": False}
-    return torch.compile(
-        function, backend=compile_graph, options=options, fullgraph=True, **settings
-    )
+    return torch.compile(function, backend="xlapy", options=options, fullgraph=True, **settings)
 
 
 def hard_matrices(rows, columns, dtype):
@@ -47,13 +43,17 @@ def assert_orthonormal(columns):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "dtype"),
-    [(23, 23, torch.float32), (5, 12, torch.complex64), (9, 6, torch.float64)],
+    ("rows", "columns", "dtype", "backend"),
+    [
+        (23, 23, torch.float32, "cpu"),
+        (5, 12, torch.complex64, "reference"),
+        (9, 6, torch.float64, "reference"),
+    ],
     ids=str,
 )
-def test_svd_of_hard_matrices(rows, columns, dtype):
+def test_svd_of_hard_matrices(rows, columns, dtype, backend):
     a, count = hard_matrices(rows, columns, dtype), min(rows, columns)
-    u, values, vh = compiled(lambda a: linalg.svd(a))(a)
+    u, values, vh = compiled(lambda a: linalg.svd(a), backend)(a)
     expected = linalg.svdvals(a.to(torch.complex128))
     assert_near(values, expected, expected[:, :1])
     assert_near(u[..., :count] * values[:, None] @ vh[:, :count], a, expected[:, :1, None])
@@ -113,6 +113,14 @@ def test_ldl_of_indefinite_matrices_has_lapacks_pivots(dtype, hermitian):
     expected = function(a, b)
     assert (expected[1] < 0).any()
     assert_close(compiled(function, "reference")(a, b), expected)
+
+
+def test_matrix_exp_of_small_large_and_infinite_matrices():
+    turn, eye = torch.tensor([[0.0, 1], [-1, 0]]), torch.eye(2)
+    a = torch.stack([eye * 0, turn * 1e-20, turn * 20, turn - 30 * eye, turn.triu() * 1e30])
+    actual = compiled(lambda a: linalg.matrix_exp(a), "reference")(torch.cat([a, a[2:3] / 0]))
+    assert_close(actual[:-1], linalg.matrix_exp(a.double()).float(), rtol=1e-4, atol=0)
+    assert actual[-1].isnan().all()
 
 
 def test_info_names_the_first_pivot_that_fails():

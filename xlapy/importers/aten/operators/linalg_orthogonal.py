@@ -11,7 +11,7 @@ from xlapy.importers.aten.registry import aten
 from xlapy.importers.tracing.factorizations import q_columns, qr, times_q
 from xlapy.importers.tracing.jacobi import eigh, svd
 from xlapy.importers.tracing.loops import repeat, repeat_while
-from xlapy.importers.tracing.matrices import adjoint_of, identity, upper_triangle
+from xlapy.importers.tracing.matrices import adjoint_of, identity, magnitude, upper_triangle
 from xlapy.importers.tracing.products import matmul
 from xlapy.importers.tracing.tensor import Tensor, where
 from xlapy.ir import ops
@@ -73,26 +73,35 @@ def pseudoinverse(
     return matmul(adjoint_of(vh) * reciprocals.unsqueeze(-2), adjoint_of(u))
 
 
+def _growth(a: Tensor) -> Tensor:
+    """Al-Mohy and Higham's bound on how fast the powers grow. The norm would halve too often."""
+    scale = magnitude(a, [-2, -1])
+    unit = a / scale.to(a.element)
+    square = matmul(unit, unit)
+    second, third = (abs(x).sum([-2]).max([-1]) for x in (square, matmul(square, unit)))
+    return second.sqrt().maximum(third.apply(ops.Power(), 1 / 3)) * scale
+
+
 @aten("linalg_matrix_exp")
 def matrix_exp(matrices: Tensor) -> Tensor:
-    """Halve a matrix until its norm is at most 2, sum Taylor's series, and square as often."""
+    """Halve a matrix until it is small, sum Taylor's series, and square as often."""
     a = matrices.widened()
     if not a.size or a.shape[-1] == 1:
         return a.exp()
-    # The first term left out is below the rounding.
-    degree = 14 if a.element.real.bits == 32 else 23
-    norm = abs(a).sum([-2]).max([-1])
-    halvings = ((norm.log() / math.log(2)).apply(ops.Ceil()) - 1).maximum(0)
-    halvings = where(norm < math.inf, halvings, 0)
-    small = a * a.like(0.5, norm.element).apply(ops.Power(), halvings).to(a.element)
+    # If the powers grow by at most 3 each, the first term left out is below the rounding.
+    degree = 18 if a.element.real.bits == 32 else 28
+    growth = _growth(a)
+    halvings = ((growth / 3).log() / math.log(2)).apply(ops.Ceil()).maximum(0)
+    halvings = where(growth < math.inf, halvings, 0)
+    small = a * growth.like(0.5).apply(ops.Power(), halvings).to(a.element)
 
     def horner(index: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         return [matmul(small, state[0]) / (degree - index).to(a.element) + identity(a)]
 
     def square(index: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-        return [where(index.to(norm.element) < halvings, matmul(state[0], state[0]), state[0])]
+        return [where(index.to(growth.element) < halvings, matmul(state[0], state[0]), state[0])]
 
     most = halvings.max(range(a.rank), keep=False)
     series = repeat(degree, [identity(a)], horner)
     (result,) = repeat_while(lambda index, _: index.to(most.element) < most, series, square)
-    return where(norm < math.inf, result, math.nan)
+    return where(growth < math.inf, result, math.nan)
