@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from xlapy.importers.tracing.tensor import Tensor, require, stack, where, widened
 from xlapy.ir import Builder, Op, Value, ops
-from xlapy.ir.sizes import minimum
+from xlapy.ir.sizes import are_same, is_same, minimum
 
 
 def check_range(values: Tensor, what: str, least: int, greatest: int) -> None:
@@ -20,14 +20,29 @@ def wrapped(indices: Tensor, sizes: int | Sequence[int]) -> Tensor:
     return where(indices < 0, indices + indices.like(sizes), indices)
 
 
+def _for_rows(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """Without the last axes, if the indices are broadcast along those. Whole rows then move."""
+    if not isinstance(op := indices.value.op, ops.BroadcastInDim):
+        return indices
+    source = indices.wrap(indices.value.operands[0])
+    varying = {at: size for at, size in zip(op.axes, source.shape) if not is_same(size, 1)}
+    rank = max([axis, *varying]) + 1
+    if not are_same(indices.shape[rank:], x.shape[rank:]):
+        return indices
+    return source.reshape(varying.values()).op(ops.BroadcastInDim(indices.shape[:rank], varying))
+
+
 def take_along(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     """NumPy's take_along_axis. Along the other axes `indices` may be the shorter."""
     axis = x.axis(axis)
-    others = [each for each in range(x.rank) if each != axis]
+    indices = _for_rows(x, axis, indices)
+    rank = indices.rank
+    others = [each for each in range(rank) if each != axis]
     for other in others:
         x = x.slice(other, 0, indices.shape[other])
-    sizes = [minimum(size, 1) for size in x.shape]
-    return x.op(ops.Gather((), (axis,), others, others, (axis,), x.rank, sizes), indices)
+    sizes = [*[minimum(size, 1) for size in x.shape[:rank]], *x.shape[rank:]]
+    op = ops.Gather(range(rank, x.rank), (axis,), others, others, (axis,), rank, sizes)
+    return x.op(op, indices)
 
 
 def take_at(x: Tensor, places: Tensor, axes: Sequence[int], first: int = 0) -> Tensor:
@@ -75,6 +90,8 @@ def put_along(
     x: Tensor, axis: int, indices: Tensor, updates: Tensor, combine: Op | None = None
 ) -> Tensor:
     """Writes where `take_along` reads. The updates broadcast."""
-    places = [indices.positions(each, indices.element) for each in range(x.rank)]
+    axis, updates = x.axis(axis), updates.broadcast_to(indices.shape)
+    indices = _for_rows(x, axis, indices)
+    places = [indices.positions(each, indices.element) for each in range(indices.rank)]
     places[axis] = indices
-    return put_at(x, stack(places, -1), updates.broadcast_to(indices.shape), combine)
+    return put_at(x, stack(places, -1), updates, combine)

@@ -11,7 +11,7 @@ from xlapy.importers.aten.registry import aten
 from xlapy.importers.tracing.indexing import check_range, put_at, take_along, take_at, wrapped
 from xlapy.importers.tracing.selection import coordinates, true_positions
 from xlapy.importers.tracing.tensor import Tensor, broadcast, stack, where
-from xlapy.ir import BOOL, U8, Op
+from xlapy.ir import BOOL, U8, Op, ops
 from xlapy.ir.sizes import is_same
 
 #: What stands between the brackets. None keeps an axis whole, and a mask covers several.
@@ -19,7 +19,10 @@ Indices: TypeAlias = Sequence[Tensor | None]
 
 
 def checked(indices: Tensor, length: int) -> Tensor:
-    check_range(indices, "an index", 0, length - 1)
+    """Indices that are expanded are checked once each."""
+    is_expanded = isinstance(indices.value.op, ops.BroadcastInDim) and not is_same(indices.size, 0)
+    distinct = indices.wrap(indices.value.operands[0]) if is_expanded else indices
+    check_range(distinct, "an index", 0, length - 1)
     return indices
 
 

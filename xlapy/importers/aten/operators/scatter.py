@@ -139,7 +139,9 @@ aten("index_copy")(index_reduce)
 
 @aten("index_add")
 def index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
-    return index_reduce(x, dim, indices, source * x.like(alpha).to(x.element), "add")
+    if not (type(alpha) is int and alpha == 1):
+        source = source * x.like(alpha).to(x.element)
+    return index_reduce(x, dim, indices, source, "add")
 
 
 @aten("index_fill.int_Scalar", "index_fill.int_Tensor")

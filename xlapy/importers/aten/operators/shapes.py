@@ -66,8 +66,14 @@ def _bounds(length: int, start: int | None, end: int | None, step: int) -> tuple
 
 
 @aten("slice.Tensor", "slice_copy.Tensor")
-def slice_(x: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
-    return x.slice(dim, *_bounds(x.shape[dim], start, end, step))
+def slice_(
+    x: Tensor, dim: int, start: int | None, end: int | None, step: int, *, node: Call
+) -> Tensor:
+    low, high, step = _bounds(x.shape[dim], start, end, step)
+    # PyTorch may know that a window at an open position is whole, and so of a fixed size.
+    if step == 1 and type(count := node.fakes[0].shape[dim]) is int:
+        high = low + count
+    return x.slice(dim, low, high, step)
 
 
 def _selected(x: Tensor, dim: int, index: int) -> int:

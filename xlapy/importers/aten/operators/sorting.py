@@ -7,18 +7,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
-from torch.fx import map_arg
-
-from xlapy.importers.aten.elements import element_of
 from xlapy.importers.aten.operators.indexing import at_least_vector, checked
+from xlapy.importers.aten.promotion import common_element
 from xlapy.importers.aten.registry import Call, aten
 from xlapy.importers.tracing.indexing import take_along
 from xlapy.importers.tracing.loops import repeat_while
 from xlapy.importers.tracing.reductions import running
 from xlapy.importers.tracing.sorting import sort_keys, sorted_by, top_k
 from xlapy.importers.tracing.tensor import Tensor, require, where
-from xlapy.ir import I32, ops
+from xlapy.ir import I32, extremes, ops
 from xlapy.ir.sizes import is_open, range_of
 
 #: `isin` compares each element with up to this many others, and searches among more.
@@ -86,7 +83,7 @@ def mode(x: Tensor, dim: int, _: bool, *, node: Call) -> list[Tensor]:
     values, indices = _sorted(x, dim)
     places = values.positions(dim, I32)
     starts = where(values.differs(values.pad(dim, 1, -1)), places, 0)
-    repeats = places - running(starts, ops.Maximum(), 0, dim)
+    repeats = places - running(starts, ops.Maximum(), extremes(I32)[0], dim)
     ends = where(repeats.equals(repeats.max([dim])), places, values.shape[dim])
     return _picked((values, indices), dim, ends.min([dim]), node)
 
@@ -114,11 +111,8 @@ def search(table: Tensor, values: Tensor, right: bool) -> Tensor:
 
 def _promoted(node: Call, first: Any, second: Any) -> tuple[Tensor, Tensor]:
     """The node's first two arguments, in either order, as tensors of their common type."""
-    fakes = map_arg(node.fx.args[:2], lambda each: each.meta["val"])
-    dtype, _ = elementwise_dtypes(
-        *fakes, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH
-    )
-    return node.constant(first, element_of(dtype)), node.constant(second, element_of(dtype))
+    element = common_element(node)
+    return node.constant(first, element), node.constant(second, element)
 
 
 @aten("searchsorted")

@@ -107,7 +107,7 @@ def _base_of(view: torch.fx.Node) -> torch.fx.Node | None:
     return source if is_alike and torch._C._is_alias_of(fake, other) else None
 
 
-@aten("as_strided", "as_strided_copy")
+@aten("as_strided", "as_strided_copy", "prims.as_strided.default")
 def as_strided(
     x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None, *, node: Call
 ) -> Tensor:
@@ -115,13 +115,11 @@ def as_strided(
         return x.like(0).broadcast_to(shape)
     source = node.fx.args[0]
     offset = _Layout.of(source.meta["val"], node).offset if offset is None else offset
-    window, sources = _Layout(shape, strides, offset), []
-    while source:
-        sources.append(source)
-        source = _base_of(source)
     # The first base holds all that its views do, and is the likeliest to be dense.
-    base = sources[-1]
-    found = _read(node.value_of(base), _Layout.of(base.meta["val"], node), window)
+    while base := _base_of(source):
+        source = base
+    window = _Layout(shape, strides, offset)
+    found = _read(node.value_of(source), _Layout.of(source.meta["val"], node), window)
     if found is None:
         raise StorageError("it reads storage outside the elements of the graph's tensors")
     return found
