@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import xlapy_torch
@@ -100,7 +100,7 @@ def selections(x, i):
 )
 def test_new_sizes_do_not_compile_again(function, grad):
     run, counts = compiled(function, dynamic=True), []
-    for length in (12, 13, 10, 15, 11):
+    for length in (12, 14, 10, 15, 11):
         x = torch.randint(-3, 4, (length, 4)).float().requires_grad_(grad)
         torch._dynamo.mark_static(x, 1)
         i = torch.randint(length, (length,))
@@ -111,6 +111,17 @@ def test_new_sizes_do_not_compile_again(function, grad):
             assert_close(*[torch.autograd.grad(y, x, weights) for y in (ours, theirs)])
         counts.append(xlapy_torch.compilations())
     assert counts[1] == counts[-1]
+
+
+def test_the_gradient_of_rows_that_data_picks():
+    def route(x):
+        first, second = (torch.where(x[:, 0] > 0)[0] for _ in range(2))
+        return [torch.zeros_like(x).index_add(0, first, x[second].square())]
+
+    run = compiled(route)
+    for picked in (3, 1, 0):
+        x = (picked - 0.5 - torch.arange(6.0))[:, None].repeat(1, 2).requires_grad_()
+        assert_same(*[(y, *torch.autograd.grad(y.sum(), x)) for (y,) in (run(x), route(x))])
 
 
 def test_a_position_from_data_does_not_compile_again():

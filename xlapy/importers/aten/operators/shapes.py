@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
+
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from xlapy.importers.aten.registry import Call, aten
 from xlapy.importers.tracing.arranging import diagonal_numbers, split_by_sizes, tile
@@ -22,16 +25,35 @@ def alias(x: Tensor, *_: Any) -> Tensor:
 
 
 @aten("view.default", "view_copy.default", "_unsafe_view", "reshape", "_reshape_copy")
-@aten("_reshape_alias", "_reshape_alias_copy", "squeeze", "squeeze_copy")
-@aten("unsqueeze", "unsqueeze_copy", "prims.reshape", "prims.squeeze")
+@aten("_reshape_alias", "_reshape_alias_copy", "prims.reshape")
+def reshape(x: Tensor, shape: Sequence[int], *_: Any) -> Tensor:
+    given = math.prod(size for size in shape if not is_same(size, -1))
+    return x.reshape(x.size // given if is_same(size, -1) else size for size in shape)
+
+
 @aten("prims.collapse", "prims.collapse_view", "prims.split_dim")
-def reshape(x: Tensor, *_: Any, node: Call) -> Tensor:
+def regroup(x: Tensor, *_: int, node: Call) -> Tensor:
     return x.reshape(node.shape)
 
 
+@aten("unsqueeze", "unsqueeze_copy")
+def unsqueeze(x: Tensor, dim: int) -> Tensor:
+    return x.unsqueeze(dim)
+
+
+@aten("squeeze", "squeeze_copy", "prims.squeeze")
+def squeeze(x: Tensor, dims: int | Sequence[int] | None = None, *, node: Call) -> Tensor:
+    """An axis that PyTorch leaves open is kept, even in a call in which its size is 1."""
+    sizes = node.fx.args[0].meta["val"].shape
+    listed = range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims
+    dropped = [x.axis(at) for at in listed if x.rank and statically_known_true(sizes[at] == 1)]
+    return x.reshape(size for axis, size in enumerate(x.shape) if axis not in dropped)
+
+
 @aten("expand", "expand_copy")
-def expand(x: Tensor, _: Sequence[int], *, implicit: bool, node: Call) -> Tensor:
-    return x.broadcast_to(node.shape)
+def expand(x: Tensor, shape: Sequence[int], *, implicit: bool) -> Tensor:
+    axes = enumerate(shape, -len(shape))
+    return x.broadcast_to([x.shape[axis] if is_same(size, -1) else size for axis, size in axes])
 
 
 @aten("prims.broadcast_in_dim")
