@@ -42,9 +42,9 @@ def _describe(value: Any, operands: list[Any], takes_numbers: bool) -> Hashable:
         return kind
     if kind is list or kind is tuple:
         return tuple([_describe(each, operands, False) for each in value])
-    if kind is int:
+    if kind is int or value is None:
         return value  # type: ignore[no-any-return]
-    return None if kind is torch.Generator else repr(value)
+    return "generator" if isinstance(value, torch.Generator) else repr(value)
 
 
 def call(op: Op, /, *args: Any, **kwargs: Any) -> Any:

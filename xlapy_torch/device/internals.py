@@ -74,7 +74,11 @@ def register_device(module: Any) -> None:
     # The hook cannot give an allocator for pinned memory, which uploads have no use for.
     _library("aten").impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
     torch._C._accelerator_synchronizeDevice = module.synchronize
+    torch._C._accelerator_isAllocatorInitialized = module.is_initialized
     torch._C._accelerator_emptyCache = module.empty_cache
+    torch._C._accelerator_getDeviceStats = lambda _: {
+        "allocated_bytes": {"all": {"current": module.memory_allocated()}}
+    }
 
 
 def _can_take_data(*pair: torch.Tensor) -> bool:
@@ -222,6 +226,22 @@ def serve_storages(allocate: Callable[[int], Any]) -> None:
 
     kind.__new__, kind.resize_ = staticmethod(new), resize_
     kind._write_file, kind._set_from_file = write_file, read_file
+
+
+def serve_generators() -> None:
+    """The hook cannot make a generator. One of the CPU's serves, as it only gives seeds."""
+    kind = torch.Generator
+
+    class Maker(type(kind)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, kind)
+
+    class Generator(kind, metaclass=Maker):  # type: ignore[misc,valid-type]
+        def __new__(cls, device: Any = "cpu") -> Any:
+            return kind("cpu" if torch.device(device).type == NAME else device)
+
+    Generator.__module__, Generator.__qualname__ = "torch", "Generator"
+    torch.Generator = Generator
 
 
 def print_from_host() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from xlapy.importers.aten.registry import OPERATORS
-from xlapy_torch.device import internals, tensors
+from xlapy_torch.device import internals, optimizers, tensors
 from xlapy_torch.device.calls import call
 from xlapy_torch.device.internals import Op, schema_of
 from xlapy_torch.device.layouts import contiguous, layout_of
@@ -109,6 +109,22 @@ def _index_put(
     )
 
 
+def _random(x: torch.Tensor, low: int, high: int | None, *, generator: Any = None) -> Any:
+    """FX cannot print a graph that has the overload `from`, which is a keyword."""
+    if high is None:
+        is_float = x.is_floating_point()
+        high = int(2 / torch.finfo(x.dtype).eps) + 1 if is_float else torch.iinfo(x.dtype).max
+    drawn = call(
+        aten.randint.low_generator, low, high, list(x.shape), generator=generator, dtype=x.dtype
+    )
+    return x.copy_(drawn)
+
+
+def _check_factorization(status: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    """As on other accelerators, it waits for the result, and raises `LinAlgError` at once."""
+    aten._linalg_check_errors(status.cpu(), *args, **kwargs)
+
+
 def _equal(x: torch.Tensor, y: torch.Tensor) -> bool:
     return x.shape == y.shape and bool((x == y).all())
 
@@ -129,6 +145,10 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "equal": _equal,
     "record_stream": lambda *_: None,
     "arange.start_out": _arange,
+    "random_.from": _random,
+    "_linalg_check_errors": _check_factorization,
+    # So `nn.TransformerEncoder` keeps its padding, and makes no nested tensor.
+    "_nested_tensor_from_mask_left_aligned": lambda *_: False,
     "native_batch_norm": _batch_norm,
     "index_put_": _index_put,
     "_index_put_impl_": _index_put,
@@ -153,8 +173,9 @@ def register_kernels() -> None:
     composite |= internals.ops_with_kernel("CompositeExplicitAutogradNonFunctional")
     composite["_fused_rms_norm"] = aten._fused_rms_norm.default
     whole = {x: partial(call, op) for x, op in composite.items() if _is_taken_whole(op, translated)}
-    for name, kernel in (whole | _KERNELS).items():
+    for name, kernel in (whole | _KERNELS | optimizers.KERNELS).items():
         internals.register(name, kernel)
     internals.register_fallback(call)
     internals.serve_storages(tensors.new_storage)
     internals.print_from_host()
+    internals.serve_generators()

@@ -53,19 +53,25 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """As one op with one gradient op, wherever the CPU has it so. Otherwise it comes in pieces."""
+    """As one op with one gradient op, wherever that op can serve. Otherwise it comes in pieces."""
     if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -math.inf)
+        mask = torch.full_like(mask, -math.inf, dtype=query.dtype).masked_fill(mask, 0)
+    if mask is not None and mask.ndim < query.ndim:
+        mask = mask[(None,) * (query.ndim - mask.ndim)]
+    if 2 <= query.ndim == key.ndim == value.ndim < 4:
+        query, key, value, mask = (x if x is None else x[None] for x in (query, key, value, mask))
+        return _attention(
+            query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=enable_gqa
+        )[0]
     is_whole = (
-        query.ndim == 4
+        query.ndim == key.ndim == 4
         and key.shape == value.shape
-        and key.ndim == 4
         and query.dtype == key.dtype == value.dtype
         and (query.shape[0], query.shape[3]) == (key.shape[0], key.shape[3])
         and query.numel() != 0 != key.numel()
         and (query.shape[1] == key.shape[1] or (enable_gqa and query.shape[1] % key.shape[1] == 0))
         and not dropout
-        and (mask is None or (mask.ndim in (2, 4) and not (mask.requires_grad or is_causal)))
+        and (mask is None or (mask.ndim == 4 and not (mask.requires_grad or is_causal)))
     )
     if is_whole:
         whole = aten._scaled_dot_product_flash_attention_for_cpu

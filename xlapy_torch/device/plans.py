@@ -65,8 +65,10 @@ def plan_for(op: Op, arguments: Mapping[str, Any]) -> Plan | str:
                 if not internals.is_about_data(error):
                     raise
             return _plan_with(internals.Fakes(has_symbols=True), op, arguments, is_measured=True)
+        except UnsupportedError as error:
+            return str(error)
         except Exception as error:
-            return str(error).partition("\n")[0]
+            return f"PyTorch cannot trace it ({type(error).__name__})"
 
 
 def _check_arguments(op: Op, arguments: Mapping[str, Any]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -76,25 +77,10 @@ class Program:
 
     def compile(self, options: Options, device: Device, arguments: Sequence[Any]) -> None:
         host = HostOps() if options.allows_fallback else None
-        types = [TensorType(each.shape, each.dtype) for each in arguments]
-        leaders = iter(self._leaders[self._array_sizes])
-        inputs = []
-        for at, type_ in enumerate(types):
-            if at < len(self._recording.arrays):
-                symbols = [next(leaders) for _ in type_.shape]
-            else:
-                is_length = (place := at - len(types) + len(self._lengths)) >= 0
-                symbols = [self._lengths[place] if is_length else -1]
-            shape = tuple(size if x < 0 else None for size, x in zip(type_.shape, symbols))
-            declared = OpenTensorType(shape, type_.element) if None in shape else type_
-            names = tuple("" if x < 0 else f"size{x}" for x in symbols)
-            inputs.append(Input("", declared, dimension_names=names))
-        results = (OpenTensorType(None, I8),) * len(self._recording.outputs)
-        model = Model("eager", Signature(tuple(inputs), results), partial(self._build, host))
-        donations = {}
-        if not model.signature.has_open_types and any(
-            x.replaces is not None for x in self._recording.outputs
-        ):
+        model = Model("eager", self._signature(arguments), partial(self._build, host))
+        donations, replaces = {}, any(x.replaces is not None for x in self._recording.outputs)
+        if replaces and not model.signature.has_open_types:
+            # With sizes from data it has no static module, and any other error comes again.
             with suppress(XlapyError):
                 module = model.specialize()
                 model, donations = Model.from_module(module), self._donations(module)
@@ -102,6 +88,20 @@ class Program:
         self.compiled = options.compile(
             model, device=device, donate=donations, custom_calls=calls, lazy=True
         )
+
+    def _signature(self, arguments: Sequence[Any]) -> Signature:
+        """Axes with one leader have one name, and so one open size."""
+        vector_count = len(arguments) - len(self._recording.arrays) - len(self._lengths)
+        leaders = iter([*self._leaders[self._array_sizes], *[-1] * vector_count, *self._lengths])
+        inputs = []
+        for each in arguments:
+            type_ = TensorType(each.shape, each.dtype)
+            names = tuple("" if x < 0 else f"size{x}" for x in islice(leaders, type_.rank))
+            shape = tuple(None if name else size for name, size in zip(names, type_.shape))
+            declared = OpenTensorType(shape, type_.element) if any(names) else type_
+            inputs.append(Input("", declared, dimension_names=names))
+        # Only the number of results is known before the graph is built, and only that is read.
+        return Signature(tuple(inputs), (OpenTensorType(None, I8),) * len(self._recording.outputs))
 
     def _donations(self, module: Module) -> dict[int, int]:
         """None if a run may fail, since the tensors must then keep their old values."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import signal
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import torch
 
@@ -39,9 +41,13 @@ class Memory:
         self.slot: int | None = None
 
 
-def allocate(layout: Layout, *, is_contiguous: bool = False) -> tuple[torch.Tensor, Memory]:
+#: The slot and the layout that each memory is to have. With no slot, it keeps its array.
+_States: TypeAlias = dict[Memory, tuple[int | None, Layout]]
+
+
+def allocate(layout: Layout) -> tuple[torch.Tensor, Memory]:
     tensor, storage = internals.new_tensor(layout.dtype, layout.shape, nbytes := layout.nbytes)
-    if not is_contiguous and tensor.stride() != layout.strides:
+    if tensor.stride() != layout.strides:
         internals.set_view(tensor, storage, 0, layout.shape, layout.strides)
         layout = layout if layout.is_dense else flat(layout.dtype, nbytes)
     storage.memory = memory = Memory(layout)
@@ -117,18 +123,16 @@ class Recorder:
             whole = self._value(memory)
             if recast := views.recast(base, view):
                 whole, base = self.add(recast[0], [whole]), recast[1]
-            self.assign(
-                memory, self._access(views.access(base, view, writes=True), whole, slot), base
-            )
+            access = views.access(base, view, writes=True)
+            self.assign(memory, self._access(access, whole, slot), base)
 
     def assign(self, memory: Memory, slot: int, layout: Layout) -> None:
         self._changes.append((weakref.ref(memory), memory.slot, memory.layout))
         memory.slot, memory.layout = slot, layout
 
     def _access(self, access: views.Access, *operands: int) -> int:
-        return self.add(
-            access.step, [*operands, *[self.number(POSITION, x) for x in access.positions]]
-        )
+        positions = [self.number(POSITION, each) for each in access.positions]
+        return self.add(access.step, [*operands, *positions])
 
     def _value(self, memory: Memory) -> int:
         if memory.slot is not None:
@@ -187,34 +191,40 @@ class Recorder:
         """Run the recording. If a step fails, whatever does not depend on it still runs."""
         if not self._entries:
             return
-        memories = {id(x): x for x in (each[0]() for each in self._changes) if x is not None}
-        entries, lost = self._entries, set[int]()
-        states = {x: (x.slot, x.layout) for x in memories.values() if x.slot is not None}
-        given = {id(array): slot for slot, array in self._given.items()}
-        failure = None
-        while True:
-            changed = [
-                x for x, (slot, _) in states.items() if slot is not None and slot not in self._given
-            ]
-            outputs = [Output(states[x][0], given.get(id(x.array))) for x in changed]
-            try:
-                arrays = (programs or self.programs).run(
-                    entries, self._given, outputs, numbers_vary=self.numbers_vary
-                )
-                break
-            except Exception as error:
-                failure = failure or _explained(error, entries)
-                entries = self._without(entries, getattr(error, "index", None), lost)
-                self._undo(states, lost)
-        computed = dict(zip(changed, arrays))
-        for memory, (slot, layout) in states.items():
-            if slot is not None:
-                memory.array = computed[memory] if memory in computed else self._given[slot]
-            elif memory.array is None:
-                memory.array = failure
-            memory.slot, memory.layout = None, layout
-        self._failure = self._failure or failure
-        self._start()
+        memories = (reference() for reference, _, _ in self._changes)
+        states = {x: (x.slot, x.layout) for x in memories if x is not None and x.slot is not None}
+        entries, lost, failure = self._entries, set[int](), None
+        with _patience():
+            while True:
+                try:
+                    arrays = self._run(programs or self.programs, entries, states)
+                    break
+                except Exception as error:
+                    failure = failure or _explained(error, entries)
+                    failed = error.index if isinstance(error, StepError) else None
+                    entries = self._without(entries, failed, lost)
+                    self._undo(states, lost)
+            for memory, (slot, layout) in states.items():
+                if slot is not None:
+                    memory.array = arrays[slot]
+                elif memory.array is None:
+                    memory.array = failure
+                memory.slot, memory.layout = None, layout
+            self._failure = self._failure or failure
+            self._start()
+
+    def _run(
+        self, programs: Programs, entries: Sequence[Entry], states: _States
+    ) -> dict[int, DeviceArray]:
+        """The array of each slot that a memory has."""
+        slots = {id(array): slot for slot, array in self._given.items()}
+        outputs = [
+            Output(slot, slots.get(id(memory.array)))
+            for memory, (slot, _) in states.items()
+            if slot is not None and slot not in self._given
+        ]
+        arrays = programs.run(entries, self._given, outputs, numbers_vary=self.numbers_vary)
+        return self._given | {output.slot: array for output, array in zip(outputs, arrays)}
 
     def _without(self, entries: Sequence[Entry], failed: int | None, lost: set[int]) -> list[Entry]:
         """Adds to `lost` the slots that depend on a step, or on any, and drops their assertions."""
@@ -228,11 +238,31 @@ class Recorder:
                 kept.append((step, operands))
         return kept
 
-    def _undo(self, states: dict[Memory, tuple[Any, Layout]], lost: set[int]) -> None:
+    def _undo(self, states: _States, lost: set[int]) -> None:
         """Each memory goes back to its last value that is not lost."""
         for reference, slot, layout in reversed(self._changes):
             if (memory := reference()) in states and states[memory][0] in lost:
                 states[memory] = slot, layout
+
+
+@contextlib.contextmanager
+def _patience() -> Iterator[None]:
+    """Ctrl-C waits, unless it comes twice: a run may have used up the tensors' old values."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
+        yield
+        return
+    signal.signal(
+        signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler)
+    )
+    try:
+        yield
+    finally:
+        was_pressed = (
+            signal.signal(signal.SIGINT, signal.default_int_handler) is signal.default_int_handler
+        )
+    if was_pressed:
+        raise KeyboardInterrupt
 
 
 def _explained(error: Exception, entries: Sequence[Entry]) -> Exception:
@@ -241,7 +271,7 @@ def _explained(error: Exception, entries: Sequence[Entry]) -> Exception:
     name, cause = entries[error.index][0].form.name, error.__cause__
     if isinstance(cause, CheckError):
         return TorchCheckError(cause.message, cause.value, name)
-    kind = type(cause) if isinstance(cause, UnsupportedError) else XlapyError
+    kind = UnsupportedError if isinstance(cause, UnsupportedError) else XlapyError
     explained = kind(f"{name}: {cause}")
     if not isinstance(cause, XlapyError):
         explained.__cause__ = cause

@@ -71,23 +71,16 @@ def set_(
     storage = storage.untyped()
     if storage.device != tensor.device:
         raise RuntimeError(f"a tensor on {tensor.device} cannot have a storage on {storage.device}")
-    view = Layout(
-        tensor.dtype,
-        tuple(shape),
-        tuple(strides) or contiguous(tensor.dtype, shape).strides,
-        offset,
-    )
+    strides = strides or contiguous(tensor.dtype, shape).strides
+    view = Layout(tensor.dtype, tuple(shape), tuple(strides), offset)
     if view.nbytes > storage.nbytes():
         internals.set_storage_size(storage, view.nbytes)
     internals.set_view(tensor, storage, offset, view.shape, view.strides)
     with recorder.lock:
         memory = storage.memory
         if memory.slot is None and memory.array is None:
-            memory.layout = (
-                view
-                if view.is_dense and view.nbytes == storage.nbytes()
-                else flat(view.dtype, storage.nbytes())
-            )
+            whole = flat(view.dtype, storage.nbytes())
+            memory.layout = view if views.covers(whole, view) else whole
         elif memory.layout.dtype == torch.uint8 != view.dtype and memory.slot is None:
             _give_type(memory, view)
     return tensor
@@ -137,9 +130,8 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
         if views.covers(memory.layout, view):
             store(memory, view, value)
         else:
-            recorder.write(
-                memory, view, recorder.given(recorder.upload(array_of(value)), view.dtype)
-            )
+            part = recorder.given(recorder.upload(array_of(value)), view.dtype)
+            recorder.write(memory, view, part)
 
 
 def copy_storage(target: torch.Tensor, source: torch.Tensor) -> bool:
@@ -150,11 +142,8 @@ def copy_storage(target: torch.Tensor, source: torch.Tensor) -> bool:
         if not (is_whole and origin.layout != view and views.covers(memory.layout, view)):
             return False
         array = recorder.fetch(origin)
-        memory.array, memory.layout, memory.slot = (
-            None if array is None else array.copy(),
-            origin.layout,
-            None,
-        )
+        memory.array = None if array is None else array.copy()
+        memory.layout, memory.slot = origin.layout, None
     return True
 
 

@@ -123,6 +123,31 @@ def test_optimizers(name):
     agree(run, **{"rtol": 0, "atol": 2e-3} if name == "Muon" else {})  # It computes in bf16.
 
 
+FUSED = [("AdamW", {"amsgrad": True})] + IS_FULL * [
+    ("Adam", {"maximize": True}),
+    ("SGD", {"momentum": 0.9, "nesterov": True}),
+    ("SGD", {"momentum": 0.9, "dampening": 0.5}),
+    ("Adagrad", {"lr_decay": 0.1}),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), FUSED)
+def test_a_fused_optimizer_skips_the_step_whose_scaled_gradient_overflows(name, options):
+    def run(device):
+        x = noise(5, device=device).requires_grad_()
+        optimizer = getattr(torch.optim, name)([x], 0.1, weight_decay=0.1, fused=True, **options)
+        scaler, scales = torch.amp.GradScaler(device, growth_interval=2), []
+        for factor in (1.0, 3.0, torch.inf, 2.0):
+            optimizer.zero_grad()
+            scaler.scale(x.square().sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+        return x, optimizer.state[x], scales
+
+    agree(run)
+
+
 def test_layers_arrive_whole_with_no_f64_and_weights_are_updated_in_place(monkeypatch):
     names, elements, build = set(), set(), program.build_step
 
@@ -136,7 +161,7 @@ def test_layers_arrive_whole_with_no_f64_and_weights_are_updated_in_place(monkey
     x = noise(1, 2, 4, 4, device="xlapy").requires_grad_()
     y = functional.conv2d(x, noise(2, 2, 1, 1, device="xlapy"))
     y = functional.rms_norm(functional.layer_norm(functional.group_norm(y, 1), [4]), [4])
-    functional.scaled_dot_product_attention(y, y, y).sum().backward()
+    functional.scaled_dot_product_attention(y[0], y[0], y[0], y[0, 0] > 0).sum().backward()
     torch.xlapy.synchronize()
     layers = ["convolution", "native_layer_norm", "native_group_norm", "_fused_rms_norm"]
     layers.append("_scaled_dot_product_flash_attention_for_cpu")

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+import signal
 import threading
 import warnings
 
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 import xlapy
 import xlapy_torch
 from tests.torch.device.support import BACKEND, agree, compiles, noise, on_cpu, on_device  # noqa: F401
-from xlapy_torch.device import recording
+from xlapy_torch.device import programs, recording
 
 
 def random_view(x, rng):
@@ -128,6 +129,7 @@ def test_wrong_calls_raise_at_once():
         (lambda: x.long().mul_(0.5), "can't be cast"),
         (lambda: x[0].add_(x), "broadcast shape"),
         (lambda: x[0].expand(2, 3).add_(1), "expanded"),
+        (lambda: torch.linalg.cholesky(-x[:1, :1]), "positive-definite"),
         (lambda: torch.empty(-1, device="xlapy"), "negative"),
     ]:
         with pytest.raises(RuntimeError, match=message):
@@ -192,9 +194,25 @@ def test_noise_follows_the_seed_wherever_the_recording_is_cut():
         inside = torch.rand(4, device="xlapy")
     assert inside.tolist() == torch.rand(4, device="xlapy").tolist()
     given = [
-        torch.rand(4, device="xlapy", generator=torch.Generator().manual_seed(x)) for x in (1, 1, 2)
+        torch.rand(4, device="xlapy", generator=torch.Generator("xlapy").manual_seed(x))
+        for x in (1, 1, 2)
     ]
     assert given[0].tolist() == given[1].tolist() != given[2].tolist()
+
+
+def test_random_integers():
+    assert set(torch.randint(2, 5, (100,), device="xlapy").tolist()) == {2, 3, 4}
+
+
+def test_ctrl_c_after_a_run_has_used_up_a_tensor_loses_nothing(monkeypatch):
+    x, run = torch.ones(3).to("xlapy"), programs.run_reported
+    monkeypatch.setattr(
+        programs, "run_reported", lambda *args: (run(*args), signal.raise_signal(signal.SIGINT))[0]
+    )
+    x += 1
+    with pytest.raises(KeyboardInterrupt):
+        torch.xlapy.synchronize()
+    assert x.tolist() == [2, 2, 2]
 
 
 def test_a_failed_check_loses_only_what_depends_on_it():
@@ -279,5 +297,6 @@ def test_what_pytorch_asks_of_an_accelerator():
     (batch,) = torch.utils.data.DataLoader(torch.ones(2, 3), batch_size=2, pin_memory=True)
     x = batch.to(torch.accelerator.current_accelerator(), non_blocking=True) + 1
     torch.accelerator.synchronize()
+    assert torch.accelerator.memory_allocated() >= x.nbytes
     with compiles(at_most=0):
         assert x.to("cpu", non_blocking=True).sum() == 12
