@@ -64,7 +64,7 @@ def _describe_repeated_draws(graph: Graph) -> None:
 def _cut_unread(joint: Graph) -> None:
     """So that the forward graph need not compute them. A note says how to do so again."""
     for node in joint.nodes:
-        items = [node.args[at] for at in _UNREAD.get(node.target, ())]
+        items = [_unaliased(node.args[at]) for at in _UNREAD.get(node.target, ())]
         if not items or any(each.target is not operator.getitem for each in items):
             continue
         producer = items[0].args[0]
@@ -73,6 +73,10 @@ def _cut_unread(joint: Graph) -> None:
             node.meta["unread"] = producer, places, [each.args[1] for each in items]
             for at in _UNREAD[node.target]:
                 node.update_arg(at, None)
+
+
+def _unaliased(node: Node) -> Node:
+    return _unaliased(node.args[0]) if node.target in _ALIASES else node
 
 
 def _leaves(node: Node) -> list[Any]:

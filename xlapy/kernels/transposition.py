@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from xlapy.kernels.index import Index, unflatten
-from xlapy.kernels.kernel import Kernel, Read
+from xlapy.kernels.kernel import Kernel, Read, Write
 from xlapy.kernels.scope import Scope
 from xlapy.kernels.space import Span, ceil_div
 
@@ -16,6 +16,8 @@ TilePoint = Callable[[Index, Index], Scope]
 
 #: Each takes a tile of local memory.
 _MAX_READS = 4
+#: A side of fewer squares than this wastes much of its last, and of each line that it touches.
+_SHORT_SIDE = 2
 
 
 @frozen
@@ -51,5 +53,21 @@ def find_transposition(kernel: Kernel, span: Span, min_side: int) -> Transpositi
         down, others = Span((run,)), Span(runs[:number] + runs[number + 1 :])
         transposed = tuple(read for read in strided if down.stride(read) == 1)[:_MAX_READS]
         if transposed and down.extent >= min_side:
-            return Transposition(transposed, down, span.inner, others)
+            found = Transposition(transposed, down, span.inner, others)
+            return found if kernel.has_lengths else _lengthened(found, kernel, min_side)
     return None
+
+
+def _lengthened(found: Transposition, kernel: Kernel, min_side: int) -> Transposition:
+    """A short side, as the taps of a convolution's weights are, takes in the run that goes on."""
+    accesses = [each for each in kernel.expressions if isinstance(each, Read | Write)]
+    sides = {"down": found.reads, "across": [x for x in accesses if x not in found.reads]}
+    for name, along in sides.items():
+        side = getattr(found, name)
+        if side.extent >= _SHORT_SIDE * min_side or any(each.guard for each in accesses):
+            continue
+        for run in found.others.runs:
+            if all(side.stride(x) == 1 and Span((run,)).stride(x) == side.extent for x in along):
+                others = Span(tuple(each for each in found.others.runs if each is not run))
+                return evolve(found, others=others, **{name: Span((run, *side.runs))})
+    return found

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from attrs import define, evolve, field, frozen
 
@@ -27,6 +27,7 @@ MAX_FUSED_NODES = 192
 MAX_FUSED_ROW = 32768
 _MAX_SWEEPS = 3
 _LONG_ROW = 8
+_WIDE_FACTOR = 128
 #: Each reshape between two other moves can multiply the size of an index expression by the rank.
 _MAX_RESHAPES = 4
 
@@ -99,6 +100,7 @@ def _plan(demand: Demand) -> tuple[dict[Node, _Group], set[Node]]:
     wanted: dict[Value, dict[_Group, set[_Access]]] = defaultdict(lambda: defaultdict(set))
     groups: dict[Node, _Group] = {}
     kept: set[Node] = set()
+    users = function.users()
 
     def join(group: _Group, node: Node, accesses: set[_Access]) -> None:
         group.members.append(node)
@@ -118,6 +120,7 @@ def _plan(demand: Demand) -> tuple[dict[Node, _Group], set[Node]]:
             shareable = (
                 _is_cheap(node)
                 or _takes_long_rows(node)
+                or _centres(node, users)
                 or (len(consumers) == 1 and not must_store)
             )
             for group, accesses in consumers.items():
@@ -164,6 +167,17 @@ def _takes_long_rows(node: Node) -> bool:
     return isinstance(node.op, ops.Take) and node.type.shape[-1] >= _LONG_ROW
 
 
+def _centres(node: Node, users: Mapping[Value, list[Node]]) -> bool:
+    """Subtracting a mean again costs less than storing the result, if the operand is stored."""
+    if not isinstance(node.op, ops.Subtract):
+        return False
+    tensor, mean = node.operands
+    while isinstance(mean.op, ops.Transpose):
+        mean = mean.operands[0]
+    is_stored = isinstance(tensor.op, ops.Placeholder) or len(users[tensor]) > 1
+    return is_stored and isinstance(mean.op, ops.BroadcastInDim)
+
+
 def _may_be_root(node: Node) -> bool:
     fusible = (ops.Elementwise, *_VIEWS, *_LOOKUPS, *_CONTRACTIONS, *_FOLDS, *_ROOTS_ONLY)
     # A reshape of stored data is a view, and needs no kernel.
@@ -182,6 +196,8 @@ def _may_join(group: _Group, node: Node, accesses: set[_Access]) -> bool:
     if _Kind.WINDOWED in kinds and _breaks_windows(node):
         return False
     if isinstance(op, ops.Reshape) and any(each.reshapes >= _MAX_RESHAPES for each in accesses):
+        return False
+    if isinstance(op, ops.Transpose) and any(map(_is_merged_factor, accesses)):
         return False
     if _is_cheap(node):
         return True
@@ -210,6 +226,22 @@ def _prefix_over(space: Node, root: Node, demand: Demand) -> Prefix:
     if isinstance(root.op, _ROOTS_ONLY):
         return {}
     return reshaped(demand.needed.get(root.results[0], {}), root.type.shape, space.type.shape)
+
+
+def _is_merged_factor(access: _Access) -> bool:
+    """Whether a large product of two variables reads it through a reshape, as in training.
+
+    Each of the many blocks would take the merged axes apart again.
+    """
+    if not (access.route and access.reshapes):
+        return False
+    product = access.route[0]
+    if not isinstance(product.op, ops.DotGeneral) or product.op.lhs_batch:
+        return False
+    source = rhs = product.operands[1]
+    while isinstance(source.op, (*_VIEWS, ops.Convert)) and source.operands:
+        source = source.operands[0]
+    return min(rhs.shape, default=0) >= _WIDE_FACTOR and not isinstance(source.op, ops.Constant)
 
 
 def _breaks_windows(node: Node) -> bool:

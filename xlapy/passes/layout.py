@@ -17,6 +17,7 @@ from xlapy.ir.ops.contraction import pick
 from xlapy.ir.ops.convolution import inverse_permutation
 from xlapy.ir.ops.quantized_group import computed_by, with_layout
 from xlapy.ir.ops.reduction import COMMUTATIVE
+from xlapy.passes.packing import known_array
 from xlapy.passes.rebuild import bottom_up
 
 Order = tuple[int, ...]
@@ -131,19 +132,13 @@ class _Layouts:
             operands = [self.plain(x) for x in (*node.operands[0].operands, *node.operands[1:])]
             order = inverse_permutation(turn.permutation)
             self.emit(node, evolve(op, axis=turn.permutation[op.axis]), operands, order)
-        elif order and (axis := _masked_axis_in_pieces(node)) is not None:
-            # A capacity can make a sum long enough for pieces where its length would not.
-            parts = ((x, x + 1) if x == axis else (x + (x > axis),) for x in order)
-            order = tuple(x for part in parts for x in part)
-            self.emit(
-                node,
-                ops.Reshape(pick(node.type.shape, order)),
-                [self.held[node.operands[0]][0]],
-                order,
-            )
-        elif order and isinstance(op, ops.Transpose):
+        elif order and (moved := _moved_in_order(node, order)):
+            self.emit(node, moved[0], [self.held[node.operands[0]][0]], moved[1])
+        elif isinstance(op, ops.Transpose) and (order or _is_channels_last_input(node)):
             new, inverse = self.held[node.operands[0]][0], inverse_permutation(op.permutation)
-            self.held[node.result] = (new, pick(inverse, order))
+            self.held[node.result] = (new, pick(inverse, order) if order else inverse)
+        elif order and isinstance(op, ops.OptimizationBarrier) and len(node.operands) == 1:
+            self.emit(node, op, [self.held[node.operands[0]][0]], order)
         elif order and (transposed := in_order(op, order)):
             operands = [self.ordered(x, order) if x.shape else self.plain(x) for x in node.operands]
             if isinstance(inner, ops.Reduce):
@@ -156,6 +151,9 @@ class _Layouts:
     def _convolution(self, node: Node, op: ops.Convolution) -> None:
         batch, feature, *spatial = op.input_axes
         held_order = self.held[node.operands[0]][1] or range(node.type.rank)
+        if self.thin_first and _is_weight_gradient(node):
+            self._weight_gradient(node, op)
+            return
         if self.thin_first and _is_thin(node, held_order[-1] == feature, node is self.final):
             plain = range(node.type.rank)
             factors = list(map(self.ordered, node.operands, (op.input_axes, op.kernel_axes)))
@@ -174,19 +172,64 @@ class _Layouts:
         operands = image, weights, *map(self.plain, node.operands[2:])
         self.emit(node, with_layout(node.op, transposed), operands, (batch, *spatial, feature))
 
+    def _weight_gradient(self, node: Node, op: ops.Convolution) -> None:
+        """Both factors stay as the other convolutions hold them: it sums over their first axis."""
+        last = node.type.rank - 1
+        roles, axes = (*range(1, last + 1), 0), (last, *range(last))
+        orders = pick(op.input_axes, roles), pick(op.kernel_axes, roles)
+        factors = list(map(self.ordered, node.operands, orders))
+        result_axes = (last - 1, last, *range(last - 1))
+        summing = evolve(op, input_axes=axes, kernel_axes=axes, output_axes=result_axes)
+        self.emit(node, summing, factors, (*op.output_axes[2:], *op.output_axes[:2]))
 
-def _masked_axis_in_pieces(node: Node) -> int | None:
-    """The axis of a mask, if the node is a reshape that only cuts that axis in two."""
-    if not isinstance(node.op, ops.Reshape):
+
+def _is_weight_gradient(node: Node) -> bool:
+    """Whether an image's features play the part of the batch, and its batch that of features."""
+    op = node.op
+    is_swapped = isinstance(op, ops.Convolution) and op.input_axes[0] > op.input_axes[1]
+    return is_swapped and node.type.element.is_float and known_array(node.operands[1]) is None
+
+
+def _is_channels_last_input(node: Node) -> bool:
+    """Whether a transpose only shows such an input channels-first, as it does a saved image."""
+    (source,), last = node.operands, node.type.rank - 1
+    shows_first = last > 2 and node.op == ops.Transpose((0, last, *range(1, last)))
+    return shows_first and isinstance(source.op, ops.Placeholder)
+
+
+def _moved_in_order(node: Node, order: Order) -> tuple[Op, Order] | None:
+    """A reshape or a broadcast of an operand that is held in `order`, and its result's order."""
+    op, shape = node.op, node.type.shape
+    if isinstance(op, ops.BroadcastInDim) and list(op.axes) == sorted(op.axes):
+        # A new axis goes just after the one that it follows.
+        ends = [*op.axes[1:], len(shape)]
+        new = (*range(op.axes[0]), *[x for at in order for x in range(op.axes[at], ends[at])])
+        return ops.BroadcastInDim(pick(shape, new), map(new.index, pick(op.axes, order))), new
+    if not isinstance(op, ops.Reshape) or not node.type.size:
         return None
-    source, shape = node.operands[0], node.type.shape
-    mask = source.operands[0].op if isinstance(source.op, ops.Pad) else source.op
-    if not isinstance(mask, ops.Mask) or len(shape) != source.type.rank + 1:
+    runs = _regrouped(node.operands[0].shape, shape)
+    runs.sort(key=lambda run: order.index(run[0][0]))
+    if tuple(axis for sources, _ in runs for axis in sources) != order:
         return None
-    at = mask.axis
-    return (
-        at if source.shape == (*shape[:at], shape[at] * shape[at + 1], *shape[at + 2 :]) else None
-    )
+    new = tuple(axis for _, results in runs for axis in results)
+    return ops.Reshape(pick(shape, new)), new
+
+
+def _regrouped(before: Sequence[int], after: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that a reshape turns into each other."""
+    runs: list[tuple[list[int], list[int]]] = []
+    at = 0
+    for axis in range(len(before)):
+        if not runs or math.prod(before[:axis]) == math.prod(after[:at]):
+            runs.append(([], []))
+        runs[-1][0].append(axis)
+        is_last, covered = axis == len(before) - 1, math.prod(before[: axis + 1])
+        while at < len(after) and (
+            is_last or math.prod(after[:at]) < covered or (not runs[-1][1] and after[at] == 1)
+        ):
+            runs[-1][1].append(at)
+            at += 1
+    return runs
 
 
 def in_order(op: Op, order: Order) -> Op | None:

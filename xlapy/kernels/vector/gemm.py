@@ -16,11 +16,11 @@ from xlapy.kernels.lengths import live_at, live_points, steps_over
 from xlapy.kernels.reductions import fold_in_order
 from xlapy.kernels.routine import Memory, Register, Routine
 from xlapy.kernels.scope import Scope
-from xlapy.kernels.space import Bindings, ceil_div
+from xlapy.kernels.space import Bindings, ceil_div, power_of_two_above
 from xlapy.kernels.vector.accesses import VectorWriter
 from xlapy.kernels.vector.gemm_blocks import Block, live_blocks, own_block, task_count
 from xlapy.kernels.vector.gemm_sizes import Blocking
-from xlapy.kernels.vector.prefetching import prefetch, streamed
+from xlapy.kernels.vector.prefetching import LINE_BYTES, prefetch, streamed
 from xlapy.kernels.vector.staging import stage_transposed
 from xlapy.kernels.writer import Lane
 
@@ -35,6 +35,7 @@ class GemmEmitter:
         self, kernel: Kernel, product: Contraction, operands: Sequence[Memory], blocking: Blocking
     ) -> None:
         self.far_rhs = streamed([product.rhs], product.columns, blocking.prefetched_operands)
+        self.far_lhs = streamed([product.lhs], product.rows, blocking.prefetched_operands)
         self.kernel, self.product, self.blocking = kernel, product, blocking
         self.tiles = ceil_div(product.rows.extent, blocking.tile_rows)
         self.panels = ceil_div(product.columns.extent, blocking.panel_width)
@@ -46,6 +47,7 @@ class GemmEmitter:
             live_points(self.scope, x.axes) for x in (product.rows, product.depth)
         )
         self.lane = Lane(blocking.lanes).index
+        self.step_lanes = power_of_two_above(blocking.tile_rows)
 
         element = product.total.element
         self.tile_size = blocking.tile_rows * blocking.panel_width
@@ -56,7 +58,9 @@ class GemmEmitter:
         self.packed_rhs = self._room_for_rhs(rhs_size) if blocking.packs_rhs else None
 
     def _room_for_lhs(self) -> Memory:
-        size = self.blocking.tile_rows * self.blocking.lhs_pitch
+        blocking = self.blocking
+        size = blocking.tile_rows * blocking.lhs_pitch
+        size = self.step_lanes * blocking.slab_depth if blocking.lhs_by_steps else size
         return self.writer.local(self.product.total.element, size)
 
     def _room_for_rhs(self, size: int) -> Memory:
@@ -147,6 +151,9 @@ class GemmEmitter:
 
     def _pack_lhs(self, packed: Memory, top: Index, front: Index, back: Index) -> None:
         writer, blocking, product = self.writer, self.blocking, self.product
+        if blocking.lhs_by_steps:
+            self._pack_steps(packed, top, front, back)
+            return
         lanes, run = blocking.lanes, product.depth.inner.extent
         # Whole vectors of one run share their window position, and so their guard.
         vectors = (
@@ -161,7 +168,22 @@ class GemmEmitter:
             point = self.scope.bind(self._row(top + row), product.depth.at(front + step))
             writer.store(packed, row * blocking.lhs_pitch + step, point.value(product.lhs))
 
+    def _pack_steps(self, packed: Memory, top: Index, front: Index, back: Index) -> None:
+        """The rows of a tile lie side by side, so each step is one vector."""
+        writer, product, lane = self.writer, self.product, Lane(self.step_lanes).index
+        first, axis = product.rows.at(top), product.rows.axes[-1]
+        start, guard = first[axis]
+        tile = first | {axis: (start + lane, guard + within(lane, self.blocking.tile_rows))}
+        next_line = first | {axis: (start + LINE_BYTES // product.lhs.element.itemsize, ())}
+        with writer.loop(back, front) as step:
+            here = self.scope.bind(product.depth.at(step))
+            place = (step - front) * self.step_lanes + lane
+            writer.store(packed, place, here.bind(tile).value(product.lhs))
+            prefetch(here.bind(next_line), self.far_lhs, 1)
+
     def _lhs(self, top: Index, row: int, front: Index, step: Index) -> Register:
+        if self.packed_lhs and self.blocking.lhs_by_steps:
+            return self.writer.load(self.packed_lhs, (step - front) * self.step_lanes + row)
         if self.packed_lhs:
             return self.writer.load(self.packed_lhs, step - front + row * self.blocking.lhs_pitch)
         point = self.scope.bind(self._row(top + row), self.product.depth.at(step))

@@ -30,6 +30,11 @@ _MAX_PANEL_VECTORS = 4
 _STREAMS = 16
 #: After so short a depth, even the cost of a loop in the epilogue shows.
 _SHORT_DEPTH = 128
+#: A processor does not prefetch along a stride of so many bytes.
+_FAR_BYTES = 1024
+#: The depth of a slab of a transposed left factor, and how many panels repay copying it.
+_TRANSPOSED_SLAB = 128
+_FEW_PANELS = 8
 
 
 @frozen(kw_only=True)
@@ -57,6 +62,8 @@ class Blocking:
     panels_per_task: int
     packs_lhs: bool
     packs_rhs: bool
+    #: Whether the packed left factor holds a tile's rows side by side, one step after another.
+    lhs_by_steps: bool = field(default=False, repr=False)
     #: Whether the right factor already lies in memory as whole panels, one after another.
     rhs_is_panels: bool
     unrolls_epilogue: bool
@@ -149,6 +156,15 @@ def _plain_microkernel(product: Contraction, machine: Machine) -> Microkernel:
     )
 
 
+def _step_bytes(product: Contraction, machine: Machine) -> int:
+    """How far apart a left factor's steps lie, if its rows lie side by side as a gradient's do."""
+    lhs, rows, depth = product.lhs, product.rows, product.depth
+    if not (isinstance(lhs, Read) and rows.runs and rows.stride(lhs) == 1) or lhs.guard:
+        return 0
+    is_long = depth.extent >= _SHORT_DEPTH and machine.vector_bytes >= 16
+    return (depth.stride(lhs) or 0) * lhs.element.itemsize if is_long else 0
+
+
 def choose_blocking(
     kernel: Kernel,
     product: Contraction,
@@ -156,7 +172,7 @@ def choose_blocking(
     machine: Machine,
     core: Microkernel | None = None,
 ) -> Blocking:
-    core = core or _plain_microkernel(product, machine)
+    is_plain, core = core is None, core or _plain_microkernel(product, machine)
     lhs, rhs, itemsize = product.lhs, product.rhs, core.rhs_itemsize
     rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
     lanes, stored = core.lanes, core.rhs_is_panels
@@ -166,13 +182,22 @@ def choose_blocking(
     panel_row_bytes, budget = vectors * lanes * itemsize, max(machine.l2_bytes // 2, 1)
     deepest_slab = max(budget // panel_row_bytes, lanes * core.steps)
 
+    # A transposed left factor takes a line for each step, so its slabs are short and serve many
+    # panels. Steps that lie far apart would crowd a few of the cache's sets, and are copied.
+    run = product.depth.inner.extent
+    step_bytes = _step_bytes(product, machine) if is_plain and not kernel.has_lengths else 0
+    is_aligned = len(product.rows.runs) == 1 or product.rows.inner.extent % tile_rows == 0
+    lhs_by_steps = step_bytes >= _FAR_BYTES and panels >= _FEW_PANELS and is_aligned
+    if step_bytes > 0:
+        whole_run = run if run < depth and not lhs_by_steps else 0
+        deepest_slab = min(deepest_slab, max(_TRANSPOSED_SLAB, whole_run))
+
     # The left factor is read where it lies if each slab holds whole runs of its depth.
     # Short runs are worth their loops only to an image, whose taps lie irregularly anyway.
-    run = product.depth.inner.extent
     shortest_run = 2 if tiles == 1 and len(product.columns.runs) == 1 else 4
     regular = isinstance(lhs, Read) and not lhs.guard and product.depth.stride(lhs) is not None
     packs_lhs = not regular or (run < depth and not shortest_run <= run <= deepest_slab)
-    packs_lhs = packs_lhs or core.must_pack_lhs
+    packs_lhs = packs_lhs or core.must_pack_lhs or lhs_by_steps
     # The right one is if its rows are contiguous, and too few tiles read it to repay a copy.
     one_run = isinstance(rhs, Read) and len(product.columns.runs) == 1
     dense = one_run and product.columns.is_dense_for([rhs])
@@ -212,6 +237,8 @@ def choose_blocking(
         # The partial sums of the whole block wait in local memory between slabs.
         sum_row_bytes = vectors * lanes * product.total.element.itemsize
         row_blocks = max(row_blocks, ceil_div(rows * sum_row_bytes, budget))
+        if step_bytes > 0:
+            row_blocks = max(row_blocks, rows // (4 * _ROWS_THAT_REPAY_PACKING))
 
     epilogue = walk(kernel.writes, into_reductions=False)
     return Blocking(
@@ -222,6 +249,7 @@ def choose_blocking(
         tiles_per_task=ceil_div(tiles, row_blocks),
         panels_per_task=ceil_div(panels, column_blocks),
         packs_lhs=packs_lhs,
+        lhs_by_steps=lhs_by_steps,
         packs_rhs=packs_rhs,
         rhs_is_panels=stored,
         unrolls_epilogue=depth <= _SHORT_DEPTH and not any(map(is_costly, epilogue)),

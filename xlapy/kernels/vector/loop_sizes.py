@@ -22,6 +22,8 @@ from xlapy.kernels.vector.reuse import find_reuse, is_costly
 _CHAINS = 4
 #: A reduction down at least this many rows keeps a strip of totals in local memory.
 _MIN_STRIP_DEPTH = 32
+_MIN_SHARED_DEPTH = 128
+_MAX_ROWS_TOGETHER = 49
 #: A point of fewer instructions than this is unrolled over two vectors.
 _MAX_UNROLLED_COST = 100
 
@@ -68,6 +70,8 @@ class Strips:
     tasks: int
     strips: int
     rows_at_once: int
+    #: How many rows of the result are swept together, because they read the same input.
+    together: int = field(default=1, repr=False)
 
 
 @frozen
@@ -142,7 +146,8 @@ class _Chooser:
             return self._in_order()
         if not self.span.runs or any(map(self._prefers_own_lanes, self.moving)):
             return self._rows(1)
-        if len(self.kernel.reductions) == len(self.moving) == 1 and self._is_deep(self.moving[0]):
+        is_single = len(self.kernel.reductions) == len(self.moving) == 1
+        if is_single and (self._is_deep(self.moving[0]) or self._rows_together() > 1):
             return self._strips(self.moving[0])
         if self.lanes > 1 and (found := find_transposition(self.kernel, self.span, self.lanes)):
             return self._tiles(found)
@@ -186,6 +191,18 @@ class _Chooser:
         wide = self.span.inner.extent > _CHAINS * self.lanes
         return wide and span_of(reduction).extent >= _MIN_STRIP_DEPTH
 
+    def _rows_together(self) -> int:
+        """All of them, if they are few and share a long read: the taps of a depthwise gradient."""
+        outer, (reduction,) = self.span.outer, self.moving
+        depth = span_of(reduction)
+        if len(depth.runs) < 2:
+            return 1
+        reads = (each for each in walk(reduction.inputs) if isinstance(each, Read))
+        shares = any(x.axes.isdisjoint(outer.axes) and depth.axes[0] in x.axes for x in reads)
+        is_long = depth.extent >= _MIN_SHARED_DEPTH and self.span.inner.extent >= self.lanes
+        fits = outer.extent <= _MAX_ROWS_TOGETHER and not self.kernel.has_lengths
+        return outer.extent if is_long and fits and shares else 1
+
     def _rows(self, lanes: int) -> Rows:
         row_tasks = _evened(self.span.outer.extent, self.tasks)
         # Each piece of a row would compute the row's reductions again.
@@ -210,16 +227,22 @@ class _Chooser:
         )
 
     def _strips(self, reduction: Reduction) -> Strips:
-        machine, rows, length = self.machine, self.span.outer.extent, self.span.inner.extent
+        machine, length, together = self.machine, self.span.inner.extent, self._rows_together()
+        rows = self.span.outer.extent // together
         # A strip takes a quarter of L1 at most, and the threads on a row get equally many.
         vectors = ceil_div(length, self.lanes)
-        fewest = ceil_div(vectors * machine.vector_bytes, max(machine.l1_bytes // 4, 1))
+        fewest = ceil_div(together * vectors * machine.vector_bytes, max(machine.l1_bytes // 4, 1))
         threads_per_row = ceil_div(min(self.tasks, machine.threads), rows)
         strips = _evened(vectors, ceil_div(fewest, threads_per_row) * threads_per_row)
         # The ragged end joins the last strip, so only whole vectors are dealt out.
         strips = _evened(length // self.lanes, strips)
         rows_at_once = 8 if _cost(reduction.inputs, into_reductions=True) <= 4 else 4
-        return Strips(self.lanes, _evened(rows * strips, self.tasks), strips, rows_at_once)
+        if together > 1:
+            # Steps that lie in one run share the work of finding their place.
+            run = span_of(reduction).inner.extent
+            rows_at_once = next((n for n in (8, 7, 6, 5, 4) if run % n == 0), rows_at_once)
+        tasks = _evened(rows * strips, self.tasks)
+        return Strips(self.lanes, tasks, strips, rows_at_once, together)
 
     def _tiles(self, found: Transposition) -> Tiles:
         """A tile is made of squares of `lanes` by `lanes`, each transposed in registers."""

@@ -179,14 +179,18 @@ class LoopEmitter:
         writer, inner, depth = self.writer, self.span.inner, span_of(reduction)
         lanes, strips, at_once = sizes.lanes, sizes.strips, sizes.rows_at_once
         width = ceil_div(inner.extent // lanes, strips) * lanes
-        totals = [writer.local(each.element, width + lanes) for each in reduction.initial]
-        units = self._count(self.span.outer) * strips
+        pitch, together = width + lanes, sizes.together
+        totals = [writer.local(each.element, together * pitch) for each in reduction.initial]
+        units = self._count(self.span.outer) // together * strips
         with writer.loop(*self._share(writer.task, self.live_tasks or sizes.tasks, units)) as unit:
-            row, strip = self._at(self.scope, self.span.outer, unit // strips), unit % strips
+            first, strip = unit // strips * together, unit % strips
 
             def columns() -> Iterator[tuple[Scope, Index]]:
-                for point in self._along_row(row, strip, strips):
-                    yield point, point.resolve(inner.axes[-1].index) - strip * width
+                with writer.loop(together) as number:
+                    row = self._at(self.scope, self.span.outer, first + number)
+                    for point in self._along_row(row, strip, strips):
+                        column = point.resolve(inner.axes[-1].index) - strip * width
+                        yield point, number * pitch + column
 
             def sweep(steps: Sequence[Index]) -> None:
                 for point, slot in columns():

@@ -7,18 +7,21 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, cast
 
+import numpy as np
 from attrs import evolve
 
 from xlapy.ir import BOOL, I32, Builder, Function, Node, Op, Value, ops
 from xlapy.ir.algebra import identity
 from xlapy.ir.ops.reduction import COMMUTATIVE, combiner_of
-from xlapy.ir.ops.window import WindowAxis, fold_runs, window_padding
+from xlapy.ir.ops.window import WindowAxis, fold_runs, window_padding, window_taps
 from xlapy.passes.lowering.arranging import (
     flatten,
     is_too_large_to_index,
+    pad_axes,
     positions,
     repeat,
     slice_all,
+    stored,
 )
 from xlapy.passes.lowering.reduction import halves
 from xlapy.passes.rewrite import Replacement, Rule
@@ -28,6 +31,8 @@ from xlapy.passes.scans import MIN_SHARED_WORK
 MAX_UNROLLED_WINDOW = 8
 #: Elements no further apart than this are read with whole vectors.
 MAX_NEAR_STRIDE = 4
+#: The gradient of a pool with a window of up to so many places is written out for each.
+MAX_GATHERED_TAPS = 9
 
 
 def _is_padded(op: ops.ReduceWindow) -> bool:
@@ -114,6 +119,66 @@ def _fold_axis(
         return fold_runs(values, length, window, part, combine)
     taps = (window.tap(offset, window.count(length)) for offset in range(window.size))
     return reduce(combine, (part(values, tap) for tap in taps))
+
+
+def select_then_gather(node: Node, build: Builder) -> Replacement:
+    """Each element adds up the few windows that picked it, so nothing needs a scatter."""
+    op, (operand, source, init) = cast(ops.SelectAndScatter, node.op), node.operands
+    is_small = math.prod(op.window_dimensions) <= MAX_GATHERED_TAPS
+    is_exact = operand.element.bits >= 32 and isinstance(combiner_of(op.scatter), ops.Add)
+    if not (is_small and is_exact and source.type.size and operand.type.size):
+        return None
+    # An axis is cut into strides, of which a window covers `reach`.
+    window, reach = op.window, [-(-axis.size // axis.stride) for axis in op.window]
+    steps = [math.prod(op.window_dimensions[axis + 1 :]) for axis in range(len(window))]
+    picks = _pick_a_tap(build, op, operand, source.shape, init)
+    shape, axes = [], []
+    for axis, count, covered in zip(window, source.shape, reach):
+        axes.append(len(shape))
+        shape += [count + covered - 1, *[axis.stride] * (axis.stride > 1)]
+    phases = [axis.stride for axis in window if axis.stride > 1]
+    phase_axes = [axis for axis in range(len(shape)) if axis not in axes]
+    total, zero = build.broadcast_to(init, shape), identity(ops.Add(), operand.element)
+    for shifts in np.ndindex(*reach):
+        # For each place in a stride: the tap that it is of the window that starts `shifts` before.
+        places = np.indices(op.window_strides).T + np.multiply(shifts, op.window_strides)
+        taps = np.where((places < op.window_dimensions).all(-1), places @ steps, -2).T
+        wanted = build.constant(taps.reshape(phases), I32)
+        ends = {at: (shift, reach[at] - 1 - shift) for at, shift in enumerate(shifts)}
+        picked, share = (
+            build.broadcast_in_dim(pad_axes(build, each, fill, ends), shape, axes)
+            for each, fill in ((picks, -1), (source, 0))
+        )
+        is_picked = build.compare("EQ", picked, build.broadcast_in_dim(wanted, shape, phase_axes))
+        total = build.add(total, build.select(is_picked, share, zero))
+    lengths = [shape[at] * axis.stride for at, axis in zip(axes, window)]
+    ends = {
+        at: (-axis.low, axis.low + operand.shape[at] - lengths[at])
+        for at, axis in enumerate(window)
+    }
+    # Fused with the merging of the axes, each term would take divisions.
+    return pad_axes(build, stored(build, build.reshape(total, lengths)), init, ends)
+
+
+def _pick_a_tap(
+    build: Builder, op: ops.SelectAndScatter, operand: Value, counts: Sequence[int], init: Value
+) -> Value:
+    """For each window, the row-major number of the place in it that is picked, or -1."""
+    padded = pad_axes(build, operand, init, dict(enumerate(zip(op.padding_low, op.padding_high))))
+    held: list[Value] = []
+    for number, tap in enumerate(window_taps(op.window, counts)):
+        value = build.slice(padded, *zip(*map(slice.indices, tap, padded.shape)))
+        new = [value, build.full(value.type.with_element(I32), number)]
+        for at, (where, low) in enumerate(zip(tap, op.padding_low)):
+            places = np.arange(where.start, where.stop, where.step) - low
+            if not (is_real := (places >= 0) & (places < operand.shape[at])).all():
+                mask = build.broadcast_in_dim(build.constant(is_real), counts, [at])
+                new[1] = build.select(mask, new[1], -1)
+        if held:
+            (prefers_held,) = build.inline_at_each(op.select, held[0], value)
+            new = _keep_or_replace(build, prefers_held, held, new)
+        held = new
+    return held[1]
 
 
 def select_then_scatter(node: Node, build: Builder) -> Replacement:
@@ -209,5 +274,5 @@ LOWERINGS: dict[type[Op], tuple[Rule, ...]] = {
         reduce_tiles,
         reduce_window_axis_by_axis,
     ),
-    ops.SelectAndScatter: (select_then_scatter,),
+    ops.SelectAndScatter: (select_then_gather, select_then_scatter),
 }

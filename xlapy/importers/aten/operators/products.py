@@ -24,10 +24,11 @@ def _unflattened(x: Tensor, kept: int) -> Tensor:
     passes can fold the transposes before them.
     """
     source = x.value
-    while isinstance(source.op, ops.Reshape):
+    while isinstance(source.op, ops.Reshape) and not is_same(x.size, 0):
         source = source.operands[0]
-    fits = source.type.rank > x.rank and are_same(source.shape[-kept:], x.shape[-kept:])
-    return x.wrap(source) if fits and not is_same(x.size, 0) else x
+        if source.type.rank > x.rank and are_same(source.shape[-kept:], x.shape[-kept:]):
+            return x.wrap(source)
+    return x
 
 
 def _product(a: Tensor, b: Tensor, element: ElementType) -> Tensor:
