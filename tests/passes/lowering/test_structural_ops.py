@@ -219,7 +219,7 @@ def test_the_graph_stays_small_for_large_operands(op, shapes):
         (ops.DynamicSlice((2,)), [[3, 1, 4], np.int32(1)], ops.Gather),
         (ops.DynamicUpdateSlice(), [[3, 1, 4], [5], np.int32(1)], ops.Scatter),
         (
-            ops.SelectAndScatter((2,), (1,), (0,), (0,), AT_LEAST, SUM),
+            ops.SelectAndScatter((10,), (1,), (4,), (4,), AT_LEAST, SUM),
             [np.float32([3, 1, 4]), np.float32([5, 6]), np.float32(0)],
             ops.ReduceWindow,
         ),

@@ -124,7 +124,8 @@ def _fold_axis(
 def select_then_gather(node: Node, build: Builder) -> Replacement:
     """Each element adds up the few windows that picked it, so nothing needs a scatter."""
     op, (operand, source, init) = cast(ops.SelectAndScatter, node.op), node.operands
-    is_small = math.prod(op.window_dimensions) <= MAX_GATHERED_TAPS
+    taps_and_strides = max(math.prod(op.window_dimensions), math.prod(op.window_strides))
+    is_small = bool(op.window) and taps_and_strides <= MAX_GATHERED_TAPS
     is_exact = operand.element.bits >= 32 and isinstance(combiner_of(op.scatter), ops.Add)
     if not (is_small and is_exact and source.type.size and operand.type.size):
         return None
