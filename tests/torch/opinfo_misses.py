@@ -5,12 +5,18 @@ The verdicts are those of `opinfo.py`. An entry in FORWARD need not be repeated 
 
 FORWARD = {
     "allclose": ("untraceable", "it gives a Python bool from data"),
+    "corrcoef": ("untraceable", "it calls `equal`"),
+    "cov": ("untraceable", "it calls `equal`"),
     "equal": ("untraceable", "it gives a Python bool from data"),
     "jiterator_2inputs_2outputs": ("no eager", "only for CUDA"),
     "jiterator_4inputs_with_extra_args": ("no eager", "only for CUDA"),
     "jiterator_binary": ("no eager", "only for CUDA"),
     "jiterator_binary_return_by_ref": ("no eager", "only for CUDA"),
     "jiterator_unary": ("no eager", "only for CUDA"),
+    "linalg.eig": ("refused", "we have eigenvalues only of Hermitian matrices"),
+    "linalg.eigvals": ("refused", "we have eigenvalues only of Hermitian matrices"),
+    "linalg.lstsq": ("untraceable", "the shape of its residuals depends on the rank"),
+    "linalg.lstsq.grad_oriented": ("untraceable", "the shape of its residuals depends on the rank"),
 }
 
 GRADIENT = {}
