@@ -128,7 +128,7 @@ def test_special_functions_far_from_the_samples():
     def table(x, p):
         functions = special.i0e, special.scaled_modified_bessel_k1, special.erfcx, special.airy_ai
         shares = special.gammainc(x, x * 1.01), special.gammaincc(x * 0.9, x)
-        return [*[each(x) for each in functions], special.ndtri(p), *shares]
+        return [*[each(x) for each in functions], special.ndtri(p), x.polygamma(2), *shares]
 
     x, p = torch.logspace(-5, 4, 60).double(), torch.logspace(-300, 0, 60, dtype=torch.float64)
     assert_agrees(table, x, p, rtol=1e-7, atol=1e-300)

@@ -93,7 +93,7 @@ def _near_second_kind(order: int, x: Tensor, sign: int) -> Tensor:
     """K but for its sign, or with a negative sign `Y * pi / 2`."""
     rest = _near(order, x, sign, lambda k: (_harmonic(k) + _harmonic(k + order)) / 2)
     total = ((x / 2).log() + np.euler_gamma) * _near(order, x, sign) - rest
-    return where(x.equals(0), sign / x, total + sign / x) if order else total
+    return where(x.equals(0), sign * math.inf, total + sign / x) if order else total
 
 
 def bessel_j(order: int, x: Tensor) -> Tensor:

@@ -201,10 +201,16 @@ def next_after(a: Tensor, b: Tensor, *, node: Call) -> Tensor:
     return a.to(node.element).apply(ops.NextAfter(), b.to(node.element))
 
 
+def _complex_logarithm(z: Tensor, base: int) -> Tensor:
+    """Each part is scaled alone, since a complex product with the infinity at 0 has a NaN."""
+    real, imag = (part * (1 / math.log(base)) for part in (z.log().real(), z.log().imag()))
+    return real.apply(ops.Complex(), imag)
+
+
 @pointwise("log2", "prims.log2")
 def log2(x: Tensor) -> Tensor:
     if x.element.is_complex:
-        return x.log() * (1 / math.log(2))
+        return _complex_logarithm(x, 2)
     # The exponent is kept apart, so that a power of two gives a whole number.
     mantissa, exponent = frexp(x)
     is_low = mantissa < math.sqrt(0.5)
@@ -214,9 +220,9 @@ def log2(x: Tensor) -> Tensor:
 
 @pointwise("log10", "prims.log10")
 def log10(x: Tensor) -> Tensor:
-    result = x.log() * (1 / math.log(10))
     if x.element.is_complex:
-        return result
+        return _complex_logarithm(x, 10)
+    result = x.log() * (1 / math.log(10))
     # Code that counts digits needs a power of ten to give a whole number.
     return where(x.like(10).apply(ops.Power(), result.rint()).equals(x), result.rint(), result)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -43,8 +44,31 @@ def digamma(x: Tensor) -> Tensor:
 
 @pointwise("special_zeta", "prims.zeta")
 def zeta(s: Tensor, q: Tensor) -> Tensor:
-    is_pole = (q <= 0) & q.floor().equals(q) & ~(s < 1)
-    return where(is_pole, math.inf, s.apply(ops.Zeta(), q))
+    is_pole = (q <= 0) & q.floor().equals(q)
+    return where(s < 1, math.nan, where(is_pole, math.inf, s.apply(ops.Zeta(), q)))
+
+
+def _zeta_of_small_integer(s: int, q: Tensor) -> Tensor:
+    """With products for powers, it compiles and runs many times faster than the op."""
+
+    def power(x: Tensor, exponent: int) -> Tensor:
+        return reduce(Tensor.__mul__, [x] * exponent)
+
+    def of_positive(q: Tensor) -> Tensor:
+        """The first terms, and the Euler-Maclaurin formula for the rest."""
+        is_f32 = q.element == F32
+        count, series = 8 if is_f32 else 16, q.like(0)
+        inverse = 1 / (q + count)
+        for k, bernoulli in reversed(list(enumerate(BERNOULLI[: 5 if is_f32 else 11], 1))):
+            weight = math.perm(s + 2 * k - 2, 2 * k - 1) / math.factorial(2 * k)
+            series = series * inverse * inverse + bernoulli * weight
+        rest = ((series * inverse + 0.5) * inverse + 1 / (s - 1)) * power(inverse, s - 1)
+        return sum((power(1 / (q + k), s) for k in reversed(range(count))), rest)
+
+    # The terms below zero are a difference of two sums over positive numbers.
+    above = of_positive(where(q > 0, q, q - q.floor()))
+    below = of_positive(q.floor() + 1 - q) - of_positive(1 - q)
+    return where(q > 0, above, above + below * (-1) ** s)
 
 
 @aten("polygamma")
@@ -52,7 +76,8 @@ def polygamma(order: int, x: Tensor, *, node: Call) -> Tensor:
     (x,) = promoted(node, x)
     if order == 0:
         return digamma(x)
-    return zeta(x.like(order + 1), x) * ((-1) ** (order + 1) * math.gamma(order + 1))
+    total = _zeta_of_small_integer(order + 1, x) if order < 8 else zeta(x.like(order + 1), x)
+    return total * ((-1) ** (order + 1) * math.gamma(order + 1))
 
 
 def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
@@ -115,8 +140,8 @@ _Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def _polynomial(x: Tensor, degree: Tensor, linear: Tensor, recurrence: _Recurrence) -> Tensor:
-    """The degree is truncated, and a negative one gives 0."""
-    count = where(is_nan(degree), -1, degree).to(I32)
+    """The degree is truncated. One that is negative or not finite gives 0."""
+    count = where(degree < math.inf, degree, -1).to(I32)
 
     def advance(step: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         is_pending, current, previous = state
