@@ -122,6 +122,13 @@ def test_empty_tensors():
     assert_agrees(table, torch.empty(0, 3))
 
 
+def test_the_greatest_of_nothing_raises():
+    greatest = torch.compile(lambda x: x[x > 0].max(), backend="xlapy", fullgraph=True)
+    assert greatest(torch.tensor([-1.0, 2, 1])) == 2
+    with pytest.raises(CheckError, match="must be an element"):
+        greatest(torch.tensor([-1.0, -2, 0]))
+
+
 def test_special_functions_far_from_the_samples():
     """In f64 beside eager. Its Bessel functions of the first two kinds have only 7 digits there."""
 
@@ -154,7 +161,7 @@ def test_softmax_and_gelu_stay_whole():
     assert [node.op.name for node in model.specialize().main.nodes] == ["gelu", "softmax"]
 
 
-def test_sizes_stay_open(monkeypatch):
+def test_open_sizes():
     def table(x):
         ramp = torch.arange(x.shape[0]) + torch.linspace(0, 1, x.shape[0])
         return (

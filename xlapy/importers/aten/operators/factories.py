@@ -11,6 +11,7 @@ from xlapy.importers.aten.registry import Call, aten
 from xlapy.importers.tracing.tensor import Tensor, where, widened
 from xlapy.ir import F64, I32, I64, ElementType, ops
 from xlapy.ir.sizes import is_open, maximum
+from xlapy.passes.folding import MAX_FOLDED_ELEMENTS
 
 
 def _filled(value: Any, node: Call) -> Tensor:
@@ -49,7 +50,8 @@ def _counting(node: Call, element: ElementType) -> Tensor:
 def _precise(node: Call, *numbers: Any) -> ElementType:
     """Double precision, as in eager, if the result is then a constant that the compiler folds."""
     is_constant = not any(isinstance(x, Tensor) or is_open(x) for x in (*numbers, *node.shape))
-    if node.element.is_complex or (node.element.is_float and not is_constant):
+    is_folded = is_constant and math.prod(node.shape) <= MAX_FOLDED_ELEMENTS
+    if node.element.is_complex or (node.element.is_float and not is_folded):
         return widened(node.element)
     return F64
 

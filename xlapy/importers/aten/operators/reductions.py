@@ -12,6 +12,7 @@ from xlapy.importers.tracing.arithmetic import is_nan
 from xlapy.importers.tracing.reductions import position_of, shifted_log_sum_exp
 from xlapy.importers.tracing.tensor import Tensor, require, where
 from xlapy.ir import BOOL, F64, I64, U64, ops
+from xlapy.ir.sizes import range_of
 
 Dims: TypeAlias = "int | Sequence[int] | None"
 #: From a tensor, its axes to fold and whether to keep them.
@@ -37,6 +38,17 @@ def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     return x.sum(axes, keep) / _count(x, axes).to(x.element)
 
 
+def _of_some(fold: _Fold) -> _Fold:
+    """For a fold that has no value for no elements. Their count may come from data."""
+
+    def checked(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+        if range_of(count := math.prod(x.shape[axis] for axis in axes))[0] < 1:
+            (x.like(count, I64) > 0).check("there must be an element to choose")
+        return fold(x, axes, keep)
+
+    return checked
+
+
 def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     if not x.element.is_complex:
         return _kept(shifted_log_sum_exp(x, axes), axes, keep)
@@ -49,8 +61,8 @@ def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 _FOLDS: dict[tuple[str, ...], _Fold] = {
     ("sum", "prims.sum"): Tensor.sum,
     ("prod", "prims.prod"): lambda x, axes, keep: x.reduce(ops.Multiply(), 1, axes, keep),
-    ("amax", "max.default", "prims.amax"): Tensor.max,
-    ("amin", "min.default", "prims.amin"): Tensor.min,
+    ("amax", "max.default", "prims.amax"): _of_some(Tensor.max),
+    ("amin", "min.default", "prims.amin"): _of_some(Tensor.min),
     ("prims.xor_sum",): lambda x, axes, keep: x.reduce(ops.Xor(), 0, axes, keep),
     ("mean",): _mean,
     ("nansum",): lambda x, axes, keep: where(is_nan(x), 0, x).sum(axes, keep),
@@ -112,8 +124,8 @@ def _register_extremum(name: str, fold: _Fold) -> None:
         return with_position(x, dim, keep)[1]
 
 
-_register_extremum("max", Tensor.max)
-_register_extremum("min", Tensor.min)
+_register_extremum("max", _of_some(Tensor.max))
+_register_extremum("min", _of_some(Tensor.min))
 
 
 @aten("var_mean.correction")
