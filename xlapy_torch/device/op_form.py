@@ -43,6 +43,8 @@ class Call(Traced):
     #: If its numbers are operands: the type of the arithmetic, and that of the result.
     dtypes: tuple[torch.dtype, torch.dtype] | None = None
     is_measured: bool = False
+    #: Whether the op must see that its matrix is not contiguous, as operands otherwise are.
+    is_strided: bool = False
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -66,6 +68,8 @@ class Call(Traced):
             return [FORMULAS[schema.name.rstrip("_")].function(*given).to(self.dtypes[1])]
         for name in schema.written & arguments.keys():
             arguments[name] = map_leaves(lambda x: x if x is None else x.clone(), arguments[name])
+        if self.is_strided:
+            arguments["A"] = arguments["A"].mT.contiguous().mT
         results = self.op(**arguments)
         return written_by(schema, arguments) + tensors_in(new_among(schema, results))
 

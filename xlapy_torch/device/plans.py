@@ -31,6 +31,8 @@ _OVERWRITING = {
 }  # fmt: skip
 #: These take tensors of one type.
 _UNPROMOTED = {"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution"}
+#: These factor a contiguous matrix's transpose, and their gradients count on that.
+_READING_STRIDES = {"_linalg_det", "_linalg_slogdet"}
 #: Arguments that may be on the CPU, as on other devices. So may any tensor of rank 0.
 _FROM_CPU = {"indices", "input_lengths", "target_lengths", "targets"}
 #: A larger integer is no length, but the likes of a bound for random numbers.
@@ -134,7 +136,8 @@ def _plan_with(
         return Operand(len(readers) - 1)
 
     held = tuple((name, template(name, value, faked[name])) for name, value in arguments.items())
-    form = Call(op, held, torch.get_default_dtype(), dtypes, is_measured)
+    is_strided = schema.name in _READING_STRIDES and not arguments["A"].is_contiguous()
+    form = Call(op, held, torch.get_default_dtype(), dtypes, is_measured, is_strided)
     _require_translation(form, tuple(sizes), tuple(types))
     new = new_among(schema, results)
     count = len(written) + len(tensors_in(new))

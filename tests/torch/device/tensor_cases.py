@@ -300,3 +300,12 @@ def test_what_pytorch_asks_of_an_accelerator():
     assert torch.accelerator.memory_allocated() >= x.nbytes
     with compiles(at_most=0):
         assert x.to("cpu", non_blocking=True).sum() == 12
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_gradient_of_a_determinant_in_either_layout(is_transposed):
+    def run(device):
+        a = noise(3, 3, device=device).requires_grad_()
+        return torch.autograd.grad(torch.linalg.det(a.T if is_transposed else a), a)
+
+    agree(run)
