@@ -7,6 +7,7 @@ import torch
 from torch import linalg
 from torch.testing import assert_close
 
+import xlapy
 from xlapy.errors import CheckError
 
 pytestmark = pytest.mark.integration
@@ -147,6 +148,17 @@ def test_what_eager_refuses_raises(function, message):
         function(torch.ones(3, 3))
     with pytest.raises(CheckError, match=message):
         compiled(function, "reference")(torch.ones(3, 3))
+
+
+def test_an_exported_program_checks_its_matrix():
+    class Inverse(torch.nn.Module):
+        def forward(self, a):
+            return linalg.inv(a)
+
+    run = xlapy.compile(torch.export.export(Inverse(), (torch.eye(2),)), "reference")
+    assert run(torch.eye(2).numpy() * 4)[0].numpy().tolist() == [[0.25, 0], [0, 0.25]]
+    with pytest.raises(CheckError, match="singular"):
+        run(torch.ones(2, 2).numpy())
 
 
 def test_sizes_that_vary():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._library.effects import EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
@@ -35,6 +36,13 @@ def capture(function: Callable[..., Sequence[Any]], fakes: Sequence[Any]) -> tor
     The function may write to tensors that it made, so it clones an argument that it changes.
     """
     mode = torch._guards.detect_fake_mode(fakes) or torch._subclasses.FakeTensorMode()
-    functional = dispatch_functionalize(function, FunctionalTensorMode())
+    functional_mode = FunctionalTensorMode()
+
+    def with_token(*arguments: Any) -> Sequence[Any]:
+        # An op with effects, such as the check that a matrix has an inverse, asks for one.
+        functional_mode._tokens[EffectType.ORDERED] = torch.empty(0, device="cpu")
+        return function(*arguments)
+
+    functional = dispatch_functionalize(with_token, functional_mode)
     with torch.no_grad(), mode, enable_python_dispatcher(), preserve_node_meta():
         return make_fx(lambda *each: functional(*each), decompositions())(*fakes)
