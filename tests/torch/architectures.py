@@ -138,6 +138,7 @@ def _check_in_fork(name, routes, log):
             resource.setrlimit(resource.RLIMIT_CPU, (MAX_SECONDS, MAX_SECONDS))
             resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            gc.disable()
             start = time.process_time()
             for route, outcome, reason in check(name, routes):
                 seconds, start = time.process_time() - start, time.process_time()
@@ -186,7 +187,7 @@ def main():
     gc.collect()
     gc.freeze()
     known = {key: outcome for key, (outcome, _) in outcomes_in(options.log).items()}
-    for name in (x for pattern in options.patterns for x in fnmatch.filter(NAMES, pattern)):
+    for name in dict.fromkeys(x for each in options.patterns for x in fnmatch.filter(NAMES, each)):
         if routes := [
             each for each in options.routes if known.get((name, each)) not in options.skip
         ]:

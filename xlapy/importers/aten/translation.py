@@ -220,7 +220,9 @@ def model_from(
         return list(map(translator.tensor, body(translator, *inputs)))
 
     def build(types: tuple[Type, ...], _: Mapping[int, Array]) -> Module:
-        return Module(trace_model(name, types, names, translate), name, signature.output_names)
+        return Module(
+            trace_model(name, types, names, translate), output_names=signature.output_names
+        )
 
     return Model(name, signature, build)
 
