@@ -108,7 +108,9 @@ def element_of_number(fake: Any) -> ElementType:
 def calculate(build: Tracer, name: str, arguments: Sequence[Any], fake: Any) -> Any:
     """One of `ARITHMETIC`. `fake` is what PyTorch knows of its result."""
     on_numbers, on_tensors = ARITHMETIC[name]
-    arguments = [x for each in arguments for x in (each if isinstance(each, list) else [each])]
+    arguments = [
+        x for each in arguments for x in (each if isinstance(each, list | tuple) else [each])
+    ]
     result = element_of_number(fake)
     # As a Python float, an open size would be fixed.
     stays_open = result.is_float and any(map(is_open, arguments))
