@@ -5,6 +5,7 @@ The verdicts are those of `opinfo.py`. An entry in FORWARD need not be repeated 
 
 FORWARD = {
     "allclose": ("untraceable", "it gives a Python bool from data"),
+    "as_strided.partial_views": ("refused", "it reads storage outside its input's elements"),
     "corrcoef": ("untraceable", "it calls `equal`"),
     "cov": ("untraceable", "it calls `equal`"),
     "equal": ("untraceable", "it gives a Python bool from data"),

@@ -200,6 +200,8 @@ def test_nans_zeros_and_ties_are_ordered_as_in_eager():
             torch.searchsorted(x[1].sort().values, x),
             torch.isin(x, x[0].repeat(20)),
             x.unique(),
+            x[:0].unique(dim=0),
+            F.embedding_bag(torch.arange(7), x.T, torch.tensor([0, 4]), mode="max").abs(),
         ]
 
     nan, inf = math.nan, math.inf

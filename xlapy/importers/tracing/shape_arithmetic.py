@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -78,7 +79,8 @@ def fold(node: Node, operands: Sequence[Array]) -> Array | None:
         return None
     given = list(map(as_objects, operands))
     if isinstance(op, ops.Reduce) and len(given) == 2 and (rule := _rule_of(op.combiner, node)):
-        rows = np.moveaxis(given[0], op.axes, range(len(op.axes))).reshape(-1, node.type.size)
+        count = math.prod(given[0].shape[axis] for axis in op.axes)
+        rows = np.moveaxis(given[0], op.axes, range(len(op.axes))).reshape(count, node.type.size)
         totals = [reduce(rule, column, given[1].item()) for column in rows.T]
         return np.array(totals, object).reshape(node.type.shape)
     rule = _rule_of(op, node)

@@ -58,6 +58,22 @@ def _bag_numbers(indices: Tensor, offsets: Tensor) -> Tensor:
     return running_sum(_counts(indices.size, offsets), 0) - 1
 
 
+def _greatest(count: int, bags: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """For each bag and column, the value and its first row. A NaN wins only if it comes first."""
+
+    def least(values: Tensor) -> Tensor:
+        nobody = values.like(bags.size).broadcast_to((count, *values.shape[1:]))
+        return put(nobody, 0, bags, values, ops.Minimum())
+
+    places = bags.positions(0, I32)
+    is_first = least(places).take(0, bags).equals(places).unsqueeze(1)
+    rows = where(rows.equals(rows) | is_first, rows, -math.inf)
+    lowest = rows.like(-math.inf).broadcast_to((count, rows.shape[1]))
+    best = put(lowest, 0, bags, rows, ops.Maximum())
+    wins = rows.equals(best.take(0, bags)) | rows.differs(rows)
+    return best, least(where(wins, places.unsqueeze(1), bags.size))
+
+
 @aten("_embedding_bag", "_embedding_bag_forward_only")
 def embedding_bag(
     table: Tensor,
@@ -67,24 +83,23 @@ def embedding_bag(
     mode: int,
     _sparse: bool,
     weights: Tensor | None,
-    _has_end: bool,
+    has_end: bool,
     padding: int,
     *,
     node: Call,
 ) -> list[Tensor]:
     check_range(offsets, "an offset", 0, indices.size)
     (offsets.equals(0) | (offsets.positions(0) > 0)).check("the first offset must be 0", offsets)
+    if has_end and mode == _MEAN:
+        # PyTorch would count the indices after it in the last bag's size, but not in its sum.
+        check_range(offsets.at(0, offsets.size - 1), "the last offset", indices.size, indices.size)
     rows, numbers = embedding(table, indices).widened(), _bag_numbers(indices, offsets)
     bags = where(indices.equals(padding), _NOWHERE, numbers)
     winners = sizes = _counts(node.shape[0], bags)
     if mode == _MAX:
-        lowest = rows.like(-math.inf).broadcast_to(node.shape)
-        best = put(lowest, 0, bags, rows, ops.Maximum())
-        # The first row that has the greatest value wins.
-        places = where(rows.equals(best.take(0, bags)), rows.positions(0, I32), indices.size)
-        nobody = places.like(indices.size).broadcast_to(node.shape)
-        winners = indices.take(0, put(nobody, 0, bags, places, ops.Minimum()))
-        result, winners = (where(sizes.unsqueeze(1) > 0, x, 0) for x in (best, winners))
+        best, places = _greatest(node.shape[0], bags, rows)
+        is_filled = sizes.unsqueeze(1) > 0
+        result, winners = where(is_filled, best, 0), where(is_filled, indices.take(0, places), 0)
     else:
         rows = rows if weights is None else rows * weights.widened().unsqueeze(1)
         result = _sums(node.shape[0], bags, rows)

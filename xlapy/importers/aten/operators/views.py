@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,11 +68,8 @@ def _strided(storage: Tensor, layout: _Layout) -> Tensor:
     x = storage.slice(0, layout.offset, layout.offset + layout.span(order))
     for at, axis in enumerate(order):
         x = windows(x, layout.shape[axis], layout.span(order[at + 1 :]), layout.strides[axis])
-    return (
-        x.squeeze(-1)
-        .transpose(*np.argsort(order))
-        .op(ops.BroadcastInDim(layout.shape, sorted(order)))
-    )
+    x = x.squeeze(-1).transpose(*np.argsort(order))
+    return x.op(ops.BroadcastInDim(layout.shape, sorted(order)))
 
 
 def _elements_under(window: _Layout, layout: _Layout) -> Array:
@@ -95,16 +93,14 @@ def _read(x: Tensor, layout: _Layout, window: _Layout) -> Tensor | None:
     return _strided(_stored(x, layout), evolve(window, offset=start))
 
 
-def _base_of(view: torch.fx.Node) -> torch.fx.Node | None:
-    """The node whose storage it shares."""
-    source = next(iter(view.all_input_nodes), None)
-    while source and isinstance(source.meta.get("val"), list | tuple):
-        source = next(iter(source.all_input_nodes), None)
-    fake, other = view.meta["val"], source and source.meta.get("val")
-    if not isinstance(other, torch.Tensor) or other.dtype != fake.dtype:
+def _base_of(view: Any) -> torch.fx.Node | None:
+    """The node whose storage it shares, and reads in the same way."""
+    made = view.args[0] if view.target is operator.getitem else view
+    if not getattr(made.target, "is_view", False):
         return None
-    is_alike = (fake.is_conj(), fake.is_neg()) == (other.is_conj(), other.is_neg())
-    return source if is_alike and torch._C._is_alias_of(fake, other) else None
+    fakes = view.meta["val"], made.args[0].meta["val"]
+    kinds = {(each.dtype, each.is_conj(), each.is_neg()) for each in fakes}
+    return made.args[0] if len(kinds) == 1 and torch._C._is_alias_of(*fakes) else None
 
 
 @aten("as_strided", "as_strided_copy", "prims.as_strided.default")

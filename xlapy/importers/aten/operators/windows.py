@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import add
 
-from xlapy.importers.aten.operators.indexing import at_least_vector
 from xlapy.importers.aten.operators.shapes import spread
 from xlapy.importers.aten.registry import aten
 from xlapy.importers.tracing.indexing import put, put_at, take_at
@@ -31,9 +30,8 @@ def windows(x: Tensor, count: int, size: int, step: int) -> Tensor:
     span = 1 if size <= step else int(-(-size // step))
     total = count + span - 1
     blocks = x.pad(-1, 0, total * step - x.shape[-1]).reshape((*x.shape[:-1], total, step))
-    return concatenate([blocks.slice(-2, at, at + count) for at in range(span)], -1).slice(
-        -1, 0, size
-    )
+    shifted = [blocks.slice(-2, at, at + count) for at in range(span)]
+    return concatenate(shifted, -1).slice(-1, 0, size)
 
 
 def _overlap_add(x: Tensor, length: int, step: int) -> Tensor:
@@ -44,17 +42,16 @@ def _overlap_add(x: Tensor, length: int, step: int) -> Tensor:
         return put(blank, -1, _window_places(x, count, size, step), x, ops.Add())
     span = max(-(-size // step), 1)
     x = x.pad(-1, 0, span * step - size)
-    parts = [
-        x.slice(-1, at * step, (at + 1) * step).pad(-2, at, span - 1 - at) for at in range(span)
-    ]
-    line = reduce(add, parts).flatten(len(leading))
+    blocks = [x.slice(-1, at * step, (at + 1) * step) for at in range(span)]
+    shifted = [block.pad(-2, at, span - 1 - at) for at, block in enumerate(blocks)]
+    line = reduce(add, shifted).flatten(len(leading))
     return line.pad(-1, 0, length - line.shape[-1])
 
 
 @aten("unfold", "unfold_copy")
 def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     if not x.rank:
-        return at_least_vector(x).slice(0, 0, size)
+        return x.flatten().slice(0, 0, size)
     count = (x.shape[dim] - size) // step + 1
     return windows(x.move_axis(dim, -1), count, size, step).move_axis(-2, x.axis(dim))
 
@@ -64,9 +61,8 @@ def unfold_backward(gradient: Tensor, shape: Sequence[int], dim: int, _: int, st
     if not shape:
         return gradient.sum([0], keep=False)
     axis = dim % len(shape)
-    return _overlap_add(gradient.widened().move_axis(axis, -2), shape[axis], step).move_axis(
-        -1, axis
-    )
+    sums = _overlap_add(gradient.widened().move_axis(axis, -2), shape[axis], step)
+    return sums.move_axis(-1, axis)
 
 
 def _patch_count(length: int, size: int, dilation: int, padding: int, step: int) -> int:
@@ -84,9 +80,8 @@ def im2col(x: Tensor, *window: Sequence[int]) -> Tensor:
         x = x.pad(axis, padding, padding)
         taps = [x.slice(axis, at * dilation, at * dilation + reach, step) for at in range(size)]
         x = stack(taps, -3)
-    return x.reshape(
-        (*x.shape[:channels], math.prod(x.shape[channels:-2]), math.prod(x.shape[-2:]))
-    )
+    rows, columns = math.prod(x.shape[channels:-2]), math.prod(x.shape[-2:])
+    return x.reshape((*x.shape[:channels], rows, columns))
 
 
 @aten("col2im")
@@ -96,9 +91,8 @@ def col2im(x: Tensor, image: Sequence[int], *window: Sequence[int]) -> Tensor:
     x = x.widened().reshape((*x.shape[:-2], x.shape[-2] // math.prod(window[0]), *grid))
     for axis, (length, size, dilation, padding, step) in zip((-1, -2), reversed(motions)):
         starts = [at * dilation - padding for at in range(size)]
-        x = reduce(
-            add, [spread(x.at(-3, at), axis, length, starts[at], step) for at in range(size)]
-        )
+        taps = [spread(x.at(-3, at), axis, length, start, step) for at, start in enumerate(starts)]
+        x = reduce(add, taps)
     return x
 
 
