@@ -91,12 +91,13 @@ class Convolution(Op):
         return TensorType(pick(shape, inverse_permutation(self.output_axes)), self.element)
 
     def axis_loops(self, *operands: TensorType) -> Sequence[AxisLoop]:
+        features = AxisLoop({0: self.input_axes[1], 1: self.kernel_axes[1]}, None, Add())
         if self.batch_group_count > 1:
-            return ()
+            return [features]
         loops = [AxisLoop({0: self.input_axes[0]}, self.output_axes[0])]
         if self.feature_group_count == 1:
             loops.append(AxisLoop({1: self.kernel_axes[0]}, self.output_axes[1]))
-            loops.append(AxisLoop({0: self.input_axes[1], 1: self.kernel_axes[1]}, None, Add()))
+            loops.append(features)
         spatial = zip(self.input_axes[2:], self.output_axes[2:], self.window(operands[1].shape))
         return loops + [
             AxisLoop({0: source}, x) for source, x, each in spatial if each.is_pointwise

@@ -128,17 +128,45 @@ def _has_open_padding(window: Sequence[WindowAxis]) -> bool:
     return any(is_open(x.low) or is_open(x.high) for x in window if not is_open(x.size))
 
 
+def _is_weight_gradient(node: Node, op: ops.Convolution) -> bool:
+    """Whether its window grows with its image, so that the result has one size."""
+    is_plain = set(op.lhs_dilation) == {1} and not any(op.window_reversal)
+    return is_plain and not any(map(is_open, (*node.type.shape, *op.padding_low)))
+
+
+def _weight_gradient(
+    scope: Scope, node: Node, op: ops.Convolution, operands: list[Value]
+) -> Outcome:
+    """Both factors end in zeros. A NaN at the image's far edge may then reach more of the taps."""
+    _mask_folds(scope, node, operands, 0)
+    for at, axes in enumerate((op.input_axes, op.kernel_axes)):
+        for axis in axes[2:]:
+            operands[at] = scope.mask(operands[at], axis, node.operands[at].shape[axis], 0)
+    image, kernel = operands
+    places = zip(op.window(kernel.shape), op.input_axes[2:], op.output_axes[2:])
+    high = [
+        (node.type.shape[result] - 1) * motion.stride + motion.span - motion.low - image.shape[axis]
+        for motion, axis, result in places
+    ]
+    return scope.build.apply(evolve(op, padding_high=high), image, kernel)
+
+
 def _convolution(scope: Scope, node: Node, op: ops.Convolution, operands: list[Value]) -> Outcome:
     image, kernel = (each.shape for each in node.operands)
     window, looped = (
         op.window(kernel),
         {x for y in loops_of(scope, node) for x in y.operands.items()},
     )
+    sums_image = any(is_open(x.size) for x in window) and _is_weight_gradient(node, op)
+    if sums_image:
+        looped |= {(1, axis) for axis in op.kernel_axes[2:]}
     require_fixed(
         *[image[axis] for axis in op.input_axes[:2] if (0, axis) not in looped],
         *[size for axis, size in enumerate(kernel) if (1, axis) not in looped],
         *op.window_strides,
     )
+    if sums_image:
+        return _weight_gradient(scope, node, op, operands)
     if _has_open_padding(window):
         motions = dict(zip(op.input_axes[2:], window))
         pad = window_padding([motions.get(axis, WindowAxis(1)) for axis in range(len(image))])

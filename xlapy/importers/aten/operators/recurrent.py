@@ -112,28 +112,3 @@ def lstm_layer_backward(
         *[of_bias.broadcast_to(each.shape) for each in node.results[3:5]],
         *[each.reshape(type_.shape) for each, type_ in zip(of_start, node.results[5:])],
     ]
-
-
-@aten("_thnn_fused_lstm_cell")
-def lstm_cell(of_input: Tensor, of_hidden: Tensor, cell: Tensor, *biases: Any) -> list[Tensor]:
-    """What eager calls for each step on a device other than the CPU."""
-    terms = [each.widened() for each in (of_hidden, *biases) if each is not None]
-    gates = _lstm_gates(sum(terms, of_input.widened()))
-    return [*_lstm_cell(gates, cell.widened()), concatenate(gates, 1)]
-
-
-@aten("_thnn_fused_lstm_cell_backward_impl")
-def lstm_cell_backward(
-    of_hidden: Tensor | None,
-    of_cell: Tensor | None,
-    before: Tensor,
-    after: Tensor,
-    gates: Tensor,
-    has_bias: bool,
-) -> list[Tensor | None]:
-    before, after, zero = before.widened(), after.widened(), before.widened().like(0)
-    of_hidden, of_cell = (zero if each is None else each.widened() for each in (of_hidden, of_cell))
-    of_sums, of_cell = _lstm_cell_backward(
-        of_hidden, of_cell, _gates(gates.widened(), 4), before, after
-    )
-    return [of_sums, of_cell, of_sums.sum([0], keep=False) if has_bias else None]
