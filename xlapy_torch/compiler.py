@@ -11,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from xlapy.importers.aten.capture import decompositions
+from xlapy.importers.aten.keeping import whole_resizing
 from xlapy_torch.graphs import CompiledGraph
 from xlapy_torch.options import Options
 from xlapy_torch.partition import partition
@@ -32,7 +33,8 @@ def compile_graph(
         partition_fn=partition,
         decompositions=decompositions(),
     )
-    return backend(graph, example_inputs)  # type: ignore[no-any-return]
+    with whole_resizing(node.meta.get("example_value") for node in graph.graph.nodes):
+        return backend(graph, example_inputs)  # type: ignore[no-any-return]
 
 
 def _compile(options: Options, kind: str, graph: GraphModule, _: Sequence[Any]) -> Any:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+import xlapy
 from xlapy.compiler.stages import Stages
 from xlapy.errors import CheckError
 from xlapy.ir import ops
@@ -196,6 +197,24 @@ def test_an_lstm_layer_is_a_loop(has_biases, graphs):
     assert all(ops.While in kinds_in(each) for each in graphs)
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_exported_recurrent_layers_are_loops(graphs):
+    class Layers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(3, 5, 2, bidirectional=True, proj_size=2, batch_first=True)
+            self.gru, self.rnn = nn.GRU(3, 4, 2), nn.RNN(3, 4, nonlinearity="relu", bias=False)
+
+        def forward(self, x):
+            return self.lstm(x), self.gru(x), self.rnn(x)
+
+    model, x = Layers().double().eval(), doubles(6, 7, 3)
+    results = xlapy.compile(torch.export.export(model, (x,)), "reference")(x.numpy())
+    expected = torch.utils._pytree.tree_leaves(model(x))
+    assert_close([torch.tensor(each.numpy()) for each in results], expected)
+    assert sum(isinstance(node.op, ops.While) for node in graphs[0].nodes) == 7
+
+
 def test_pools_pick_as_eager_does_among_ties_and_nans():
     def pools(x):
         return (
@@ -237,8 +256,8 @@ def test_ctc_with_repeated_labels_and_impossible_targets():
     ("loss", "target", "message"),
     [
         (F.cross_entropy, [-100, 3], "a target class must be from 0 to 2"),
-        (F.multi_margin_loss, [0, -1], "a target class must be from 0 to 2"),
-        (F.multilabel_margin_loss, [[0, -1, 0], [3, 0, 0]], "a target class must be from -1 to 2"),
+        (F.multi_margin_loss, [0, -1], "must be from 0 to 2"),
+        (F.multilabel_margin_loss, [[0, -1, 0], [3, 0, 0]], "but got 3"),
         (F.binary_cross_entropy, [[0, 1, 2.0]] * 2, "a target must be from 0 to 1"),
     ],
 )

@@ -14,6 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
+from xlapy.importers.aten.keeping import whole_recurrence, whole_resizing
 from xlapy.importers.aten.registry import operator_for
 
 #: Its entry gives probabilities where the gradient's op expects their logarithmic sum.
@@ -44,5 +45,12 @@ def capture(function: Callable[..., Sequence[Any]], fakes: Sequence[Any]) -> tor
         return function(*arguments)
 
     functional = dispatch_functionalize(with_token, functional_mode)
-    with torch.no_grad(), mode, enable_python_dispatcher(), preserve_node_meta():
+    with (
+        torch.no_grad(),
+        mode,
+        enable_python_dispatcher(),
+        preserve_node_meta(),
+        whole_resizing(fakes),
+        whole_recurrence(),
+    ):
         return make_fx(lambda *each: functional(*each), decompositions())(*fakes)

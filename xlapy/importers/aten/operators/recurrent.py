@@ -9,7 +9,7 @@ from xlapy.importers.aten.operators.products import linear
 from xlapy.importers.aten.registry import Call, aten
 from xlapy.importers.tracing.loops import row, scan
 from xlapy.importers.tracing.products import matmul
-from xlapy.importers.tracing.tensor import Tensor, concatenate
+from xlapy.importers.tracing.tensor import Tensor, concatenate, stack
 from xlapy.ir import ops
 
 _Step = tuple[list[Tensor], list[Tensor]]
@@ -46,13 +46,54 @@ def _lstm_cell_backward(
     return concatenate(of_sums, -1), of_cell * forget
 
 
+def _advance(kind: str, given: Tensor, held: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    """The next state, from the input's and the hidden state's shares of the gates."""
+    if kind == "lstm":
+        return _lstm_cell(_lstm_gates(given + held), state[1])
+    if kind == "gru":
+        (reset, keep, _), new = _gates(given + held, 3), [_gates(x, 3)[2] for x in (given, held)]
+        candidate = (new[0] + reset.sigmoid() * new[1]).tanh()
+        return [candidate + keep.sigmoid() * (state[0] - candidate)]
+    return [(given + held).tanh() if kind == "rnn_tanh" else (given + held).maximum(0)]
+
+
+def _layer(
+    kind: str, x: Tensor, start: Sequence[Tensor], weights: Sequence[Tensor], reverse: bool
+) -> list[Tensor]:
+    """Each step's hidden state, then the last state. Biases and a projection may end `weights`."""
+    weight, recurrence, *others = map(Tensor.widened, weights)
+    projection = others.pop() if len(others) % 2 else None
+    given = linear(_in_order(x, reverse), weight, *others[:1])
+
+    def step(index: Tensor, state: Sequence[Tensor]) -> _Step:
+        held = linear(state[0], recurrence, *others[1:])
+        hidden, *cell = _advance(kind, row(given, index), held, state)
+        hidden = hidden if projection is None else linear(hidden, projection)
+        return [hidden, *cell], [hidden]
+
+    last, (hiddens,) = scan(x.build, x.shape[0], [each.widened() for each in start], step)
+    return [_in_order(hiddens, reverse), *last]
+
+
+@aten("xlapy.recurrent")
+def recurrent(
+    kind: str, x: Tensor, start: Sequence[Tensor], weights: Sequence[Tensor], directions: int
+) -> list[Tensor]:
+    """Layers one after another. The state has a row for each direction of each."""
+    count = start[0].shape[0]
+    each, lasts = len(weights) // count, []
+    for first in range(0, count, directions):
+        layers = [
+            _layer(kind, x, [s.at(0, at) for s in start], weights[at * each :][:each], at > first)
+            for at in range(first, first + directions)
+        ]
+        x = concatenate([layer[0] for layer in layers], 2)
+        lasts += [layer[1:] for layer in layers]
+    return [x, *[stack(rows, 0) for rows in zip(*lasts)]]
+
+
 def _in_order(x: Tensor, reverse: bool) -> Tensor:
     return x.widened().reverse(0) if reverse else x.widened()
-
-
-def _from_input(x: Tensor, weight: Tensor, biases: Sequence[Tensor], has_biases: bool) -> Tensor:
-    bias = biases[0].widened() + biases[1].widened() if has_biases else None
-    return linear(x, weight.widened(), bias)
 
 
 def _state(given: Tensor | None, x: Tensor, recurrence: Tensor) -> Tensor:
@@ -63,16 +104,10 @@ def _state(given: Tensor | None, x: Tensor, recurrence: Tensor) -> Tensor:
 @aten("mkldnn_rnn_layer")
 def lstm_layer(x: Tensor, weight: Tensor, recurrence: Tensor, *rest: Any, node: Call) -> list[Any]:
     biases, start, reverse, has_biases = rest[:2], rest[2:4], rest[4], rest[9]
-    x, recurrence = _in_order(x, reverse), recurrence.widened()
-    sums = _from_input(x, weight, biases, has_biases)
-
-    def step(index: Tensor, state: Sequence[Tensor]) -> _Step:
-        new = _lstm_cell(_lstm_gates(row(sums, index) + linear(state[0], recurrence)), state[1])
-        return new, new[:1]
-
-    last, (hiddens,) = scan(x.build, x.shape[0], [_state(s, x, recurrence) for s in start], step)
+    weights = [weight, recurrence, *(biases if has_biases else ())]
+    hiddens, *last = _layer("lstm", x, [_state(s, x, recurrence) for s in start], weights, reverse)
     last = [each.reshape(type_.shape) for each, type_ in zip(last, node.results[1:])]
-    return [_in_order(hiddens, reverse), *last, x.like(0).broadcast_to(node.results[3].shape)]
+    return [hiddens, *last, x.like(0).broadcast_to(node.results[3].shape)]
 
 
 @aten("mkldnn_rnn_layer_backward")
@@ -86,7 +121,8 @@ def lstm_layer_backward(
     weight, recurrence = weight.widened(), recurrence.widened()
     first_hidden, first_cell = (_state(each, x, recurrence) for each in start)
     earlier = concatenate([first_hidden.unsqueeze(0), hiddens], 0).slice(0, 0, count)
-    gates = _lstm_gates(_from_input(x, weight, biases, has_biases) + linear(earlier, recurrence))
+    biases = biases if has_biases else (None, None)
+    gates = _lstm_gates(linear(x, weight, biases[0]) + linear(earlier, recurrence, biases[1]))
 
     def forward(index: Tensor, state: Sequence[Tensor]) -> _Step:
         _, cell = _lstm_cell([row(each, index) for each in gates], *state)
