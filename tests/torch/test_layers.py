@@ -74,6 +74,7 @@ def test_attention_and_its_gradient_arrive_whole_and_save_no_statistics(graphs):
     forward, backward = map(kinds_in, graphs)
     assert {ops.Attention, ops.LayerNorm} <= forward and not {ops.Log, ops.DotGeneral} & forward
     assert ops.AttentionGrad in backward and ops.Attention not in backward
+    assert [x.op.extras for x in graphs[0].nodes if isinstance(x.op, ops.Attention)] == [("mask",)]
 
 
 def test_the_logarithmic_sum_of_attention():

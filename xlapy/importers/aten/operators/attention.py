@@ -54,9 +54,11 @@ def _as_booleans(mask: Tensor) -> Tensor:
     return mask.wrap(bias.operands[0]).reshape(mask.shape)
 
 
-def _attend(op: ops.Attention, given: dict[str, Value], node: Call) -> list[Tensor]:
-    """The result, and the logarithm of each row's sum, which is dead code unless it is read."""
+def _attend(op: ops.Attention, given: dict[str, Value], node: Call) -> list[Any]:
+    """The result, and the logarithm of each row's sum."""
     result = Tensor(node.build, op.on(node.build, **given))
+    if not node.wants(1):
+        return [result, None]
     scores = result.wrap(op.scores(node.build, given, widened(result.element)))
     peak = scores.max([3])
     total = peak + (scores - peak).exp().sum([3]).log()
