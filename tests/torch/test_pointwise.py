@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import xlapy
+import xlapy_torch
 from xlapy.errors import CheckError
 from xlapy.importers.aten.capture import capture
 from xlapy.importers.aten.elements import array_of, tensor_of
@@ -161,21 +162,14 @@ def test_softmax_and_gelu_stay_whole():
     assert [node.op.name for node in model.specialize().main.nodes] == ["gelu", "softmax"]
 
 
-def test_open_sizes():
+def test_lengths_share_a_program():
     def table(x):
-        ramp = torch.arange(x.shape[0]) + torch.linspace(0, 1, x.shape[0])
-        return (
-            x.mean(0),
-            x.var(0),
-            x.argmax(),
-            x.log_softmax(0),
-            x.cummax(0),
-            x.logcumsumexp(0),
-            ramp,
-        )
+        folds = x.mean(0), x.var(0), x.argmax(), x.log_softmax(0)
+        return *folds, x.cummax(0), x.logcumsumexp(0), torch.arange(x.shape[0]) / x.shape[0]
 
-    torch.compiler.reset()
-    compiled = torch.compile(table, backend="xlapy", dynamic=True, options={"fallback": False})
+    compiled, counts = torch.compile(table, backend="xlapy", fullgraph=True, dynamic=True), []
     for length in (21, 19, 23, 18):
         x = torch.randn(length, 3)
         assert_close(compiled(x), table(x))
+        counts.append(xlapy_torch.compilations())
+    assert counts[1] == counts[-1]

@@ -33,7 +33,10 @@ def position_of(best: Tensor, x: Tensor, axis: int, keepdims: int = 1, last: int
 
 
 def running(x: Tensor, op: Op, initial: float, axis: int, *, reverse: bool = False) -> Tensor:
-    """Each element folded with all before it along the axis, or with all after it."""
+    """Each element folded with all before it along the axis, or with all after it.
+
+    An open length stays open only if `initial` is the op's identity.
+    """
     axis = x.axis(axis)
     sizes = [maximum(size, 1) if each == axis else 1 for each, size in enumerate(x.shape)]
     ones, none, reach = [1] * x.rank, [0] * x.rank, [size - 1 for size in sizes]

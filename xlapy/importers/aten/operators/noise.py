@@ -220,7 +220,7 @@ def multinomial(weights: Tensor, count: int, replaces: bool, *, node: Call) -> T
         return top_k(speeds, count, weights.rank - 1, True)[1]
     # Rounding in the totals must never pick a class that has no chance.
     totals = running(weights, ops.Add(), 0, -1)
-    totals = running(where(weights > 0, totals, 0), ops.Maximum(), 0, -1)
+    totals = running(where(weights > 0, totals, 0), ops.Maximum(), -math.inf, -1)
     targets = (1 - draw_unit(seed, node.shape, weights.element)) * totals.max([-1])
     return search(totals, targets, False)
 

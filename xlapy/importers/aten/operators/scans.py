@@ -29,7 +29,7 @@ def _tracking(op: Op, end: int) -> Callable[..., tuple[Tensor, Tensor]]:
             return x, x.like(0, I64)
         best = running(x, op, extremes(x.element)[end], dim)
         records = where(x.equals(best) | is_nan(x), x.positions(dim, I32), 0)
-        return best, running(records, ops.Maximum(), 0, dim)
+        return best, running(records, ops.Maximum(), extremes(I32)[0], dim)
 
     return track
 
