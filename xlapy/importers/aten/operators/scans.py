@@ -40,27 +40,24 @@ aten("cummax")(_tracking(ops.Maximum(), 0))
 aten("cummin")(_tracking(ops.Minimum(), 1))
 
 
-def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
-    is_first = a.real() > b.real()
-    large, small = where(is_first, a, b), where(is_first, b, a)
-    # Two equal infinities have no difference.
-    is_infinite = small.real().equals(large.real()) & abs(large.real()).equals(math.inf)
-    return where(is_infinite, large, large + (small - large).exp().log1p())
-
-
 @aten("logcumsumexp", "_logcumsumexp")
 def running_log_sum_exp(x: Tensor, dim: int) -> Tensor:
-    """No one shift suits every prefix. So each step joins totals, and doubles what they cover."""
+    """Each total is relative to its own prefix's peak. A step doubles how much the totals cover."""
     if not x.rank:
         return x
-    index = x.iota(x.shape[dim])
+    x, index = x.widened(), x.iota(x.shape[dim])
+    peak = running(x.real(), ops.Maximum(), -math.inf, dim)
+
+    def share(part: Tensor) -> Tensor:
+        # Two equal infinities have no difference.
+        return where(part.equals(peak.to(part.element)), 1, (part - peak.to(part.element)).exp())
 
     def double(step: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         (totals,), earlier = state, index - (step.like(1) << step)
-        joined = _log_add_exp(totals.take(dim, earlier), totals)
+        joined = totals + totals.take(dim, earlier) * share(peak.take(dim, earlier)).to(x.element)
         return [where((earlier >= 0).along(x.axis(dim), x.rank), joined, totals)]
 
     def is_short(step: Tensor, _: Sequence[Tensor]) -> Tensor:
         return (step.like(1) << step) < x.shape[dim]
 
-    return repeat_while(is_short, [x.widened()], double)[0]
+    return repeat_while(is_short, [share(x)], double)[0].log() + peak.to(x.element)
