@@ -6,6 +6,7 @@ The verdicts are those of `opinfo.py`. An entry in FORWARD need not be repeated 
 FORWARD = {
     "allclose": ("untraceable", "it gives a Python bool from data"),
     "as_strided.partial_views": ("refused", "it reads storage outside its input's elements"),
+    "chalf": ("refused", "we have no complex type of two f16"),
     "corrcoef": ("untraceable", "it calls `equal`"),
     "cov": ("untraceable", "it calls `equal`"),
     "equal": ("untraceable", "it gives a Python bool from data"),

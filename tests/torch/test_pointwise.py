@@ -164,8 +164,9 @@ def test_softmax_and_gelu_stay_whole():
 
 def test_lengths_share_a_program():
     def table(x):
-        folds = x.mean(0), x.var(0), x.argmax(), x.log_softmax(0)
-        return *folds, x.cummax(0), x.logcumsumexp(0), torch.arange(x.shape[0]) / x.shape[0]
+        scans = x.cummax(0), x.logcumsumexp(0), torch.arange(x.shape[0]) / x.shape[0]
+        # Only after the scans does `topk` show that the length is positive.
+        return *scans, x.topk(2, 0), x.mean(0), x.var(0), x.argmax(), x.log_softmax(0)
 
     compiled, counts = torch.compile(table, backend="xlapy", fullgraph=True, dynamic=True), []
     for length in (21, 19, 23, 18):

@@ -195,8 +195,12 @@ def is_scan(node: Node, axis: int) -> bool:
         and neutral is not None
         and bool(init.value == neutral)
         and motion.stride == motion.base_dilation == motion.dilation == 1
-        and any(is_same(motion.size, each) for each in (size, maximum(size, 1)))
         and any(are_same((motion.low, motion.high), each) for each in sides)
+        and (
+            any(is_same(motion.size, each) for each in (size, maximum(size, 1)))
+            # A window of max(1, n) keeps that form when n is later found to be positive.
+            or (range_of(motion.size)[1] == range_of(size)[1] and motion.size == size)
+        )
     )
 
 
