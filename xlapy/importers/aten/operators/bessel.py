@@ -57,7 +57,7 @@ def _slow_factor(z: Tensor, shape: float, power: float, direction: complex = 1) 
     """
     fit, position, parts = _fit(shape, power, direction), 2 * _NEAR / z - 1, []
     for coefficients in (fit.real, fit.imag) if direction.imag else (fit,):
-        first, *rest = _needed(z, coefficients)
+        first, *rest = _needed(z, coefficients.tolist())
         later = last = z.like(0)
         for coefficient in reversed(rest):
             later, last = position * 2 * later - last + coefficient, later

@@ -82,13 +82,13 @@ def dropout(x: Tensor, chance: Any, is_training: bool | None, *, node: Call) -> 
 
 
 @aten("native_dropout_backward")
-def dropout_backward(grad: Tensor, is_kept: Tensor, scale: Any, *, node: Call) -> Tensor:
+def dropout_backward(grad: Tensor, is_kept: Tensor, scale: Tensor | float, *, node: Call) -> Tensor:
     grad, scale = promoted(node, grad, scale)
     return grad * (is_kept.to(grad.element) * scale)
 
 
 @aten("bernoulli")
-def bernoulli(x: Tensor, chance: Any = None, *, node: Call) -> Tensor:
+def bernoulli(x: Tensor, chance: Tensor | float | None = None, *, node: Call) -> Tensor:
     chance = x.like(x if chance is None else chance, F32).widened()
     ((chance >= 0) & (chance <= 1)).check("a probability must be from 0 to 1", chance)
     return draw_unit(seed_of(node), x.shape, chance.element) < chance
@@ -121,7 +121,7 @@ def standard_normal(*_: Any, node: Call) -> Tensor:
 
 
 @aten("normal")
-def normal(mean: Any, deviation: Any, *_: Any, node: Call) -> Tensor:
+def normal(mean: Tensor | float, deviation: Tensor | float, *_: Any, node: Call) -> Tensor:
     mean, deviation = promoted(node, mean, deviation)
     (deviation.real() >= 0).check("a standard deviation must not be negative", deviation.real())
     return mean + deviation * standard_normal(node=node)
@@ -144,14 +144,14 @@ def draw_exponential(seed: Tensor, shape: Sequence[int], element: ElementType) -
 
 
 @aten("exponential")
-def exponential(x: Tensor, rate: Any, *, node: Call) -> Tensor:
+def exponential(x: Tensor, rate: Tensor | float, *, node: Call) -> Tensor:
     (rate,) = promoted(node, rate)
     (rate > 0).check("the rate must be positive", rate)
     return draw_exponential(seed_of(node), x.shape, x.element) / rate
 
 
 @aten("geometric")
-def geometric(x: Tensor, chance: Any, *, node: Call) -> Tensor:
+def geometric(x: Tensor, chance: Tensor | float, *, node: Call) -> Tensor:
     wait = draw_exponential(seed_of(node), x.shape, x.element)
     chance = node.constant(chance, wait.element)
     ((chance > 0) & (chance < 1)).check("the probability must be between 0 and 1", chance)
@@ -159,7 +159,7 @@ def geometric(x: Tensor, chance: Any, *, node: Call) -> Tensor:
 
 
 @aten("cauchy")
-def cauchy(x: Tensor, median: Any, scale: Any, *, node: Call) -> Tensor:
+def cauchy(x: Tensor, median: Tensor | float, scale: Tensor | float, *, node: Call) -> Tensor:
     median, scale = promoted(node, median, scale)
     (scale > 0).check("the scale must be positive", scale)
     angle = (draw_unit(seed_of(node), x.shape, x.element) - 0.5) * math.pi

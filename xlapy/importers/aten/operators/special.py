@@ -77,7 +77,7 @@ def polygamma(order: int, x: Tensor, *, node: Call) -> Tensor:
     if order == 0:
         return digamma(x)
     total = _zeta_of_small_integer(order + 1, x) if order < 8 else zeta(x.like(order + 1), x)
-    return total * ((-1) ** (order + 1) * math.gamma(order + 1))
+    return (total if order % 2 else -total) * math.gamma(order + 1)
 
 
 def _gamma_density(a: Tensor, x: Tensor) -> Tensor:

@@ -128,9 +128,8 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
 
 @operator("BitShift")
 def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
-    return choose("direction", direction, {"LEFT": Tensor.__lshift__, "RIGHT": shift_right})(
-        x, amount
-    )
+    is_left = choose("direction", direction, {"LEFT": True, "RIGHT": False})
+    return x << amount if is_left else shift_right(x, amount)
 
 
 @operator("IsInf")
