@@ -156,8 +156,9 @@ def _record(log, name, route, outcome, reason, seconds=0):
     print(f"{name} by {route}: {outcome} {reason}", flush=True)
 
 
-def _entries(log):
-    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+def _entries(log, name=None):
+    entries = map(json.loads, log.read_text().splitlines() if log.exists() else ())
+    return [each for each in entries if name in (None, each["name"])]
 
 
 def outcomes_in(log):
@@ -186,14 +187,13 @@ def main():
     torch.compiler.reset()
     gc.collect()
     gc.freeze()
-    known = {key: outcome for key, (outcome, _) in outcomes_in(options.log).items()}
     for name in dict.fromkeys(x for each in options.patterns for x in fnmatch.filter(NAMES, each)):
-        if routes := [
-            each for each in options.routes if known.get((name, each)) not in options.skip
-        ]:
-            before = len(_entries(options.log))
+        # Another process may be filling the same log from the other end.
+        earlier = _entries(options.log, name)
+        known = {each["route"]: each["outcome"] for each in earlier}
+        if routes := [each for each in options.routes if known.get(each) not in options.skip]:
             cause = _check_in_fork(name, routes, options.log)
-            for route in routes[len(_entries(options.log)) - before :]:
+            for route in routes[len(_entries(options.log, name)) - len(earlier) :]:
                 _record(options.log, name, route, "fails", f"its process ended with {cause}")
     for route in options.routes:
         outcomes = outcomes_in(options.log).items()
