@@ -14,6 +14,8 @@ from torch._functorch.compile_utils import rand_ops
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
 
 aten = torch.ops.aten
 
@@ -31,6 +33,7 @@ def partition(
 ) -> tuple[GraphModule, GraphModule]:
     """Cheap ops run again in the backward graph, where they fuse, so that less is saved."""
     _cut_unread(joint.graph)
+    _save_draws_on_device(joint.graph)
     with config.patch(cse=config.cse and not any(map(_is_unlisted_draw, joint.graph.nodes))):
         forward, backward = min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
@@ -50,6 +53,17 @@ def _is_unlisted_draw(node: Node) -> bool:
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     is_attention = "attention" in str(node.target)  # It has the tag for its dropout.
     return is_random and not is_attention and node.target.overloadpacket not in rand_ops
+
+
+def _save_draws_on_device(joint: Graph) -> None:
+    """PyTorch can repeat a checkpoint's random op only on its own kinds of device."""
+    for node in joint.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            results = list(node.users) if isinstance(node.meta["val"], tuple | list) else [node]
+            if "recompute" in node.meta and tree_leaves(node.meta["val"])[0].device.type == "xlapy":
+                del node.meta["recompute"]
+                for each in results:
+                    each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _describe_repeated_draws(graph: Graph) -> None:

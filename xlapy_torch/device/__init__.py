@@ -42,6 +42,7 @@ def _register() -> None:
     internals.register_device(module)
     register_kernels()
     register_layers()
+    torch.empty(1, device=internals.NAME)  # On another version, this is the likeliest to fail.
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 

@@ -197,9 +197,10 @@ def test_recurrent_layers():
     agree(run)
 
 
-def test_a_checkpoint_draws_the_same_noise_again():
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_a_checkpoint_has_the_same_noise_in_both_passes(wrap):
     x = torch.ones(64).to("xlapy").requires_grad_()
-    y = checkpoint(functional.dropout, x, use_reentrant=False)
+    y = wrap(lambda x: checkpoint(functional.dropout, x, use_reentrant=False))(x)
     y.sum().backward()
     assert x.grad.tolist() == y.tolist() != [2] * 64
 

@@ -281,7 +281,6 @@ def test_threads_share_the_recording():
     x = torch.zeros(3).to("xlapy").requires_grad_()
 
     def work():
-        torch.autograd.set_multithreading_enabled(False)
         for _ in range(5):
             (x * 2).sum().backward()
 
