@@ -15,6 +15,7 @@ FORWARD = {
     "jiterator_binary": ("no eager", "only for CUDA"),
     "jiterator_binary_return_by_ref": ("no eager", "only for CUDA"),
     "jiterator_unary": ("no eager", "only for CUDA"),
+    "tensor_split": ("untraceable", "a tensor may give the number of its results"),
     "linalg.eig": ("refused", "we have eigenvalues only of Hermitian matrices"),
     "linalg.eigvals": ("refused", "we have eigenvalues only of Hermitian matrices"),
     "linalg.lstsq": ("untraceable", "the shape of its residuals depends on the rank"),

@@ -77,6 +77,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "And": lambda *tests: all(tests),
     "Or": lambda *tests: any(tests),
     "Not": operator.not_,
+    "ExprCondPair": lambda *case: case,
+    "Piecewise": lambda *cases: next(value for value, holds in cases if holds),
     "Abs": abs,
     "Identity": _same,
     "Equality": operator.eq,
