@@ -39,7 +39,7 @@ def _describe(value: Any, operands: list[Any], takes_numbers: bool) -> Hashable:
         return value.dtype, value.shape, value.stride(), value.is_cpu
     if takes_numbers and kind in (int, float):
         operands.append(value)
-        return kind
+        return kind.__name__
     if kind is list or kind is tuple:
         return tuple([_describe(each, operands, False) for each in value])
     if kind is int or value is None:

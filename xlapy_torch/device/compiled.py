@@ -58,7 +58,7 @@ class DeviceGraph:
             except UnsupportedError as error:
                 if not self._programs.options.allows_fallback:
                     raise
-                warn_of_fallback("the whole graph", self._form.name, str(error), "op by op")
+                warn_of_fallback(f"all of {self._form.name}", "", str(error), "op by op")
                 self._runs_op_by_op = True
         return self._form.graph(*given)  # type: ignore[no-any-return]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -106,7 +107,7 @@ def _gru_cell(
 def register_layers() -> None:
     for name, op in internals.ops_with_kernel("AutocastCPU").items():
         internals.register(name, partial(_autocast, op), "Autocast")
-    kernels = {
+    kernels: dict[str, Callable[..., Any]] = {
         "scaled_dot_product_attention": _attention,
         # PyTorch's recurrent layers expect these of every accelerator.
         "_thnn_fused_lstm_cell": _lstm_cell,

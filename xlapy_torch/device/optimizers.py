@@ -52,7 +52,7 @@ def _adam(
     **scaling: Any,
 ) -> None:
     weights, gradients, means, squares, peaks, counts = tensors
-    update = partial(_update, **scaling)
+    update = partial(_update, found_inf=scaling.get("found_inf"))
     for at, (weight, given) in enumerate(zip(weights, _gradients(gradients, **scaling))):
         gradient = given if is_decoupled else _decayed(given, weight, weight_decay)
         mean = update(means[at], _wide(means[at]).lerp(gradient, 1 - beta1))

@@ -109,7 +109,7 @@ def _plan_with(
         if formula and any(type(x) in (int, float) or _is_on_cpu(x) for x in arguments.values()):
             dtypes = _arithmetic_dtype(formula, schema, faked, results), results.dtype
 
-    readers, written, sizes, types = [], [], [], []
+    readers, written, sizes, types = [], [], [], list[tuple[torch.dtype, tuple[int, ...]]]()
 
     def template(name: str, value: Any, after: Any) -> Any:
         if isinstance(value, list | tuple):

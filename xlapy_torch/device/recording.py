@@ -192,7 +192,7 @@ class Recorder:
         if not self._entries:
             return
         memories = (reference() for reference, _, _ in self._changes)
-        states = {x: (x.slot, x.layout) for x in memories if x is not None and x.slot is not None}
+        states: _States = {x: (x.slot, x.layout) for x in memories if x and x.slot is not None}
         entries, lost, failure = self._entries, set[int](), None
         with _patience():
             while True:

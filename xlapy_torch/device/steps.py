@@ -45,7 +45,7 @@ class StepBuilder(Tracer):
             return (seed.value,)
         return super().apply_all(op, *operands)
 
-    def translate(self, graph: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Tensor]:
+    def translate(self, graph: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
         """The graph's results, with a tensor for each number."""
         translator = Translator(self, self.label, self.fallback)
         return [x if x is None else translator.tensor(x) for x in translator.run(graph, arguments)]

@@ -103,7 +103,7 @@ class _Strided(Form):
             indices = indices + indices.positions(axis) * stride
         if not part:
             return [elements.take(0, indices)]
-        elements = put(elements, 0, indices, *part)
+        elements = put(elements, 0, indices, part[0])
         return [elements.reshape(ordered.shape).transpose(*inverse(self.base_order))]
 
 
