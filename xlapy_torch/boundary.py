@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,13 @@ from xlapy.importers.model import Input, Signature
 from xlapy.importers.tracing.tensor import Tensor
 from xlapy.ir import BOOL, F32, Array, TensorType
 from xlapy.text.syntax import OpenTensorType
-from xlapy_torch.layouts import inverse, memory_order
+from xlapy_torch.layouts import Order, inverse, memory_order
+
+
+def _on_host(output: Any, order: Order) -> torch.Tensor:
+    array = output.numpy()
+    # A view that PyTorch knew to be one could not be written to under autograd.
+    return tensor_of(array.transpose(inverse(order)) if order else array)
 
 
 class Boundary:
@@ -43,6 +49,10 @@ class Boundary:
         self._narrowed = set(filter(_is_python_float, self.arguments))
         #: The arguments that a program needs.
         self.read = list(filter(_is_read, self.arguments))
+
+    def bind(self, given: Sequence[Any]) -> dict[Node, Any]:
+        # The token of an op with effects is an empty tensor in the graph, but arrives as None.
+        return dict(zip(self.arguments, [torch.empty(0) if x is None else x for x in given]))
 
     def laid_out(self, node: Node, value: Any) -> Any:
         order = self._orders[node]
@@ -76,15 +86,18 @@ class Boundary:
         orders = [self._orders[node] for node in self._computed]
         return [x.transpose(*order) if order else x for x, order in zip(values, orders)]
 
-    def results(self, arguments: Mapping[Node, Any], outputs: Sequence[Any]) -> list[Any]:
+    def results(
+        self,
+        arguments: Mapping[Node, Any],
+        outputs: Sequence[Any],
+        as_tensor: Callable[[Any, Order], torch.Tensor] = _on_host,
+    ) -> list[Any]:
         values = dict(arguments)
         for node, output in zip(self._computed, outputs):
             fake, order = node.meta["val"], self._orders[node]
             if isinstance(fake, torch.Tensor):
-                array = output.numpy()
-                # A view that PyTorch knew to be one could not be written to under autograd.
-                tensor = tensor_of(array.transpose(inverse(order)) if order else array)
-                values[node] = tensor if fake.is_cpu else tensor.to(fake.device)
+                tensor = as_tensor(output, order)
+                values[node] = tensor if fake.is_cpu and tensor.is_cpu else tensor.to(fake.device)
             else:
                 values[node] = output.item()
         for view in self._views:

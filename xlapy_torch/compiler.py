@@ -37,12 +37,7 @@ def compile_graph(
         return backend(graph, example_inputs)  # type: ignore[no-any-return]
 
 
-def _compile(options: Options, kind: str, graph: GraphModule, _: Sequence[Any]) -> Any:
-    fakes = (node.meta.get("val") for node in graph.graph.nodes)
-    if any(isinstance(x, torch.Tensor) and x.device.type == "xlapy" for x in fakes):
-        from xlapy_torch.device.compiled import DeviceGraph
-
-        return DeviceGraph(graph, options, f"the {kind} graph")
+def _compile(options: Options, kind: str, graph: GraphModule, _: Sequence[Any]) -> CompiledGraph:
     context = torch._guards.TracingContext.try_get()
     visible_count, steady = 0, set[int]()
     if kind != "backward" and context and (metadata := context.fw_metadata):
@@ -51,4 +46,9 @@ def _compile(options: Options, kind: str, graph: GraphModule, _: Sequence[Any]) 
             written = {at for at, each in enumerate(metadata.input_info) if each.mutates_data}
             # The tokens of ops with effects come before the user's arguments.
             steady = {x + len(metadata.tokens) for x in {*metadata.static_input_indices} - written}
+    fakes = (node.meta.get("val") for node in graph.graph.nodes)
+    if any(isinstance(x, torch.Tensor) and x.device.type == "xlapy" for x in fakes):
+        from xlapy_torch.device.compiled import DeviceGraph
+
+        return DeviceGraph(graph, options, f"the {kind} graph", visible_count)
     return CompiledGraph(graph, options, f"the {kind} graph", visible_count, steady)

@@ -65,8 +65,7 @@ class CompiledGraph:
 
     def _run(self, given: list[Any]) -> list[Any]:
         boundary = self._boundary
-        # The token of an op with effects is an empty tensor in the graph, but arrives as None.
-        values = dict(zip(boundary.arguments, [torch.empty(0) if x is None else x for x in given]))
+        values = boundary.bind(given)
         laid = {node: boundary.laid_out(node, values[node]) for node in boundary.read}
         program, constants = self._program(laid)
         arrays = [self._array(x, laid[x], values[x]) for x in laid if x not in constants]

@@ -106,7 +106,7 @@ def _record(plan: Plan, operands: Sequence[Any], generator: Any) -> list[Any]:
 
 def _measure(plan: Plan, operands: Sequence[Any], first: int) -> list[Any]:
     """Run an op at once, as only that gives its results' sizes."""
-    tensors = iter(compute_now(first, [None] * plan.step.result_count))
+    tensors = iter(compute_now(first, plan.step.result_count))
     for index, _ in plan.written:
         result = next(tensors)
         operands[index].resize_(result.shape).copy_(result)

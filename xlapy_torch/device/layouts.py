@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from xlapy_torch.layouts import Order
-
 
 class Layout(NamedTuple):
     dtype: torch.dtype
@@ -55,9 +53,9 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     return Layout(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def contiguous(dtype: torch.dtype, shape: Sequence[int], order: Order = None) -> Layout:
+def contiguous(dtype: torch.dtype, shape: Sequence[int]) -> Layout:
     strides, stride = [1] * len(shape), 1
-    for axis in reversed(order or range(len(shape))):
+    for axis in reversed(range(len(shape))):
         strides[axis], stride = stride, stride * max(shape[axis], 1)
     return Layout(dtype, tuple(shape), tuple(strides))
 

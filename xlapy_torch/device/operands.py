@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from xlapy.importers.aten.elements import DTYPES, array_of
-from xlapy.importers.aten.sizes import element_of_number
+from xlapy.importers.aten.elements import array_of
 from xlapy_torch.device import noise
 from xlapy_torch.device.layouts import Layout, layout_of
 from xlapy_torch.device.recording import memory_of, recorder
@@ -26,10 +25,8 @@ def read(tensor: torch.Tensor) -> int:
     return recorder.read(memory_of(tensor), layout_of(tensor))
 
 
-def read_anywhere(tensor: Any) -> int:
-    """The slot of a tensor that may be on the CPU, or of a number."""
-    if not isinstance(tensor, torch.Tensor):
-        return number_reader(DTYPES[element_of_number(tensor)])(tensor)
+def read_anywhere(tensor: torch.Tensor) -> int:
+    """The slot of a tensor that may be on the CPU."""
     if not tensor.is_cpu:
         return read(tensor)
     if tensor.ndim == 0:

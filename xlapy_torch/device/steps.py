@@ -45,10 +45,8 @@ class StepBuilder(Tracer):
             return (seed.value,)
         return super().apply_all(op, *operands)
 
-    def translate(self, graph: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
-        """The graph's results, with a tensor for each number."""
-        translator = Translator(self, self.label, self.fallback)
-        return [x if x is None else translator.tensor(x) for x in translator.run(graph, arguments)]
+    def translator(self) -> Translator:
+        return Translator(self, self.label, self.fallback)
 
 
 class Form:
@@ -150,7 +148,7 @@ class Traced(Form):
         for each in assumptions:
             # This makes it an assumption of the whole program.
             require(bindings.evaluate(each), f"{self.name} needs {each}")
-        return build.translate(graph, [*symbols, *operands])
+        return build.translator().run(graph, [*symbols, *operands])
 
 
 @frozen

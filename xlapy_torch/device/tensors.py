@@ -13,7 +13,6 @@ from xlapy_torch.device import internals, views
 from xlapy_torch.device.layouts import Layout, contiguous, flat, layout_of
 from xlapy_torch.device.programs import Programs
 from xlapy_torch.device.recording import Memory, allocate, memory_of, recorder
-from xlapy_torch.layouts import Order
 
 
 def check_device(device: Any) -> None:
@@ -147,19 +146,17 @@ def copy_storage(target: torch.Tensor, source: torch.Tensor) -> bool:
     return True
 
 
-def compute_now(
-    first: int, orders: Sequence[Order], programs: Programs | None = None
-) -> list[torch.Tensor]:
+def compute_now(first: int, count: int, programs: Programs | None = None) -> list[torch.Tensor]:
     """Tensors for the last step's results, whose sizes only a run can give."""
-    memories = [Memory(flat(torch.uint8, 0)) for _ in orders]
+    memories = [Memory(flat(torch.uint8, 0)) for _ in range(count)]
     for slot, memory in enumerate(memories, first):
         recorder.assign(memory, slot, memory.layout)
     recorder.flush(programs)
     recorder.raise_failure()
     tensors = []
-    for each, order in zip(memories, orders):
+    for each in memories:
         array: Any = each.array
-        tensor, memory = allocate(contiguous(DTYPES[array.type.element], array.shape, order))
+        tensor, memory = allocate(contiguous(DTYPES[array.type.element], array.shape))
         memory.array = array
         tensors.append(tensor)
     return tensors

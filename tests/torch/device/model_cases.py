@@ -225,6 +225,30 @@ def test_a_compiled_function_keeps_its_data_on_the_device(monkeypatch):
     agree(run)
 
 
+def test_a_compiled_function_gives_views_and_takes_floats_with_no_f64(monkeypatch):
+    def function(x, scale):
+        y = x * scale
+        return x[1:, 1], y[0], y.t()
+
+    def run(device):
+        call, seen = compiled(function) if device == "xlapy" else function, []
+        for scale in (2.0, 3.0):
+            x = noise(3, 2, device=device)
+            column, row, whole = call(x, scale)
+            seen += [column.add_(1), row.neg_(), whole, x]
+        return seen
+
+    types, build = set(), program.build_step
+
+    def spy(builder, step, sizes, operands):
+        types.update(str(each.element) for each in operands)
+        return build(builder, step, sizes, operands)
+
+    monkeypatch.setattr(program, "build_step", spy)
+    agree(run)
+    assert "f32" in types and "f64" not in types
+
+
 def test_generate_stops_compiling_as_its_cache_grows():
     import transformers
 
