@@ -54,7 +54,7 @@ def cond(
 
 
 def _holds(test: GraphModule, arguments: Sequence[Any], node: Call) -> Tensor:
-    return node.constant(*node.run(test, arguments), BOOL)
+    return node.constant(node.run(test, arguments)[0], BOOL)
 
 
 @aten("higher_order.while_loop")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from xlapy.errors import XlapyError
 from xlapy.importers.aten.operators.indexing import checked_from_either_end, embedding
 from xlapy.importers.aten.operators.scatter import COMBINERS
 from xlapy.importers.aten.operators.sorting import search
 from xlapy.importers.aten.registry import Call, aten
 from xlapy.importers.tracing.indexing import check_range, put, put_along, take_along
 from xlapy.importers.tracing.selection import running_sum
-from xlapy.importers.tracing.tensor import Tensor, require, where
+from xlapy.importers.tracing.tensor import Tensor, where
 from xlapy.ir import I32, ops
 from xlapy.ir.algebra import identity
 
@@ -186,7 +187,8 @@ def segment_reduce(
     node: Call,
 ) -> Tensor:
     x, axis, combine = x.widened(), x.axis(axis), COMBINERS.get(reduce)
-    require(combine, f"there is no reduction '{reduce}'")
+    if combine is None:
+        raise XlapyError(f"there is no reduction '{reduce}'")
     if offsets is None and lengths is not None and not unsafe:
         total = lengths.sum([axis])
         total.equals(x.shape[axis]).check(f"the lengths must add up to {x.shape[axis]}", total)

@@ -84,7 +84,7 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Tensor:
     (repeats >= 0).check("a count of repeats must not be negative", repeats)
     total = repeats.maximum(0).sum([0], keep=False)
     if output_size is None:
-        output_size = maximum(*read_sizes(total), 0)
+        output_size = maximum(read_sizes(total)[0], 0)
     else:
         total.equals(output_size).check(f"the repeats must add up to {output_size}", total)
     blank = repeats.like(0, I32).broadcast_to([output_size])

@@ -141,8 +141,8 @@ def bucketize(
 
 
 @aten("isin")
-def isin(elements: Any, others: Any, *, assume_unique: bool, invert: bool, node: Call) -> Tensor:
-    elements, others = _promoted(node, elements, others)
+def isin(wanted: Any, among: Any, *, assume_unique: bool, invert: bool, node: Call) -> Tensor:
+    elements, others = _promoted(node, wanted, among)
     others = others.flatten()
     if range_of(others.size)[1] <= _MAX_COMPARED:
         found = elements.unsqueeze(-1).equals(others).reduce(ops.Or(), False, [-1], keep=False)
