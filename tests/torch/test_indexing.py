@@ -201,6 +201,7 @@ def test_nans_zeros_and_ties_are_ordered_as_in_eager():
             torch.isin(x, x[0].repeat(20)),
             x.unique(),
             x[:0].unique(dim=0),
+            x[1].unique_consecutive(dim=-1),
             F.embedding_bag(torch.arange(7), x.T, torch.tensor([0, 4]), mode="max").abs(),
         ]
 

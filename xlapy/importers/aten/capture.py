@@ -28,7 +28,16 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         op: expand
         for op, expand in decomposition_table.items()
         if not (operator_for(op) or op in _MISEXPANDED)
-    }
+    } | {torch.ops.aten.unique_consecutive.default: _with_axis_from_start}
+
+
+def _with_axis_from_start(
+    x: Any, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    """For a negative axis, PyTorch's fake result of this op has a wrong rank."""
+    if dim is None or dim >= 0 or not x.ndim:
+        return NotImplemented
+    return torch.ops.aten.unique_consecutive(x, return_inverse, return_counts, dim + x.ndim)
 
 
 def capture(function: Callable[..., Sequence[Any]], fakes: Sequence[Any]) -> torch.fx.GraphModule:
