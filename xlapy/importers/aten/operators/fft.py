@@ -22,7 +22,7 @@ def _along_each(x: Tensor, axes: Sequence[int], kind: str) -> Tensor:
 
 def _normalized(y: Tensor, lengths: Sequence[int], normalization: int, forward: bool) -> Tensor:
     """Modes 0, 1 and 2 divide by 1, the root of the size, and the size, as our inverses have."""
-    factor = math.prod(map(int, lengths)) ** (int(not forward) - normalization / 2)
+    factor: float = math.prod(map(int, lengths)) ** (int(not forward) - normalization / 2)
     if factor == 1:
         return y
     if y.element.is_complex:

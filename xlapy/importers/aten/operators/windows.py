@@ -62,7 +62,7 @@ def unfold_backward(gradient: Tensor, shape: Sequence[int], dim: int, _: int, st
         return gradient.sum([0], keep=False)
     axis = dim % len(shape)
     sums = _overlap_add(gradient.widened().move_axis(axis, -2), shape[axis], step)
-    return sums.move_axis(-1, axis)
+    return sums.move_axis(-1, axis).broadcast_to(shape)  # istft has one window for a batch.
 
 
 def _patch_count(length: int, size: int, dilation: int, padding: int, step: int) -> int:
