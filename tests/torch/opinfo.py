@@ -118,7 +118,8 @@ def compiled(cases, backend, grad, dynamo):
         results = eager(cases)(pytree.tree_unflatten(tensors, input_spec))
         return tuple(x.clone() if is_tensor(x) else x for x in pytree.tree_leaves(results))
 
-    if dynamo:
+    # Dynamo keeps sparse tensors from AOTAutograd, which would abort the process on some.
+    if dynamo or any(is_tensor(x) and x.layout != torch.strided for x in (*flat, *examples)):
         torch._dynamo.reset()
         run = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
     else:

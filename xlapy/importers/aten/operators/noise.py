@@ -122,7 +122,9 @@ def standard_normal(*_: Any, node: Call) -> Tensor:
 
 @aten("normal")
 def normal(mean: Tensor | float, deviation: Tensor | float, *_: Any, node: Call) -> Tensor:
-    mean, deviation = promoted(node, mean, deviation)
+    # As in eager, a number is the mean of both parts.
+    centre = mean * (1 + 1j) if node.element.is_complex and isinstance(mean, int | float) else mean
+    mean, deviation = promoted(node, centre, deviation)
     (deviation.real() >= 0).check("a standard deviation must not be negative", deviation.real())
     return mean + deviation * standard_normal(node=node)
 
