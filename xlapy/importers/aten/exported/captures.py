@@ -174,7 +174,8 @@ def _run(program: Program, taken: Sequence[Any]) -> tuple[list[int], list[Any]]:
 @contextmanager
 def _isolated() -> Iterator[None]:
     """From the caller's modes. Nothing is logged, and whatever fails is an `XlapyError`."""
-    log, depth = logging.getLogger("torch._subclasses.fake_tensor"), _vmap_depth()
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    depth = _functorch.get_dynamic_layer_stack_depth()
     was_disabled, log.disabled = log.disabled, True
     try:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
@@ -185,8 +186,5 @@ def _isolated() -> Iterator[None]:
         raise XlapyError(f"PyTorch cannot trace it: {type(error).__name__}: {error}") from error
     finally:
         log.disabled = was_disabled
+        # A graph that fails inside a `vmap` never leaves it.
         _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
-
-
-def _vmap_depth() -> int:
-    return _functorch.get_dynamic_layer_stack_depth()  # type: ignore[no-any-return]

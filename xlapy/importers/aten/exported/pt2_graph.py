@@ -215,8 +215,8 @@ def _target(text: str) -> Any:
     if f"{namespace}::{packet}" in _EFFECTS or not torch._C._dispatch_has_kernel(registered):
         return None
     op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-    is_known = namespace in ("aten", "prims") or operator_for(op) or op in decompositions()
-    return op if is_known else None
+    is_translated = operator_for(op) or op in decompositions()
+    return op if is_translated or namespace in ("aten", "prims") else None
 
 
 def _is_lacking(target: Any) -> bool:
