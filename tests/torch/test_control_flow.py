@@ -8,7 +8,7 @@ from torch._higher_order_ops.map import map as map_rows
 from torch.testing import assert_close
 
 import xlapy_torch
-from tests.torch.test_indexing import BACKEND
+from tests.torch.test_indexing import BACKEND, IS_FULL
 
 pytestmark = pytest.mark.integration
 
@@ -120,9 +120,9 @@ def test_scans_and_maps():
             h = (h @ w + row).tanh()
         return h, torch.stack(rows), x @ w.T
 
-    check(
-        (traced, plain), [(leaf(n, 3), leaf(3, 3)) for n in (5, 6, 9, 4)], dynamic=True, warm_up=2
-    )
+    # PyTorch takes seconds to trace these with open sizes.
+    calls = [(leaf(n, 3), leaf(3, 3)) for n in ((5, 6, 9, 4) if IS_FULL else (5, 5))]
+    check((traced, plain), calls, dynamic=IS_FULL, warm_up=2)
 
 
 def test_associative_scan_and_nested_regions():

@@ -12,8 +12,9 @@ import xlapy_torch
 
 pytestmark = pytest.mark.integration
 
+IS_FULL = bool(os.environ.get("XLAPY_FULL"))
 #: Machine code for so many graphs takes long, and the translation is the same.
-BACKEND = "cpu:threads=1" if os.environ.get("XLAPY_FULL") else "reference"
+BACKEND = "cpu:threads=1" if IS_FULL else "reference"
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +97,7 @@ def selections(x, i):
 
 
 @pytest.mark.parametrize(
-    ("function", "grad"), [(moves, True), (lookups, True), (orders, False), (selections, False)]
+    ("function", "grad"), [(moves, IS_FULL), (lookups, True), (orders, False), (selections, False)]
 )
 def test_new_sizes_do_not_compile_again(function, grad):
     run, counts = compiled(function, dynamic=True), []
