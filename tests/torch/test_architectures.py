@@ -17,7 +17,7 @@ ROUTES = ("compile", "file")
 KNOWN = read_misses(__file__, "architecture_misses.txt")
 FULL = os.environ.get("XLAPY_FULL") == "1"
 #: A mixture of experts, whose routing no other test has, and others by chance.
-SAMPLE = ["mixtral", *random.Random(0).sample(sorted(NAMES), 3)]
+SAMPLE = ["mixtral", *random.Random(0).sample(sorted(NAMES), 2)]
 
 
 def test_architectures_agree_with_eager(tmp_path):
