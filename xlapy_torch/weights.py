@@ -7,6 +7,7 @@ Memory that is mapped from a file cannot have the mark, and there the system tel
 
 from __future__ import annotations
 
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +17,11 @@ from xlapy.importers.aten.elements import array_of
 from xlapy.ir import Array
 from xlapy.ir.weights import hold, same_bytes
 from xlapy.runtime.device import Device, DeviceArray
+from xlapy.threads import fork_safe
 from xlapy_torch.file_pages import is_private_file, is_unwritten
+
+#: PyTorch swaps a storage's owner to mark it, with no lock of its own and without the GIL.
+_marking = fork_safe(threading.Lock())
 
 
 class Snapshot:
@@ -64,7 +69,8 @@ class _Watch:
         """Whether it could: memory that NumPy or another process shares changes with no sign."""
         storage = tensor.untyped_storage()
         if tensor.is_cpu and storage.resizable() and not storage.is_shared():
-            with suppress(RuntimeError):  # Another allocator's memory cannot have the mark.
+            # Another allocator's memory cannot have the mark.
+            with _marking, suppress(RuntimeError):
                 torch._lazy_clone(tensor.detach())
         return bool(torch._C._is_cow_tensor(tensor))
 

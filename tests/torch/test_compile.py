@@ -50,6 +50,11 @@ def twice(x: torch.Tensor) -> torch.Tensor:
     return 2 * x
 
 
+@torch.library.custom_op("xlapy_tests::count_into", mutates_args=("x",))
+def count_into(x: torch.Tensor) -> None:
+    x.copy_(torch.arange(x.numel()).reshape(x.shape))
+
+
 cube.register_fake(lambda x, scale: torch.empty_like(x))
 twice.register_fake(torch.empty_like)
 
@@ -262,9 +267,35 @@ def test_an_op_that_we_lack_runs_in_pytorch_with_one_warning():
         run(x, -2)
 
 
+@pytest.mark.parametrize("view", [torch.t, lambda x: x[1:, 2:]], ids=["transposed", "gaps"])
+def test_an_op_that_we_lack_may_write_to_a_part_of_any_tensor(view, monkeypatch):
+    def function(x):
+        count_into(x[1])
+        return x + 1
+
+    monkeypatch.setattr("xlapy_torch.fallback._warned", set())
+    ours, theirs = torch.zeros(4, 5), torch.zeros(4, 5)
+    with pytest.warns(FallbackWarning, match="xlapy_tests.count_into"):
+        result = compiled(function, fallback=True)(view(ours))
+    assert_close((result, ours), (function(view(theirs)), theirs))
+
+
 def test_with_no_fallback_one_error_lists_the_ops():
-    with pytest.raises(Exception, match=r"(?s)not supported:.*cube.*twice.*test_compile\.py"):
-        compiled(lambda x: twice(cube(x, 1)))(torch.ones(2))
+    def function(x):
+        torch.ops.aten._print("an effect")
+        count_into(x)
+        return twice(cube(x, 1))
+
+    with pytest.raises(Exception, match=r"(?s)_print.*count_into.*cube.*twice.*test_compile\.py"):
+        compiled(function)(torch.ones(2))
+
+
+def test_tensors_that_have_no_memory():
+    x = torch.ones(3, requires_grad=True)
+    compiled(lambda x: x.sin())(x).sgn().sum().backward()
+    assert_close(x.grad, torch.zeros(3))
+    with pytest.warns(FallbackWarning, match="'meta' has no data"):
+        assert compiled(lambda x: x + 1, fallback=True)(torch.ones(3, device="meta")).is_meta
 
 
 def test_a_graph_with_a_type_that_we_lack_runs_in_pytorch():

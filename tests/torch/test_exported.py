@@ -215,7 +215,7 @@ def test_regions_and_control_flow(load):
     def function(x, steps):
         with torch.no_grad():
             doubled = x * 2
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16), torch.autocast("cuda", enabled=False):
             product = x @ x
         chosen = torch.cond(x.sum() > 0, lambda a: a + doubled, lambda a: a * 3, (x,))
         start = (steps.new_zeros(()), x.clone())

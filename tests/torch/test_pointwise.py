@@ -14,7 +14,8 @@ import xlapy_torch
 from xlapy.errors import CheckError
 from xlapy.importers.aten.capture import capture
 from xlapy.importers.aten.elements import array_of, tensor_of
-from xlapy.importers.aten.translation import graph_model
+from xlapy.importers.aten.translation import declared_type, input_for, model_from, results_of
+from xlapy.importers.model import Signature
 
 pytestmark = pytest.mark.integration
 
@@ -23,7 +24,12 @@ EDGES = torch.tensor([0, -0.0, 1, -1, 0.1, 2.5, -7, math.inf, -math.inf, math.na
 
 def model_of(function, *inputs):
     mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
-    return graph_model(capture(function, list(map(mode.from_tensor, inputs))), "test")
+    graph = capture(function, list(map(mode.from_tensor, inputs)))
+    signature = Signature(
+        tuple(input_for(x, f"x{at}") for at, x in enumerate(inputs)),
+        tuple(declared_type(each.meta["val"]) for each in results_of(graph)),
+    )
+    return model_from("test", signature, lambda translator, *given: translator.run(graph, given))
 
 
 def run(function, *inputs):
@@ -59,6 +65,7 @@ def test_type_promotion():
             small.prod(dtype=torch.float32),
             small.sin(),
             (half * 3000).to(torch.uint8),
+            (small * -5.0).to(torch.float8_e4m3fn).float(),
         ]
 
     small, half = (

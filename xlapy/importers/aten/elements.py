@@ -46,8 +46,11 @@ class _Memory:
 def array_of(tensor: torch.Tensor) -> Array:
     """Its values, on the same memory if it is contiguous and on the CPU. Only read them."""
     dtype = element_of(tensor.dtype).dtype
-    if not tensor.numel():
-        return np.empty(tensor.shape, dtype)
+    if tensor.is_meta:
+        raise UnsupportedError("a tensor on the device 'meta' has no data")
+    # The gradient of an op such as `sgn` is a tensor of zeros that has no memory.
+    if not tensor.numel() or tensor._is_zerotensor():
+        return np.zeros(tensor.shape, dtype)
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return np.ndarray(tensor.shape, dtype, np.asarray(_Memory(tensor)))

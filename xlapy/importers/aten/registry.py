@@ -108,6 +108,11 @@ def name_of(target: Any) -> str:
     return str(target) if isinstance(target, torch._ops.OpOverload) else target.__name__
 
 
+def op_in(node: torch.fx.Node) -> Any:
+    """The op that the user called. PyTorch wraps one that writes, or has effects, in another."""
+    return next((x for x in node.args if isinstance(x, torch._ops.OpOverload)), node.target)
+
+
 def operator_for(target: Any) -> Operator | None:
     name = name_of(target).removeprefix("aten.")
     if not isinstance(target, torch._ops.OpOverload):

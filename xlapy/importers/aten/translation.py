@@ -13,7 +13,14 @@ from torch.fx import GraphModule, Node
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.aten.elements import array_of, element_of
 from xlapy.importers.aten.locations import location_of
-from xlapy.importers.aten.registry import Call, Operator, StorageError, name_of, operator_for
+from xlapy.importers.aten.registry import (
+    Call,
+    Operator,
+    StorageError,
+    name_of,
+    op_in,
+    operator_for,
+)
 from xlapy.importers.aten.sizes import ARITHMETIC, Bindings, calculate, element_of_number
 from xlapy.importers.model import Input, Model, Signature
 from xlapy.importers.trace import NotKnownError
@@ -58,7 +65,7 @@ class Translator:
                 try:
                     values[node] = self._node(node, values.__getitem__)
                 except XlapyError as error:
-                    error.add_note(f"in {name_of(node.target)}, at {self.build.location}")
+                    error.add_note(f"in {name_of(op_in(node))}, at {self.build.location}")
                     raise
                 finally:
                     self.build.location = outer
@@ -163,14 +170,16 @@ def missing_ops(graph: GraphModule) -> Iterator[Node]:
     """The nodes, in subgraphs too, whose ops have no function."""
     for module in graph.modules():
         for node in module.graph.nodes if isinstance(module, GraphModule) else ():
-            is_op = node.op == "call_function" and node.target is not operator.getitem
-            if is_op and not (name_of(node.target) in ARITHMETIC or operator_for(node.target)):
+            if node.op != "call_function" or node.target is operator.getitem:
+                continue
+            is_known = operator_for(node.target) and operator_for(op_in(node))
+            if not (is_known or name_of(node.target) in ARITHMETIC):
                 yield node
 
 
 def refuse_unsupported(graph: GraphModule, name: str) -> None:
     """Name every op that has no translation, in one message."""
-    refuse_ops((name_of(node.target), location_of(node, name)) for node in missing_ops(graph))
+    refuse_ops((name_of(op_in(node)), location_of(node, name)) for node in missing_ops(graph))
 
 
 def refuse_ops(uses: Iterable[tuple[str, Location]]) -> None:
@@ -225,26 +234,3 @@ def model_from(
         )
 
     return Model(name, signature, build)
-
-
-def graph_model(
-    graph: GraphModule,
-    name: str,
-    *,
-    constants: Mapping[Node, Array] = {},
-    fallback: Fallback | None = None,
-) -> Model:
-    """Each placeholder is an input, unless it is among `constants`. No result may be None."""
-    if not fallback:
-        refuse_unsupported(graph, name)
-    taken = [node for node in placeholders(graph) if node not in constants]
-    inputs = tuple(input_for(node.meta["val"], node.name) for node in taken)
-    fakes = [x.meta["val"] if isinstance(x, Node) else x for x in results_of(graph)]
-
-    def body(translator: Translator, *tensors: Tensor) -> list[Any]:
-        values = {node: translator.tensor(array) for node, array in constants.items()}
-        values.update(zip(taken, tensors))
-        return translator.run(graph, [values[node] for node in placeholders(graph)])
-
-    signature = Signature(inputs, tuple(map(declared_type, fakes)))
-    return model_from(name, signature, body, fallback=fallback)

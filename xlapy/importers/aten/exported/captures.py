@@ -156,7 +156,7 @@ def _check_guards(program: Program, fakes: Sequence[Any]) -> None:
 def _run(program: Program, taken: Sequence[Any]) -> tuple[list[int], list[Any]]:
     """The positions of the arguments that it writes to, and its outputs and then their values."""
     arguments = _all_arguments(program, taken)
-    results = list(zip(program.results, replay(program.graph, arguments, program.name)))
+    results = list(zip(program.results, replay(program.graph, arguments, program)))
     # A program that is functional already gives each new value as a result.
     stated = {kind: value for kind, value in results if isinstance(kind, Write)}
     written = {}

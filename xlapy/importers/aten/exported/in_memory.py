@@ -47,6 +47,7 @@ def from_exported_program(exported: torch.export.ExportedProgram) -> Model:
             getattr(exported, "_guards_code", ()),
             argument_paths(leaf_paths(calls.in_spec, _split), calls.forward_arg_names or ()),
             list(leaf_paths(calls.out_spec, _split)),
+            {each.device.type for each in fakes if isinstance(each, torch.Tensor)},
             _dimension_names(fakes),
         )
     return model_of(program, lambda weight: hold(array_of(held[weight.name])))

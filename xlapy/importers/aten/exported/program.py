@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import sympy
@@ -87,6 +87,8 @@ class Program:
     #: For each argument that is no weight, and for each `Port` or None among the results.
     input_paths: Sequence[KeyPath]
     output_paths: Sequence[KeyPath]
+    #: The kinds of device, such as "cuda", that its inputs and weights were exported on.
+    devices: Collection[str]
     #: The names that the user gave to symbols. A file has none.
     dimension_names: Mapping[str, str] = {}
 

@@ -149,6 +149,7 @@ def _program(archive: _Archive, filename: str, signature: str | None) -> Program
     calls = module["module_call_graph"][0]["signature"]
     split = partial(_split, module.get("treespec_namedtuple_fields", {}))
     inputs, outputs = (leaf_paths(json.loads(calls[x])[1], split) for x in ("in_spec", "out_spec"))
+    tensors = graph["tensor_values"]
     return Program(
         filename,
         read_graph(graph, filename),
@@ -161,6 +162,7 @@ def _program(archive: _Archive, filename: str, signature: str | None) -> Program
         list(map(str, saved.get("guards_code", ()))),
         argument_paths(inputs, list(map(str, calls.get("forward_arg_names") or ()))),
         list(outputs),
+        {tensors[x]["device"]["type"] for x in map(name_in, graph["inputs"]) if x in tensors},
     )
 
 

@@ -12,6 +12,7 @@ from torch.fx.traceback import set_current_meta
 
 from xlapy.errors import XlapyError
 from xlapy.importers.aten.exported.guards import calculate
+from xlapy.importers.aten.exported.program import Program
 from xlapy.importers.aten.locations import location_of
 from xlapy.importers.aten.registry import name_of
 from xlapy.importers.aten.sizes import ARITHMETIC
@@ -19,10 +20,11 @@ from xlapy.importers.aten.sizes import ARITHMETIC
 _ATEN = torch.ops.aten
 
 
-def _with_autocast(
-    _: str, dtype: Any, enabled: bool, __: bool, body: Callable[..., Any], *arguments: Any
-) -> Any:
-    """Every fake tensor is on the CPU, wherever the program was exported."""
+def _with_autocast(*operands: Any, program: Program) -> Any:
+    """Every fake tensor is on the CPU. A region for another device than its own does nothing."""
+    device, dtype, enabled, _, body, *arguments = operands
+    if device not in ({*program.devices} - {"cpu"} or {"cpu"}):
+        return body(*arguments)
     with torch.autocast("cpu", dtype, enabled, cache_enabled=False):
         return body(*arguments)
 
@@ -43,13 +45,13 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def replay(graph: Graph, arguments: Sequence[Any], name: str) -> Any:
+def replay(graph: Graph, arguments: Sequence[Any], program: Program) -> Any:
     values = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
 
     def resolve(argument: Any) -> Any:
         held = values[argument] if isinstance(argument, Node) else argument
         if isinstance(held, Graph | GraphModule):
-            return lambda *operands: replay(getattr(held, "graph", held), operands, name)
+            return lambda *operands: replay(getattr(held, "graph", held), operands, program)
         return torch.device("cpu") if isinstance(held, torch.device) else held
 
     for node in graph.nodes:
@@ -58,21 +60,23 @@ def replay(graph: Graph, arguments: Sequence[Any], name: str) -> Any:
         elif node.op == "call_function":
             with set_current_meta(node):
                 operands, keywords = torch.fx.node.map_aggregate((node.args, node.kwargs), resolve)
-                values[node] = _call(node, operands, keywords, name)
+                values[node] = _call(node, operands, keywords, program)
     return torch.fx.map_arg(graph.output_node().args[0], values.__getitem__)
 
 
-def _call(node: Node, operands: Any, keywords: Any, name: str) -> Any:
+def _call(node: Node, operands: Any, keywords: Any, program: Program) -> Any:
     op = name_of(node.target)
     try:
         if op in ARITHMETIC:
             return calculate(node.target, *operands)
-        return REPLACEMENTS.get(op, node.target)(*operands, **keywords)
+        if (function := REPLACEMENTS.get(op, node.target)) is _with_autocast:
+            return _with_autocast(*operands, program=program)
+        return function(*operands, **keywords)
     except Exception as error:
         # PyTorch has no one class of error for operands that do not fit.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         failure = error if isinstance(error, XlapyError) else XlapyError(cause)
-        failure.add_note(f"in {op}, at {location_of(node, name)}")
+        failure.add_note(f"in {op}, at {location_of(node, program.name)}")
         if failure is error:
             raise
         raise failure from error

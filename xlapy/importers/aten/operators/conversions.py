@@ -8,7 +8,7 @@ from typing import Any
 from xlapy.importers.aten.registry import Call, aten
 from xlapy.importers.tracing.arithmetic import is_nan
 from xlapy.importers.tracing.tensor import Tensor, where
-from xlapy.ir import I32, ElementType, ops
+from xlapy.ir import F32, I32, ElementType, ops
 
 
 def convert(x: Tensor, element: ElementType) -> Tensor:
@@ -16,6 +16,8 @@ def convert(x: Tensor, element: ElementType) -> Tensor:
         return x.differs(0)
     if element.is_integer and element.bits < 32 and (x.element.is_float or x.element.is_complex):
         x = x.to(I32)  # Eager wraps around where our op would saturate.
+    if element.dtype.name == "float8_e4m3fn" and x.element != element:
+        x = x.to(F32).clip(-448, 448)  # Eager saturates where our op would give NaN.
     return x.to(element)
 
 

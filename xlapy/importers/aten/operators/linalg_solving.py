@@ -40,7 +40,7 @@ def check_errors(info: Tensor, name: str, *, is_matrix: bool = True) -> None:
 def with_effects(token: Tensor, op: Any, *arguments: Any, **keywords: Any) -> list[Tensor | None]:
     """PyTorch keeps the op above in order by a token. Our checks stay in order without one."""
     if name_of(op) != "aten._linalg_check_errors.default":
-        raise UnsupportedError(f"xlapy has no translation of {name_of(op)}")
+        raise UnsupportedError("xlapy has no translation of it")
     check_errors(*arguments, **keywords)
     return [token, None]
 

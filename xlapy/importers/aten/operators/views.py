@@ -53,6 +53,12 @@ class _Layout:
         return np.asarray(int(self.offset) + sum(x * int(y) for x, y in zip(grid, self.strides)))
 
 
+def starts_storage(fake: Any, node: Call) -> bool:
+    """Whether its elements are the first of its storage, with no gap between them."""
+    layout = _Layout.of(fake, node)
+    return layout.offset == 0 and layout.is_dense
+
+
 def _stored(x: Tensor, layout: _Layout) -> Tensor:
     """The storage that a dense tensor covers."""
     order = layout.order
