@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from xlapy.errors import UnsupportedError
+from xlapy.importers.aten.operators.products import linear
 from xlapy.importers.aten.registry import Call, aten
 from xlapy.importers.tracing.indexing import check_range, put_along, take_along
+from xlapy.importers.tracing.loops import row, scan
+from xlapy.importers.tracing.products import matmul
 from xlapy.importers.tracing.tensor import Tensor, where
 from xlapy.ir import I32, I64, ops
 
@@ -65,6 +73,72 @@ def nll_loss_backward(
     gradient = gradient.reshape(target.shape if reduction == _NONE else ())
     gradient = gradient / total_weight.to(x.element) if reduction == _MEAN else gradient
     return where(_is_class(x, target), where(target.differs(ignored), -gradient * weights, 0), 0)
+
+
+def _in_chunks(
+    x: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, shares: Tensor, height: int
+) -> list[Tensor]:
+    """Each row's cross entropy after a linear layer, times its share, and the sum's gradients.
+
+    Only `height` rows of logits exist at once.
+    """
+    x, matrix, count = x.widened(), matrix.widened(), (x.shape[0] + height - 1) // height
+    chunks = [
+        each.pad(0, 0, count * height - x.shape[0]).reshape((count, height, each.shape[1]))
+        for each in (x, target, shares)
+    ]
+
+    def step(index: Tensor, totals: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        rows, classes, share = (row(each, index) for each in chunks)
+        logits = linear(rows, matrix, bias)
+        logits -= logits.max([1])
+        logs = logits - logits.exp().sum([1]).log()
+        slopes = (logs.exp() - _is_class(logs, classes).to(x.element)) * share
+        terms = matmul(slopes.transpose(1, 0), rows), slopes.sum([0], keep=False)
+        losses = where(share.equals(0), 0, -take_along(logs, 1, classes) * share)
+        return list(map(Tensor.__add__, totals, terms)), [losses, matmul(slopes, matrix)]
+
+    zeros = [x.like(0).broadcast_to(shape) for shape in (matrix.shape, matrix.shape[:1])]
+    totals, tables = scan(x.build, count, zeros, step)
+    losses, of_rows = (each.reshape((count * height, each.shape[2])) for each in tables)
+    return [losses.slice(0, 0, x.shape[0]).squeeze(1), of_rows.slice(0, 0, x.shape[0]), *totals]
+
+
+def _shares(
+    x: Tensor, matrix: Tensor, target: Tensor, weight: Tensor | None, ignored: int
+) -> tuple[Tensor, Tensor]:
+    logits = x.widened().like(0).broadcast_to((x.shape[0], matrix.shape[0]))
+    target, weights = _targets(logits, target, weight, ignored)
+    return target, where(target.equals(ignored), 0, weights)
+
+
+@aten("torch_nn._linear_cross_entropy_batch_chunked")
+def linear_cross_entropy(
+    x: Tensor, matrix: Tensor, target: Tensor, bias: Tensor | None, *rest: Any, node: Call
+) -> list[Tensor]:
+    """The loss, and the gradients that were asked for. Any other is empty."""
+    weight, reduction, ignored, smoothing, height = rest[:5]
+    if smoothing or not target.element.is_integer:
+        raise UnsupportedError("it takes only class indices, with no smoothing")
+    target, shares = _shares(x, matrix, target, weight, ignored)
+    total = _reduced(shares, _SUM) if reduction == "mean" else shares.like(1)
+    shares = where(shares.equals(0), 0, shares / total)
+    losses, *gradients = _in_chunks(x, matrix, bias, target, shares, int(height))
+    wanted = zip(gradients, rest[-3:], node.results[1:])
+    return [
+        where(total.equals(0), math.nan, _reduced(losses, _SUM)),
+        *[each if asked else x.like(0).broadcast_to(type_.shape) for each, asked, type_ in wanted],
+    ]
+
+
+@aten("torch_nn._linear_cross_entropy_batch_chunked_no_reduction")
+def linear_cross_entropies(
+    x: Tensor, matrix: Tensor, target: Tensor, bias: Tensor | None, *rest: Any
+) -> Tensor:
+    weight, ignored, height = rest[:3]
+    if not target.element.is_integer:
+        raise UnsupportedError("it takes only class indices")
+    return _in_chunks(x, matrix, bias, *_shares(x, matrix, target, weight, ignored), int(height))[0]
 
 
 @aten("binary_cross_entropy")
