@@ -23,6 +23,14 @@ FORWARD = {
     "linalg.eigvals": ("refused", "we have eigenvalues only of Hermitian matrices"),
     "linalg.lstsq": ("untraceable", "the shape of its residuals depends on the rank"),
     "linalg.lstsq.grad_oriented": ("untraceable", "the shape of its residuals depends on the rank"),
+    "nn.functional.ctc_loss": ("untraceable", "lengths in tensors give the shape of its table"),
+    "nn.functional.gaussian_nll_loss": ("untraceable", "it tests its variance in Python"),
+    "nn.functional.multi_head_attention_forward": (
+        "wrong",
+        "rounding: 8e-5 relative, in 2 of 193 samples",
+    ),
 }
 
-GRADIENT = {}
+GRADIENT = {
+    "nn.functional.conv_transpose3d": ("wrong", "rounding: 4e-5 in sums of 216 products"),
+}
