@@ -17,9 +17,7 @@ from xlapy_torch.device.op_form import new_among, written_by
 from xlapy_torch.device.operands import resolved, seed_slots
 from xlapy_torch.device.plans import Plan, on_cpu, plan_for, users_line
 from xlapy_torch.device.recording import allocate, memory_of, recorder
-from xlapy_torch.device.steps import (
-    CACHE_SIZE,
-)
+from xlapy_torch.device.steps import CACHE_SIZE
 from xlapy_torch.device.tensors import compute_now, resize
 from xlapy_torch.fallback import warn_of_fallback
 

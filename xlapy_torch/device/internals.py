@@ -225,6 +225,7 @@ def serve_storages(allocate: Callable[[int], Any]) -> None:
         return storage.copy_(read(kind(storage.nbytes()), *args))
 
     kind.__new__, kind.resize_ = staticmethod(new), resize_
+    kind.new = lambda storage: kind(device=storage.device)
     kind._write_file, kind._set_from_file = write_file, read_file
 
 

@@ -36,8 +36,6 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     if target.device.type != internals.NAME:
         tensors.download(target, source)
     elif source.device.type != internals.NAME:
-        if layout_of(target).repeats:
-            raise RuntimeError("copy_ cannot write to an expanded tensor: clone it first")
         tensors.upload(target, source.cpu())
     elif source.dtype != torch.uint8 or not tensors.copy_storage(target, source):
         value = _unflagged(source)

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from attrs import field, frozen
 
+from xlapy.importers.tracing.tensor import Tensor
 from xlapy_torch.device.arithmetic import FORMULAS
 from xlapy_torch.device.internals import Op, Schema, leaves, map_leaves, schema_of
-from xlapy_torch.device.steps import (
-    Traced,
-)
+from xlapy_torch.device.steps import StepBuilder, Traced
 
 
 @frozen
@@ -49,6 +48,17 @@ class Call(Traced):
     @property
     def name(self) -> str:  # type: ignore[override]
         return str(self.op)
+
+    def build(self, build: StepBuilder, sizes: Sequence[int], *operands: Tensor) -> list[Tensor]:
+        """With the default type that it was recorded with, which gave its results theirs."""
+        present = torch.get_default_dtype()
+        if present == self.default_dtype:
+            return super().build(build, sizes, *operands)
+        torch.set_default_dtype(self.default_dtype)
+        try:
+            return super().build(build, sizes, *operands)
+        finally:
+            torch.set_default_dtype(present)
 
     def run(self, sizes: Sequence[Any], *operands: torch.Tensor) -> list[torch.Tensor]:
         def fill(held: Any) -> Any:

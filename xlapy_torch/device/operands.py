@@ -12,13 +12,7 @@ from xlapy.importers.aten.elements import array_of
 from xlapy_torch.device import noise
 from xlapy_torch.device.layouts import Layout, layout_of
 from xlapy_torch.device.recording import memory_of, recorder
-from xlapy_torch.device.steps import (
-    SEED_WORD,
-    Blank,
-    Number,
-    Step,
-    simple_step,
-)
+from xlapy_torch.device.steps import SEED_WORD, Blank, Number, Step, simple_step
 
 
 def read(tensor: torch.Tensor) -> int:
@@ -40,6 +34,13 @@ def number_reader(dtype: torch.dtype) -> Callable[[Any], int]:
     kind = complex if dtype.is_complex else float if dtype.is_floating_point else int
     kind = bool if dtype == torch.bool else kind
     return lambda value: recorder.number(step, kind(value))
+
+
+def filler_reader(filled: torch.Tensor) -> Callable[[Any], int]:
+    """PyTorch refuses a number that the type cannot hold, but not always for a single element."""
+    count, dtype = 1 if filled.numel() == 1 else 2, filled.dtype
+    read_number = number_reader(dtype)
+    return lambda value: read_number(torch.empty(count, dtype=dtype, device="cpu").fill_(value)[0])
 
 
 def blank_reader(layout: Layout) -> Callable[[Any], int]:

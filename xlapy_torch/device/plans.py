@@ -18,12 +18,14 @@ from xlapy_torch.device.arithmetic import Formula, formula_of
 from xlapy_torch.device.internals import Op, Schema, map_leaves, schema_of
 from xlapy_torch.device.layouts import Layout, contiguous, dense, layout_of
 from xlapy_torch.device.op_form import Call, Constant, Operand, Size, new_among, tensors_in
-from xlapy_torch.device.operands import blank_reader, number_reader, read, read_anywhere
-from xlapy_torch.device.steps import (
-    CACHE_SIZE,
-    Step,
-    trace,
+from xlapy_torch.device.operands import (
+    blank_reader,
+    filler_reader,
+    number_reader,
+    read,
+    read_anywhere,
 )
+from xlapy_torch.device.steps import CACHE_SIZE, Step, trace
 
 #: These replace all of `self`, so they need not read it.
 _OVERWRITING = {
@@ -115,7 +117,8 @@ def _plan_with(
         if isinstance(value, list | tuple):
             return tuple(template(name, *pair) for pair in zip(value, after))
         if dtypes and name != "mask" and (type(value) in (int, float) or _is_on_cpu(value)):
-            readers.append(number_reader(dtypes[0]))
+            fills = formula and formula.fills
+            readers.append(filler_reader(arguments["self"]) if fills else number_reader(dtypes[0]))
             types.append((dtypes[0], ()))
         elif isinstance(value, torch.Tensor):
             layout = layout_of(value if is_measured else after)

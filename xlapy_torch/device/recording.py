@@ -19,7 +19,7 @@ from xlapy.threads import fork_safe
 from xlapy_torch.device import internals, views
 from xlapy_torch.device.layouts import Layout, flat
 from xlapy_torch.device.programs import Programs, StepError
-from xlapy_torch.device.steps import POSITION, Blank, Given, Step, simple_step
+from xlapy_torch.device.steps import FAR_POSITION, POSITION, Blank, Given, Step, simple_step
 from xlapy_torch.device.trimming import Entry, Output
 from xlapy_torch.reporting import TorchCheckError
 
@@ -83,13 +83,16 @@ class Recorder:
 
     def add(self, step: Step, operands: Iterable[int] = ()) -> int:
         """The slot of its first result."""
-        self._entries.append((step, tuple(operands)))
+        entry, first = (step, tuple(operands)), self._slot_count
+        # Ctrl-C strikes as a call returns. In this order it cannot come between the two changes.
         self._slot_count += step.result_count
-        return self._slot_count - step.result_count
+        self._entries.append(entry)
+        return first
 
     def number(self, step: Step, value: Any) -> int:
-        self._given[self._slot_count] = value
-        return self.add(step)
+        slot = self.add(step)
+        self._given[slot] = value
+        return slot
 
     def given(self, array: DeviceArray, dtype: torch.dtype) -> int:
         return self.number(simple_step(Given(dtype), array.shape), array)
@@ -131,7 +134,8 @@ class Recorder:
         memory.slot, memory.layout = slot, layout
 
     def _access(self, access: views.Access, *operands: int) -> int:
-        positions = [self.number(POSITION, each) for each in access.positions]
+        step = POSITION if max(access.positions, default=0) < 2**31 else FAR_POSITION
+        positions = [self.number(step, each) for each in access.positions]
         return self.add(access.step, [*operands, *positions])
 
     def _value(self, memory: Memory) -> int:
@@ -140,6 +144,8 @@ class Recorder:
         array, layout = self._array(memory), memory.layout
         if array is None:
             return self.add(simple_step(Blank(layout.dtype), layout.shape))
+        if array.device is not self.programs.device:  # Or each program would copy it again.
+            array = memory.array = self.upload(array.numpy())
         self.assign(memory, slot := self.given(array, layout.dtype), layout)
         return slot
 

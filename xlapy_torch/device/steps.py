@@ -93,6 +93,8 @@ class Number(Form):
 class Blank(Form):
     """Memory that nothing has written."""
 
+    name = "a new tensor"
+
     dtype: torch.dtype
 
     def build(self, build: StepBuilder, sizes: Sequence[int], *_: Tensor) -> list[Tensor]:
@@ -101,6 +103,8 @@ class Blank(Form):
 
 @frozen
 class Iota(Form):
+    name = "arange"
+
     def build(self, build: StepBuilder, sizes: Sequence[int], *_: Tensor) -> list[Tensor]:
         return [Tensor(build, build.iota(sizes, I64))]
 
@@ -111,7 +115,8 @@ def simple_step(form: Form, sizes: tuple[int, ...] = ()) -> Step:
     return Step(form, sizes)
 
 
-POSITION = Step(Number(torch.int32))
+#: Where a view starts. Many devices lack i64, so only a very large storage gets that.
+POSITION, FAR_POSITION = Step(Number(torch.int32)), Step(Number(torch.int64))
 SEED_WORD = Step(Number(torch.uint32, varies=True))
 SEED_WORDS = 4
 

@@ -122,15 +122,14 @@ def item(tensor: torch.Tensor) -> Any:
 
 def upload(target: torch.Tensor, source: torch.Tensor) -> None:
     value = source.to(target.dtype).expand(target.shape)
-    value = value.conj() if target.is_conj() else value
-    value = -value if target.is_neg() else value
     memory, view = memory_of(target), layout_of(target)
     with recorder.lock:
-        if views.covers(memory.layout, view):
+        if views.covers(memory.layout, view) and not (target.is_conj() or target.is_neg()):
             store(memory, view, value)
-        else:
-            part = recorder.given(recorder.upload(array_of(value)), view.dtype)
-            recorder.write(memory, view, part)
+        elif view.size:
+            part, held = allocate(contiguous(view.dtype, view.shape))
+            store(held, held.layout, value)
+            target.copy_(part)
 
 
 def copy_storage(target: torch.Tensor, source: torch.Tensor) -> bool:

@@ -50,7 +50,8 @@ class _Window(Form):
     ) -> tuple[Tensor, Sequence[int], Sequence[int], list[Tensor]]:
         rank, given = len(self.steps), dict(zip(self.sliced, positions))
         grid = base.transpose(*self.base_order).reshape(sizes[:rank])
-        starts = [given[axis] if axis in given else base.like(0, I32) for axis in range(rank)]
+        zero = base.like(0, positions[0].element if positions else I32)
+        starts = [given.get(axis, zero) for axis in range(rank)]
         return grid, sizes[rank : 2 * rank], sizes[2 * rank :], starts
 
 

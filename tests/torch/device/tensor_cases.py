@@ -1,10 +1,13 @@
 """Views, writes, copies, storage and errors on the device."""
 
+import contextlib
 import copy
 import io
+import itertools
 import pickle
 import random
 import signal
+import sys
 import threading
 import warnings
 
@@ -111,6 +114,18 @@ def test_numbers_and_cpu_tensors_promote_as_on_the_cpu():
     agree(run)
 
 
+def test_an_op_keeps_the_default_type_that_it_was_recorded_with():
+    def run(device):
+        n = torch.arange(5).to(device)
+        torch.set_default_dtype(torch.float64)
+        try:
+            return n.cos(), n[:3].cos()[1:]
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    agree(run)
+
+
 def test_sizes_that_come_from_data():
     def run(device):
         x = torch.tensor([3, 0, 3, 1, 0]).to(device)
@@ -130,6 +145,9 @@ def test_wrong_calls_raise_at_once():
         (lambda: x[0].add_(x), "broadcast shape"),
         (lambda: x[0].expand(2, 3).add_(1), "expanded"),
         (lambda: torch.linalg.cholesky(-x[:1, :1]), "positive-definite"),
+        (lambda: x[0].expand(2, 3).copy_(torch.ones(2, 3)), "expanded"),
+        (lambda: x.byte().fill_(300), "overflow"),
+        (lambda: x.half().masked_fill(x > 0, -1e9), "overflow"),
         (lambda: torch.empty(-1, device="xlapy"), "negative"),
     ]:
         with pytest.raises(RuntimeError, match=message):
@@ -170,6 +188,7 @@ def test_saving_loading_and_copying_keep_values_and_ties():
                 == each["2.weight"].data_ptr()
                 != each["0.bias"].data_ptr()
             )
+    assert model.mask.untyped_storage().new().device.type == "xlapy"
     twin = copy.deepcopy(model)
     for each in twin.state_dict().values():
         each.zero_()
@@ -213,6 +232,26 @@ def test_ctrl_c_after_a_run_has_used_up_a_tensor_loses_nothing(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         torch.xlapy.synchronize()
     assert x.tolist() == [2, 2, 2]
+
+
+def test_ctrl_c_while_an_op_is_recorded_leaves_the_recording_whole():
+    x = torch.ones(3).to("xlapy")
+    for countdown in itertools.count():
+        events = itertools.count()
+
+        def interrupt(frame, event, _, events=events, countdown=countdown):
+            # Python looks for signals as a function starts, and after a built-in one.
+            is_point = event in ("call", "c_return") and frame.f_code.co_name in ("add", "number")
+            if is_point and frame.f_globals is vars(recording) and next(events) == countdown:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            x * 5
+            sys.setprofile(None)
+            break
+        assert (x + 1).tolist() == [2, 2, 2]
+    assert countdown > 2
 
 
 def test_a_failed_check_loses_only_what_depends_on_it():
@@ -275,6 +314,23 @@ def test_a_loop_that_reads_nothing_is_cut_at_one_place(monkeypatch):
     before = xlapy_torch.compilations(), torch.xlapy.memory_allocated()
     run(300)
     assert (xlapy_torch.compilations(), torch.xlapy.memory_allocated()) == before
+
+
+def test_a_loop_of_uploads_is_cut_too(monkeypatch):
+    monkeypatch.setattr(recording, "MAX_STEPS", 8)
+    x = torch.zeros(2, 250).to("xlapy")
+    before = torch.xlapy.memory_allocated()
+    for count in range(50):
+        x[1] = torch.full((250,), count)
+    assert torch.xlapy.memory_allocated() - before < 10 * x.nbytes
+    assert x[:, 0].tolist() == [0, 49]
+
+
+def test_a_tensor_that_is_only_read_moves_to_a_new_backend_once():
+    x = torch.ones(3).to("xlapy")
+    xlapy_torch.use("npu")
+    assert (x + 1).tolist() == [2, 2, 2]
+    assert recording.memory_of(x).array.device.name == "npu"
 
 
 def test_threads_share_the_recording():
