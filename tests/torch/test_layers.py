@@ -230,6 +230,17 @@ def test_pools_pick_as_eager_does_among_ties_and_nans():
     assert_trains(pools, x)
 
 
+def test_layers_that_opinfo_lacks():
+    def layers(x, weight, length):
+        return (
+            F.interpolate(x, (4, 13), mode="lanczos", antialias=True),
+            torch._weight_norm(weight, length, 0),
+            torch.conv_tbc(x[0], weight, length.flatten(), 1),
+        )
+
+    assert_trains(layers, doubles(1, 4, 9, 5), doubles(3, 5, 3), doubles(3, 1, 1))
+
+
 def test_bytes_are_resized_in_fixed_point():
     def resize(x):
         forms = ("bilinear", True), ("bicubic", True), ("bilinear", False), ("nearest", False)

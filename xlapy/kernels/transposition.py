@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from attrs import evolve, frozen
 
@@ -69,5 +70,6 @@ def _lengthened(found: Transposition, kernel: Kernel, min_side: int) -> Transpos
         for run in found.others.runs:
             if all(side.stride(x) == 1 and Span((run,)).stride(x) == side.extent for x in along):
                 others = Span(tuple(each for each in found.others.runs if each is not run))
-                return evolve(found, others=others, **{name: Span((run, *side.runs))})
+                longer: dict[str, Any] = {name: Span((run, *side.runs))}
+                return evolve(found, others=others, **longer)
     return found

@@ -133,13 +133,13 @@ def select_then_gather(node: Node, build: Builder) -> Replacement:
     window, reach = op.window, [-(-axis.size // axis.stride) for axis in op.window]
     steps = [math.prod(op.window_dimensions[axis + 1 :]) for axis in range(len(window))]
     picks = _pick_a_tap(build, op, operand, source.shape, init)
-    shape, axes = [], []
+    shape, axes = list[int](), list[int]()
     for axis, count, covered in zip(window, source.shape, reach):
         axes.append(len(shape))
         shape += [count + covered - 1, *[axis.stride] * (axis.stride > 1)]
     phases = [axis.stride for axis in window if axis.stride > 1]
     phase_axes = [axis for axis in range(len(shape)) if axis not in axes]
-    total, zero = build.broadcast_to(init, shape), identity(ops.Add(), operand.element)
+    total, zero = build.broadcast_to(init, shape), identity(ops.Add(), operand.element).item()
     for shifts in np.ndindex(*reach):
         # For each place in a stride: the tap that it is of the window that starts `shifts` before.
         places = np.indices(op.window_strides).T + np.multiply(shifts, op.window_strides)

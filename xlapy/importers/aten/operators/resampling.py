@@ -110,7 +110,7 @@ def _antialiased(kernel: Callable[[Tensor], Tensor], reach: int, stretch: _Stret
 
 def _lanczos(distance: Tensor) -> Tensor:
     angle = distance * math.pi
-    waves = angle.apply(ops.Sin()) * (angle / 3).apply(ops.Sin()) * 3 / (angle * angle)
+    waves = angle.apply(ops.Sine()) * (angle / 3).apply(ops.Sine()) * 3 / (angle * angle)
     return where(distance.equals(0), 1, where(distance < 3, waves, 0))
 
 
@@ -178,7 +178,7 @@ def _blend(x: Tensor, axis: int, taps: Tensor, weights: Tensor) -> Tensor:
 
 def _blend_bytes(x: Tensor, axis: int, taps: Tensor, weights: Tensor) -> Tensor:
     """In fixed point, with as many bits as let the greatest weight fit an i16."""
-    powers = weights.like([2.0 ** (bits + 1) for bits in range(22)])
+    powers = weights.like([2 << bits for bits in range(22)])
     fits = weights.max([0, 1], keep=False) * powers + 0.5 < 1 << 15
     bits = _fixed(fits.to(I32).sum([0], keep=False))
     one = bits.like(1) << bits
