@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from xlapy.errors import UnsupportedError
 from xlapy.importers.aten.elements import array_of, tensor_of
 from xlapy.importers.aten.translation import (
     Translator,
@@ -59,6 +60,8 @@ class Boundary:
         return value.permute(order) if order else value
 
     def array(self, node: Node, laid: Any) -> Array:
+        if isinstance(laid, torch.SymInt):  # The size of a ragged axis.
+            raise UnsupportedError("nested tensors are not supported")
         if node in self._lengths:
             return np.empty((laid, 0), bool)
         if not isinstance(laid, torch.Tensor):

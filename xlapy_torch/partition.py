@@ -34,6 +34,7 @@ def partition(
     """Cheap ops run again in the backward graph, where they fuse, so that less is saved."""
     _cut_unread(joint.graph)
     _save_draws_on_device(joint.graph)
+    _recompute_rms_scales(joint.graph)
     with config.patch(cse=config.cse and not any(map(_is_unlisted_draw, joint.graph.nodes))):
         forward, backward = min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
@@ -64,6 +65,19 @@ def _save_draws_on_device(joint: Graph) -> None:
                 del node.meta["recompute"]
                 for each in results:
                     each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _recompute_rms_scales(joint: Graph) -> None:
+    """On the CPU, PyTorch spells an RMS norm out. It is one op again only if no step is saved."""
+    for scale in joint.find_nodes(op="call_function", target=aten.rsqrt.default):
+        steps = [scale]
+        for op in (aten.add, aten.mean, aten.pow):
+            steps.append(steps[-1].args[0])
+            if getattr(getattr(steps[-1], "target", None), "overloadpacket", None) is not op:
+                break
+        else:
+            for each in (*steps, *[x for x in scale.users if x.target in _ALIASES]):
+                each.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
 
 
 def _describe_repeated_draws(graph: Graph) -> None:
@@ -116,7 +130,9 @@ def _images(forward: Graph) -> set[Node]:
     for node in forward.nodes:
         moves_axes = getattr(node.target, "is_view", False) and node.target not in _ALIASES
         follows = not (moves_axes or found.isdisjoint(node.all_input_nodes))
-        has_rank = getattr(node.meta.get("val"), "ndim", 4) in _CHANNELS_LAST
+        # Of several results, as a batch norm has, the image is the first.
+        fake = next(iter(tree_leaves(node.meta.get("val"))), None)
+        has_rank = isinstance(fake, torch.Tensor) and fake.ndim in _CHANNELS_LAST
         if has_rank and (follows or node.target is aten.convolution.default):
             found.add(node)
     return found

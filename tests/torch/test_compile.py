@@ -290,6 +290,12 @@ def test_with_no_fallback_one_error_lists_the_ops():
         compiled(function)(torch.ones(2))
 
 
+def test_a_nested_tensor_stays_with_pytorch():
+    x = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=torch.jagged)
+    with pytest.warns(FallbackWarning, match="nested"):
+        assert_close(compiled(lambda x: x * 2, fallback=True)(x).values(), x.values() * 2)
+
+
 def test_tensors_that_have_no_memory():
     x = torch.ones(3, requires_grad=True)
     compiled(lambda x: x.sin())(x).sgn().sum().backward()

@@ -125,6 +125,30 @@ def test_the_gradient_of_rows_that_data_picks():
         assert_same(*[(y, *torch.autograd.grad(y.sum(), x)) for (y,) in (run(x), route(x))])
 
 
+def test_a_position_from_data_may_be_negative_or_outside():
+    def window(x, places):
+        at = places.sum().item()
+        return x[at] * 2, x[at : at + 2] * 2, x.narrow(0, at, 1) * 2
+
+    run, x = compiled(window), torch.randn(9, 3)
+    for places in torch.tensor([[1, 2], [0, -3], [0, 8]]):
+        assert_same(run(x, places), window(x, places))
+    with pytest.raises(IndexError):
+        run(x, torch.tensor([4, 5]))
+
+
+def test_numbers_from_data_follow_python():
+    def function(x, counts):
+        number = x.max().item()
+        results = 7 // counts.sum().item(), round(number / 3), round(number / 3, 2)
+        return [x.new_full((), each) for each in results]
+
+    run, x = compiled(function), torch.ones(2, dtype=torch.float64)
+    assert run(x, torch.tensor([1, -3])) == [-4, 0, 0.33]
+    with pytest.raises(RuntimeError, match="divisor must not be zero"):
+        run(x, torch.tensor([1, -1]))
+
+
 def test_a_position_from_data_does_not_compile_again():
     def window(x, at):
         start = at.item()

@@ -120,6 +120,21 @@ def test_inference_folds_batch_norm_and_keeps_rms_norm_whole(graphs):
     assert ops.RmsNorm in kinds_in(graphs[0]) and ops.BatchNormInference not in kinds_in(graphs[0])
 
 
+def test_rms_norm_is_whole_in_training(graphs):
+    assert_trains(lambda x, gain: F.rms_norm(x, (8,), gain), doubles(3, 8), doubles(8))
+    assert ops.RmsNorm in kinds_in(graphs[0])
+
+
+def test_the_open_size_of_an_image_may_be_saved_for_the_gradient():
+    def model(x, weight):
+        y = F.conv2d(x, weight, stride=2)
+        return y.flatten(2) * (y.shape[2] / y.shape[3])
+
+    assert_trains(
+        model, doubles(1, 1, 7, 9), doubles(2, 1, 1, 1), run=compiled(model, dynamic=True)
+    )
+
+
 def test_open_sizes_stay_open_in_training(graphs):
     convolution, linear = nn.Conv1d(4, 8, 3, 2, 1).double(), nn.Linear(8, 8).double()
     parameters = [*convolution.parameters(), *linear.parameters()]

@@ -13,8 +13,10 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils._pytree import tree_leaves
 
 from xlapy.errors import UnsupportedError
+from xlapy.importers.tracing.arithmetic import floor_divide, floored_remainder
 from xlapy.importers.tracing.tensor import Tensor, read_sizes, require, where
 from xlapy.importers.tracing.tracer import Tracer
 from xlapy.ir import BOOL, F64, I64, ElementType, ops
@@ -26,11 +28,12 @@ def _power(base: Any, exponent: Any) -> Any:
     return math.prod([base] * exponent) if is_open(base) and exponent >= 0 else base**exponent
 
 
-def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    if a.element.is_float:
-        return (a / b).floor()
-    truncated = a / b
-    return where((truncated * b).differs(a) & (a < 0).differs(b < 0), truncated - 1, truncated)
+def _round(x: Tensor, digits: Tensor | None = None) -> Tensor:
+    x = x.to(F64)
+    if digits is None:
+        return x.rint()
+    scale = x.like(10).apply(ops.Power(), digits.to(F64))
+    return (x * scale).rint() / scale
 
 
 def _same(x: Any) -> Any:
@@ -51,8 +54,8 @@ ARITHMETIC: dict[str, tuple[Callable[..., Any], Callable[..., Tensor]]] = {
     "pos": (_same, _same),
     "eq": (operator.eq, Tensor.equals),
     "ne": (operator.ne, Tensor.differs),
-    "floordiv": (operator.floordiv, _floor_divide),
-    "mod": (operator.mod, lambda a, b: a - _floor_divide(a, b) * b),
+    "floordiv": (operator.floordiv, floor_divide),
+    "mod": (operator.mod, floored_remainder),
     "pow": (_power, lambda a, b: a.apply(ops.Power(), b)),
     "rshift": (operator.rshift, lambda a, b: a.apply(ops.ShiftRightArithmetic(), b)),
     "sym_max": (maximum, Tensor.maximum),
@@ -65,7 +68,7 @@ ARITHMETIC: dict[str, tuple[Callable[..., Any], Callable[..., Tensor]]] = {
     "trunc": (math.trunc, _same),
     "floor": (math.floor, lambda x: x.to(F64).floor()),
     "ceil": (math.ceil, lambda x: -(-x.to(F64)).floor()),
-    "round": (round, lambda x: x.to(F64).rint()),
+    "round": (round, _round),
 }
 
 #: SymPy's classes, and those that PyTorch adds for sizes, by name.
@@ -110,9 +113,8 @@ def element_of_number(fake: Any) -> ElementType:
 def calculate(build: Tracer, name: str, arguments: Sequence[Any], fake: Any) -> Any:
     """One of `ARITHMETIC`. `fake` is what PyTorch knows of its result."""
     on_numbers, on_tensors = ARITHMETIC[name]
-    arguments = [
-        x for each in arguments for x in (each if isinstance(each, list | tuple) else [each])
-    ]
+    # `sym_sum` may have its terms in a list, and `round` may have None for its digits.
+    arguments = [x for x in tree_leaves(arguments) if x is not None]
     result = element_of_number(fake)
     # As a Python float, an open size would be fixed.
     stays_open = result.is_float and any(map(is_open, arguments))

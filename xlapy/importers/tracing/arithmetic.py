@@ -44,3 +44,15 @@ def floored_remainder(a: Tensor, b: Tensor) -> Tensor:
     """Has the divisor's sign, unless it is zero."""
     rest = a.apply(ops.Remainder(), divisor(b))
     return where(rest.differs(0) & (rest < 0).differs(b < 0), rest + b, rest)
+
+
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """As in Python, it agrees with the remainder: `1 // 0.1` is 9."""
+    rest = a.apply(ops.Remainder(), divisor(b))
+    quotient = a / b if a.element.is_integer else ((a - rest) / b).rint()
+    quotient = where(rest.differs(0) & (rest < 0).differs(b < 0), quotient - 1, quotient)
+    if a.element.is_integer:
+        return quotient
+    return where(
+        b.equals(0), a / b, where(quotient.equals(0), copy_sign(quotient, a / b), quotient)
+    )

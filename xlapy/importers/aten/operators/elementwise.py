@@ -61,6 +61,7 @@ pointwise("bitwise_right_shift", "__rshift__", "prims.shift_right_arithmetic")(
     arithmetic.shift_right
 )
 pointwise("remainder", "prims.remainder")(arithmetic.floored_remainder)
+pointwise("floor_divide")(arithmetic.floor_divide)
 pointwise("copysign")(copy_sign)
 aten("abs", "prims.abs")(arithmetic.absolute)
 
@@ -109,24 +110,11 @@ def interpolate(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
     return where(is_near, start, end) + where(is_near, weight, weight - 1) * (end - start)
 
 
-@pointwise("div", "prims.div")
+@pointwise("div", "true_divide", "prims.div")
 def divide(a: Tensor, b: Tensor, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "floor":
-        return floor_divide(a, b)
+        return arithmetic.floor_divide(a, b)
     return truncate(a / divisor(b)) if rounding_mode else a / divisor(b)
-
-
-@pointwise("floor_divide")
-def floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    """As in Python, it agrees with the remainder: `1 // 0.1` is 9."""
-    rest = a.apply(ops.Remainder(), divisor(b))
-    quotient = a / b if a.element.is_integer else ((a - rest) / b).rint()
-    quotient = where(rest.differs(0) & (rest < 0).differs(b < 0), quotient - 1, quotient)
-    if a.element.is_integer:
-        return quotient
-    return where(
-        b.equals(0), a / b, where(quotient.equals(0), copy_sign(quotient, a / b), quotient)
-    )
 
 
 @pointwise("fmod", "prims.fmod")

@@ -19,8 +19,8 @@ def count(x: Tensor) -> int:
     return x.size
 
 
-@aten("sym_stride.int", "sym_storage_offset")
-def layout(*_: Any, node: Call) -> int:
+@aten("sym_stride.int")
+def stride(*_: Any, node: Call) -> int:
     return node.size(node.fakes[0])
 
 

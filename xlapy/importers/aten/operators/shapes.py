@@ -6,16 +6,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from xlapy.importers.aten.registry import Call, aten
 from xlapy.importers.tracing.arranging import diagonal_numbers, split_by_sizes, tile
-from xlapy.importers.tracing.tensor import Tensor, concatenate, require, stack, where
-from xlapy.ir import BOOL, I32, ops
+from xlapy.importers.tracing.indexing import check_range
+from xlapy.importers.tracing.tensor import Tensor, concatenate, stack, where
+from xlapy.ir import BOOL, I32, I64, ops
 from xlapy.ir.sizes import are_same, is_open, is_same, maximum, minimum
 
 #: The end of an axis is written as the greatest i64. No axis is even this long.
 _UNLIMITED = (1 << 31) - 1
+_AT_POSITION = (torch.ops.aten.slice.Tensor, torch.ops.aten.select.int)
 
 
 @aten("alias", "alias_copy", "detach", "detach_copy", "lift", "lift_fresh", "lift_fresh_copy")
@@ -100,13 +104,27 @@ def slice_(
 
 def _selected(x: Tensor, dim: int, index: int) -> int:
     length = x.shape[dim]
-    require(-length <= index < length, f"the index {index} is outside an axis of size {length}")
+    if not -length <= index < length:
+        # It came from data, so the call fails as it does for a tensor of indices.
+        check_range(x.like(index, I64), "an index", -length, length - 1)
+        return 0
     return index + length if index < 0 else index
 
 
 @aten("select.int", "select_copy.int")
 def select(x: Tensor, dim: int, index: int) -> Tensor:
     return x.at(dim, _selected(x, dim, index))
+
+
+@aten("sym_storage_offset")
+def storage_offset(_: Tensor, *, node: Call) -> int:
+    """PyTorch has only a new symbol for that of a view at a position from data."""
+    view = node.fx.args[0]
+    if view.target not in _AT_POSITION or not isinstance(start := (*view.args, 0, 0)[2], Node):
+        return node.size(node.fakes[0])
+    base, dim = view.args[0].meta["val"], view.args[1]
+    low = _position(node.size(node.value_of(start)), node.size(base.shape[dim]))
+    return node.size(base.storage_offset()) + low * node.size(base.stride(dim))
 
 
 @aten("split_with_sizes", "split_with_sizes_copy", "unsafe_split_with_sizes")
