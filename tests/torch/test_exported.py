@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 import xlapy
 from xlapy.errors import CheckError, UnsupportedError, XlapyError
+from xlapy.importers.aten.exported.replay import default_dtype
 from xlapy.ir import ops
 from xlapy.ir.mapping import is_frozen, owner_of
 
@@ -230,6 +231,16 @@ def test_regions_and_control_flow(load):
         assert load(program).signature == compiled.signature
     for inputs in ((x, torch.tensor(3)), (-x, torch.tensor(0))):
         assert_same(compiled(*inputs), eager(*inputs))
+
+
+@pytest.mark.parametrize("dtypes", [(torch.float64, torch.float32), (torch.float32, torch.float16)])
+def test_the_default_type_is_the_exporters(load, dtypes):
+    module, x = Function(lambda x: x / 3 + torch.full((2,), 0.1)), torch.tensor([1, 2])
+    with default_dtype(dtypes[0]):
+        program, expected = export(module, (x,)), module(x)
+    with default_dtype(dtypes[1]):
+        (result,) = xlapy.compile(load(program), BACKEND)(x)
+    torch.testing.assert_close(torch.tensor(np.asarray(result)), expected, rtol=0, atol=0)
 
 
 def test_sizes_from_data_and_their_assertions(saved):

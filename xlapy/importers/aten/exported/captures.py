@@ -25,7 +25,7 @@ from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.aten.capture import capture
 from xlapy.importers.aten.exported.guards import guard_holds
 from xlapy.importers.aten.exported.program import IntInput, Program, TensorInput, Weight, Write
-from xlapy.importers.aten.exported.replay import replay
+from xlapy.importers.aten.exported.replay import default_dtype, replay
 from xlapy.importers.aten.sizes import Bindings
 from xlapy.importers.aten.translation import refuse_unsupported
 from xlapy.ir.sizes import example, is_open
@@ -167,7 +167,12 @@ def _run(program: Program, taken: Sequence[Any]) -> tuple[list[int], list[Any]]:
             written[index] = stated[write].to(value.dtype).expand(value.shape)
         elif torch._functionalize_has_data_mutation(value.elem):
             written[index] = value
-    outputs = [value for kind, value in results if kind and not isinstance(kind, Write)]
+    # An autocast around the exporter leaves no trace but the types that the program states.
+    outputs = [
+        value.to(kind.dtype) if isinstance(value, torch.Tensor) else value
+        for kind, value in results
+        if kind and not isinstance(kind, Write)
+    ]
     return list(written), [*outputs, *written.values()]
 
 
@@ -178,7 +183,11 @@ def _isolated() -> Iterator[None]:
     depth = _functorch.get_dynamic_layer_stack_depth()
     was_disabled, log.disabled = log.disabled, True
     try:
-        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        with (
+            torch.inference_mode(False),
+            torch.autocast("cpu", enabled=False),
+            default_dtype(torch.float32),
+        ):
             yield
     except XlapyError:
         raise

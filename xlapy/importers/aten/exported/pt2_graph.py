@@ -159,6 +159,8 @@ class _Reader:
                 define_each([{kind[:-1]: each} for each in value], node)
             else:
                 values[name_in(output)] = node
+                if meta := saved["tensor_values"].get(name_in(output)):
+                    node.meta["dtype"] = dtype_of(meta["dtype"])
 
         def define_each(outputs: list[Mapping[str, Any]], node: Node) -> None:
             for index, output in enumerate(outputs):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +19,17 @@ from xlapy.importers.aten.registry import name_of
 from xlapy.importers.aten.sizes import ARITHMETIC
 
 _ATEN = torch.ops.aten
+_OTHER_DEFAULTS = (torch.float16, torch.bfloat16, torch.float64)
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _with_autocast(*operands: Any, program: Program) -> Any:
@@ -71,7 +83,13 @@ def _call(node: Node, operands: Any, keywords: Any, program: Program) -> Any:
             return calculate(node.target, *operands)
         if (function := REPLACEMENTS.get(op, node.target)) is _with_autocast:
             return _with_autocast(*operands, program=program)
-        return function(*operands, **keywords)
+        result = function(*operands, **keywords)
+        # No node says that it took the exporter's default type, except by its result's type.
+        stated = node.meta.get("dtype") or getattr(node.meta.get("val"), "dtype", None)
+        if stated in _OTHER_DEFAULTS and getattr(result, "dtype", None) == torch.float32:
+            with default_dtype(stated):
+                return function(*operands, **keywords)
+        return result
     except Exception as error:
         # PyTorch has no one class of error for operands that do not fit.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
