@@ -38,6 +38,12 @@ def run_reported(program: CompiledModel, arrays: Sequence[Any]) -> tuple[Any, ..
             _announce(program, program.compilations - before)
 
 
+def prepare_reported(program: CompiledModel) -> None:
+    """Compile for its fixed shapes now. A warning that is made an error then stops no run."""
+    program.prepare()
+    _announce(program, program.compilations)
+
+
 def _announce(program: CompiledModel, count: int) -> None:
     global _compilations
     _compilations += count

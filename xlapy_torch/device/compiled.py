@@ -39,6 +39,8 @@ class DeviceGraph(CompiledGraph):
     """It is a program of its own, so that the eager ops around it never compile it again."""
 
     def __init__(self, graph: GraphModule, options: Options, name: str, visible_count: int) -> None:
+        inherited = recorder.programs.options
+        options = Options(inherited.backend, {**inherited.passed_on, **options.passed_on})
         super().__init__(graph, options, name, visible_count, steady=())
         count = len(self._boundary.signature(()).outputs)
         self._step = Step(_Graph(self._boundary, name), (), count, internals.draws_noise(graph))

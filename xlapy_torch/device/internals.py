@@ -77,7 +77,9 @@ def register_device(module: Any) -> None:
     torch._C._accelerator_isAllocatorInitialized = module.is_initialized
     torch._C._accelerator_emptyCache = module.empty_cache
     torch._C._accelerator_getDeviceStats = lambda _: {
-        "allocated_bytes": {"all": {"current": module.memory_allocated()}}
+        "allocated_bytes": {
+            "all": {"current": module.memory_allocated(), "peak": module.max_memory_allocated()}
+        }
     }
 
 
@@ -266,6 +268,7 @@ def plain_dispatch() -> Iterator[None]:
     excluded = _Keys(_Key.AutocastCPU) | _Keys(_Key.AutocastPrivateUse1)
     with (
         _python_dispatch._disable_current_modes(),
+        torch._guards.tracing(None),  # Dynamo runs some real ops, as for an optimiser's state.
         torch.inference_mode(False),
         torch.no_grad(),
         torch._C._ForceDispatchKeyGuard(included, excluded),

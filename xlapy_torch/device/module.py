@@ -24,6 +24,11 @@ def memory_allocated(device: Any = None) -> int:
     return opened.executor.memory_statistics().bytes_in_use - opened.pool.idle_bytes
 
 
+def max_memory_allocated(device: Any = None) -> int:
+    """The most bytes that the device has held, with those kept for reuse."""
+    return recorder.programs.device.executor.memory_statistics().peak_bytes_in_use
+
+
 def empty_cache() -> None:
     recorder.programs.device.pool.shrink(0)
 

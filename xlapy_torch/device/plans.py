@@ -113,12 +113,13 @@ def _plan_with(
 
     readers, written, sizes, types = [], [], [], list[tuple[torch.dtype, tuple[int, ...]]]()
 
+    # It refers to itself, so a real tensor that it named would live until the next collection.
     def template(name: str, value: Any, after: Any) -> Any:
         if isinstance(value, list | tuple):
             return tuple(template(name, *pair) for pair in zip(value, after))
         if dtypes and name != "mask" and (type(value) in (int, float) or _is_on_cpu(value)):
             fills = formula and formula.fills
-            readers.append(filler_reader(arguments["self"]) if fills else number_reader(dtypes[0]))
+            readers.append(filler_reader(faked["self"]) if fills else number_reader(dtypes[0]))
             types.append((dtypes[0], ()))
         elif isinstance(value, torch.Tensor):
             layout = layout_of(value if is_measured else after)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 
 import xlapy
-from xlapy.errors import XlapyError
+from xlapy.compiler.fallback import UnsupportedNodesError
+from xlapy.errors import CheckError, XlapyError
 from xlapy.importers.aten.elements import element_of
 from xlapy.importers.aten.registry import Call
 from xlapy.importers.model import Input, Model, Signature
@@ -19,10 +21,12 @@ from xlapy.importers.tracing.tensor import Tensor, require
 from xlapy.ir import I8, Array, Location, Module, TensorType, Type, ops
 from xlapy.runtime.device import Device
 from xlapy.text.syntax import OpenTensorType
+from xlapy_torch.device import internals
 from xlapy_torch.device.steps import Given, Number, Step, StepBuilder, build_step
 from xlapy_torch.device.trimming import Trimmed
 from xlapy_torch.fallback import HostOps
 from xlapy_torch.options import Options
+from xlapy_torch.reporting import prepare_reported
 
 
 class Program:
@@ -88,6 +92,8 @@ class Program:
         self.compiled = options.compile(
             model, device=device, donate=donations, custom_calls=calls, lazy=True
         )
+        if donations:  # An error after the run would lose both the old values and the new.
+            prepare_reported(self.compiled)
 
     def _signature(self, arguments: Sequence[Any]) -> Signature:
         """Axes with one leader have one name, and so one open size."""
@@ -119,6 +125,7 @@ class Program:
             and main.parameter_types[positions[output.replaces]] == main.result_types[at]
         }
 
+    @internals.plain_dispatch()
     def _build(self, host: HostOps | None, types: Sequence[Type], _: Mapping[int, Array]) -> Module:
         build, recording = StepBuilder(), self._recording
         inputs = [Tensor(build, build.parameter(each)) for each in types]
@@ -136,7 +143,7 @@ class Program:
             elif isinstance(step.form, Number):
                 values.append(next(numbers[element_of(step.form.dtype)]))
             else:
-                build.label = f"{step.form.name} #{index}"
+                build.label = f"{step.form.name} (#{index})"
                 build.location = Location(build.label)
                 build.fallback = host and partial(_fall_back, host, step)
                 try:
@@ -154,6 +161,17 @@ class Program:
             if leaders[at] >= 0:
                 require(known.setdefault(leaders[at], size) == size, "two sizes must be equal")
         return [known.get(*pair) for pair in zip(leaders, self._recording.sizes.tolist())]
+
+
+def step_at_fault(error: Exception) -> int | None:
+    """Its index in the trimmed recording, which is in the label of each of its nodes."""
+    if isinstance(error, CheckError):
+        place = error.place
+    elif isinstance(error, UnsupportedNodesError):
+        place = str(error.nodes[0].location)
+    else:
+        place = getattr(error, "__notes__", [""])[-1]
+    return int(found[1]) if (found := re.search(r" \(#(\d+)\)", place)) else None
 
 
 def _differ(old: Array, new: Array) -> Array:

@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from xlapy.errors import CheckError
 from xlapy.runtime.device import Device, DeviceArray
-from xlapy_torch.device.program import Program
+from xlapy_torch.device.program import Program, step_at_fault
 from xlapy_torch.device.trimming import Entry, Output, Trimmed, trim
 from xlapy_torch.options import Options
 from xlapy_torch.reporting import run_reported
@@ -76,14 +75,9 @@ class Programs:
         try:
             return self._call(program, program.arguments(arrays, recording.sizes, numbers))
         except Exception as error:
-            place = (
-                error.place
-                if isinstance(error, CheckError)
-                else getattr(error, "__notes__", [""])[-1]
-            )
-            if not (index := place.rpartition(" #")[2]).isdigit():
+            if (index := step_at_fault(error)) is None:
                 raise
-            raise StepError(recording.indices[int(index)]) from error
+            raise StepError(recording.indices[index]) from error
 
     def _call(self, program: Program, arguments: Sequence[Any]) -> Sequence[DeviceArray]:
         if not program.compiled:

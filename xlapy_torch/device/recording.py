@@ -200,7 +200,7 @@ class Recorder:
         memories = (reference() for reference, _, _ in self._changes)
         states: _States = {x: (x.slot, x.layout) for x in memories if x and x.slot is not None}
         entries, lost, failure = self._entries, set[int](), None
-        with _patience():
+        with _interrupt_deferred():
             while True:
                 try:
                     arrays = self._run(programs or self.programs, entries, states)
@@ -252,21 +252,24 @@ class Recorder:
 
 
 @contextlib.contextmanager
-def _patience() -> Iterator[None]:
+def _interrupt_deferred() -> Iterator[None]:
     """Ctrl-C waits, unless it comes twice: a run may have used up the tensors' old values."""
     is_main = threading.current_thread() is threading.main_thread()
     if not (is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
         yield
         return
-    signal.signal(
-        signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler)
-    )
+    was_pressed = False
+
+    def put_off(*_: Any) -> None:
+        nonlocal was_pressed
+        was_pressed = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, put_off)
     try:
         yield
     finally:
-        was_pressed = (
-            signal.signal(signal.SIGINT, signal.default_int_handler) is signal.default_int_handler
-        )
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     if was_pressed:
         raise KeyboardInterrupt
 

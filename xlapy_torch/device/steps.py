@@ -178,7 +178,7 @@ def trace(
 
     count = len(symbols)
     run: Callable[..., Any] = lambda *given: form.run(filled(sizes, given), *given[count:])  # noqa: E731
-    with internals.plain_dispatch(), fakes.running():
+    with fakes.running():
         operands = [fakes.tensor(dtype, filled(shape, symbols)) for dtype, shape in types]
         graph = capture(run, [*symbols, *operands])
     return graph, spellings, fakes.assumptions(symbols)

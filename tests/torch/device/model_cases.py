@@ -9,8 +9,11 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import xlapy
 import xlapy_torch
+from tests.support.backends import all_but, host_backend
 from tests.torch.device.support import BACKEND, agree, compiles, noise, on_cpu, on_device  # noqa: F401
+from xlapy.ir import ops
 from xlapy_torch.device import program
 
 IS_FULL = os.environ.get("XLAPY_FULL") == "1"
@@ -247,6 +250,24 @@ def test_a_compiled_function_gives_views_and_takes_floats_with_no_f64(monkeypatc
     monkeypatch.setattr(program, "build_step", spy)
     agree(run)
     assert "f32" in types and "f64" not in types
+
+
+def test_a_compiled_step_of_an_optimizer():
+    def run(device):
+        x = noise(7, device=device).requires_grad_()
+        optimizer = torch.optim.Adam([x], lr=0.1)
+        x.grad = x.detach() * 2
+        wrap = torch.compile(backend="xlapy") if device == "xlapy" else lambda step: step
+        wrap(optimizer.step)()
+        return x
+
+    agree(run)
+
+
+def test_a_compiled_function_has_the_options_of_the_device():
+    xlapy_torch.use(host_backend(all_but(ops.Multiply)), fallback=False)
+    with pytest.raises(xlapy.XlapyError, match="multiply"):
+        torch.compile(lambda x: x * x, backend="xlapy")(torch.ones(2).to("xlapy"))
 
 
 def test_generate_stops_compiling_as_its_cache_grows():

@@ -18,7 +18,9 @@ from torch.testing import assert_close
 
 import xlapy
 import xlapy_torch
+from tests.support.backends import all_but, host_backend
 from tests.torch.device.support import BACKEND, agree, compiles, noise, on_cpu, on_device  # noqa: F401
+from xlapy.ir import ops
 from xlapy_torch.device import programs, recording
 
 
@@ -287,6 +289,27 @@ def test_an_op_that_we_lack_runs_on_the_cpu_with_one_warning():
     assert (results[1].device.type, results[1].item()) == ("xlapy", 8)
 
 
+def test_an_op_that_the_backend_lacks_loses_only_what_depends_on_it():
+    xlapy_torch.use(host_backend(all_but(ops.Multiply)), fallback=False)
+    x = torch.ones(2).to("xlapy")
+    x += 1
+    product, total = x * x, x + x
+    with pytest.raises(xlapy.XlapyError, match=r"aten\.mul"):
+        product.cpu()
+    assert (x.tolist(), total.tolist()) == ([2, 2], [4, 4])
+
+
+def test_an_op_that_the_backend_lacks_has_one_warning_which_loses_no_data_as_an_error():
+    xlapy_torch.use(host_backend(all_but(ops.Multiply)))
+    x = torch.full((2,), 3.0).to("xlapy")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(xlapy_torch.FallbackWarning, match=r"aten\.mul"):
+            x.mul_(x).cpu()
+        assert x.tolist() == [3, 3]
+        assert x.mul_(x).mul_(x).tolist() == [81, 81]
+
+
 def test_numbers_positions_and_sizes_that_change_stop_compiling():
     def run(device):
         data, filled, seen = noise(40, 3, device=device), torch.zeros(40, 3).to(device), []
@@ -352,7 +375,9 @@ def test_what_pytorch_asks_of_an_accelerator():
     (batch,) = torch.utils.data.DataLoader(torch.ones(2, 3), batch_size=2, pin_memory=True)
     x = batch.to(torch.accelerator.current_accelerator(), non_blocking=True) + 1
     torch.accelerator.synchronize()
-    assert torch.accelerator.memory_allocated() >= x.nbytes
+    assert (
+        torch.accelerator.max_memory_allocated() >= torch.accelerator.memory_allocated() >= x.nbytes
+    )
     with compiles(at_most=0):
         assert x.to("cpu", non_blocking=True).sum() == 12
 
