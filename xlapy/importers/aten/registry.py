@@ -10,6 +10,7 @@ A SymInt is an int or an open `Size`. A Scalar may also be a tensor of rank 0.
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -83,6 +84,8 @@ class Call:
 class Operator:
     function: Callable[..., Any]
     parameters: frozenset[str]
+    #: The module that registered it, which need not be the one that defines its function.
+    family: str
 
 
 #: By names such as "add", "add.Tensor", "prims.iota" and "higher_order.cond".
@@ -93,7 +96,10 @@ def aten(*names: str) -> Callable[[F], F]:
     """A name with no overload stands for all that write to no argument."""
 
     def register(function: F) -> F:
-        entry = Operator(function, frozenset(inspect.signature(function).parameters))
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        module = next(x.f_globals["__name__"] for x in frames if x.f_code.co_name == "<module>")
+        parameters = frozenset(inspect.signature(function).parameters)
+        entry = Operator(function, parameters, module.rpartition(".")[2])
         for name in names:
             assert name not in OPERATORS, f"{name} has two functions"
             OPERATORS[name] = entry

@@ -23,7 +23,7 @@ that xlapy lacks.
 def support_page() -> str:
     families: dict[str, list[str]] = {}
     for name, entry in OPERATORS.items():
-        families.setdefault(entry.function.__module__.rpartition(".")[2], []).append(name)
+        families.setdefault(entry.family, []).append(name)
     translated = _names(OPERATORS)
     plain = (op for op in decompositions() if _is_plain(op))
     lacking = (op for op in _core_ops() if not (operator_for(op) or op in decompositions()))
