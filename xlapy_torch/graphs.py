@@ -59,7 +59,8 @@ class CompiledGraph:
             except UnsupportedError as error:
                 if not self._options.allows_fallback:
                     raise
-                warn_of_fallback(f"all of {self._name}", "", str(error))
+                reason = str(error).removeprefix(f"{self._name}: ")
+                warn_of_fallback(f"all of {self._name}", "", reason)
                 self._runs_in_pytorch = True
         return self._graph(*given)  # type: ignore[no-any-return]
 

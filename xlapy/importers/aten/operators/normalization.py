@@ -219,13 +219,13 @@ def batch_norm_alone(
 
 @aten("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
 def batch_norm_inference(*given: Any, node: Call) -> Results:
-    arguments = *given[:5], False, *given[5:]
+    arguments: list[Any] = [*given[:5], False, *given[5:]]
     return batch_norm(*arguments, node=node)
 
 
 @aten("_batch_norm_with_update_functional")
 def batch_norm_training(*given: Any, node: Call) -> Results:
-    arguments = *given[:5], True, *given[5:]
+    arguments: list[Any] = [*given[:5], True, *given[5:]]
     return batch_norm(*arguments, node=node)
 
 
