@@ -1,5 +1,6 @@
 """A loop that never ends is stopped by a flag, or by Ctrl-C."""
 
+import gc
 import os
 import signal
 import socket
@@ -35,7 +36,10 @@ def press_ctrl_c():
 @pytest.fixture
 def on_ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Python drops a KeyboardInterrupt that arrives while the collector runs a finalizer.
+    gc.disable()
     yield lambda handler: signal.signal(signal.SIGINT, handler)
+    gc.enable()
     signal.signal(signal.SIGINT, previous)
 
 
