@@ -32,5 +32,7 @@ FORWARD = {
 }
 
 GRADIENT = {
+    "grid_sampler_2d": ("wrong", "rounding: 6e-5 in the grid's gradient, in 1 of 18 samples"),
+    "grid_sampler_3d": ("wrong", "rounding: 8e-5 in the grid's gradient, in 5 of 30 samples"),
     "nn.functional.conv_transpose3d": ("wrong", "rounding: 4e-5 in sums of 216 products"),
 }
