@@ -102,7 +102,9 @@ def check(name, routes):
     state = torch.get_rng_state()
     expected = ROUTES["eager"](model, inputs)
     has_drawn = not torch.equal(state, torch.get_rng_state())
-    is_noisy = has_drawn and _difference(ROUTES["eager"](model, inputs), expected)
+    # Slight noise shows only in some draws.
+    reruns = (ROUTES["eager"](model, inputs) for _ in range(20))
+    is_noisy = has_drawn and any(_difference(each, expected) for each in reruns)
     for route in routes:
         try:
             problem = _difference(ROUTES[route](model, inputs), expected)
