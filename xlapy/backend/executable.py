@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from attrs import field, frozen
 
+from xlapy.backend.executor import StreamExecutor
 from xlapy.backend.memory import DeviceBuffer
 from xlapy.backend.stream import Stream
 from xlapy.errors import UnsupportedError
@@ -44,6 +45,15 @@ class Executable(ABC):
     The exception is an output in the `aliases` of its program, or of `Compiler.compile_in_place`:
     it is the same buffer as that input.
     """
+
+    def load_on(self, executor: StreamExecutor) -> None:  # noqa: B027
+        """Have the device's driver build the code now, so that no run waits for that.
+
+        The runtime calls it once for each device, and counts the time as compiling. It may be
+        called again or from several threads, and a run must work without it. `RejectedError` and
+        other errors are treated as those of `Compiler.compile`. Raise `BackendUnavailableError`
+        if the code is sound, but for another device.
+        """
 
     @abstractmethod
     def execute_async(self, stream: Stream, buffers: Sequence[DeviceBuffer]) -> None:

@@ -88,6 +88,25 @@ class StreamExecutor(ABC):
         """Totals since the device was opened, such as cycles or bytes moved, for reports."""
         return {}
 
+    def dlpack_device(self) -> tuple[int, int] | None:
+        """DLPack's device type and number, as (2, 0) for the first CUDA GPU, to share its memory.
+
+        With one, `synchronize` must also wait for what other libraries have queued on the device.
+        """
+        return None
+
+    def import_buffer(self, data: int, byte_offset: int, size: int) -> DeviceBuffer | None:
+        """Another library's memory, from those fields of its `DLTensor`, or None if it is unusable.
+
+        The buffer is only read, and never deallocated. It may be less aligned than an allocation,
+        and xlapy then gives it to `copy_on_device` and `copy_from_device` alone.
+        """
+        return None
+
+    def export_buffer(self, buffer: DeviceBuffer) -> tuple[int, int] | None:
+        """The `data` and `byte_offset` of a `DLTensor` for it, or None to go through the host."""
+        return None
+
     def acquire(self, size: int) -> DeviceBuffer:
         """`allocate`, counted and checked against the device's size. xlapy allocates by this."""
         self._ledger.add(size)
