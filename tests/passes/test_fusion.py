@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 
@@ -97,3 +99,15 @@ def test_layers_that_share_a_constant_become_equal_fusions():
 
     fused = fuse(Builder.trace([TensorType((8, 8), F32)] * 2, layers))
     assert len(fused.nodes) == 3 and len({node.op for node in fused.nodes}) == 1
+
+
+def test_no_fusion_reads_more_inputs_than_the_limit():
+    def body(build, *terms):
+        return functools.reduce(build.add, [build.multiply(x, 2.0) for x in terms])
+
+    function = Builder.trace([TensorType((4,), F32)] * 40, body)
+    assert max(len(node.operands) for node in fuse(function).nodes) == 40
+    fused, inputs = fuse(function, max_inputs=8), inputs_for(function)
+    assert max(len(node.operands) for node in fused.nodes) == 8
+    assert len(fused.nodes) <= 12
+    np.testing.assert_array_equal(evaluate(fused, inputs), evaluate(function, inputs))

@@ -67,16 +67,23 @@ class _Group:
     root: Node
     members: list[Node] = field(factory=list)
     kind: str = "loop"
+    #: What its members read and do not compute, but for scalar constants.
+    inputs: set[Value] = field(factory=set)
+
+    def inputs_with(self, node: Node) -> set[Value]:
+        read = (x for x in node.operands if not _is_scalar_constant(x.node))
+        return self.inputs.difference(node.results).union(read)
 
 
-def fuse(function: Function) -> Function:
+def fuse(function: Function, *, max_inputs: int | None = None) -> Function:
     """Replace every run of fusible nodes, in loop and branch bodies too, by a `Fusion`.
 
-    `Mask` and `Live` ops move into the fusions whose loops they shorten.
+    `Mask` and `Live` ops move into the fusions whose loops they shorten. For a device that limits a
+    kernel's arguments, no fusion grows to read more than `max_inputs` tensors, lengths aside.
     """
     demand = find_demand(function)
     function = demand.function
-    groups, kept = _plan(demand)
+    groups, kept = _plan(demand, max_inputs)
     build = Builder(function.name)
     build.parameters.extend(function.parameters)
     current = {parameter: parameter for parameter in function.parameters}
@@ -87,13 +94,13 @@ def fuse(function: Function) -> Function:
         if node in groups and (len(groups[node].members) > 1 or _is_bounded(node, demand)):
             op, operands = _outline(groups[node], demand)
         elif isinstance(op, ops.While | ops.Case):
-            op = op.with_regions([fuse(region) for region in op.regions])
+            op = op.with_regions([fuse(region, max_inputs=max_inputs) for region in op.regions])
         build.location = node.location
         current.update(zip(node.results, build.apply_all(op, *[current[x] for x in operands])))
     return build.finish(*[current[result] for result in function.results])
 
 
-def _plan(demand: Demand) -> tuple[dict[Node, _Group], set[Node]]:
+def _plan(demand: Demand, max_inputs: int | None) -> tuple[dict[Node, _Group], set[Node]]:
     """The group that each root heads, and the nodes whose results go to memory."""
     function = demand.function
     stored = {*function.results, *demand.scalars}
@@ -102,8 +109,14 @@ def _plan(demand: Demand) -> tuple[dict[Node, _Group], set[Node]]:
     kept: set[Node] = set()
     users = function.users()
 
+    def has_room(group: _Group, node: Node) -> bool:
+        # A root may start with more, as a concatenation does, whose pieces are separate kernels.
+        return not max_inputs or len(group.inputs_with(node)) <= max(max_inputs, len(group.inputs))
+
     def join(group: _Group, node: Node, accesses: set[_Access]) -> None:
         group.members.append(node)
+        if max_inputs:
+            group.inputs = group.inputs_with(node)
         if isinstance(node.op, (*_CONTRACTIONS, *_FOLDS)):
             group.kind = "contraction" if isinstance(node.op, _CONTRACTIONS) else "reduction"
         updated = node.op.updated_operands(len(node.operands))
@@ -128,6 +141,7 @@ def _plan(demand: Demand) -> tuple[dict[Node, _Group], set[Node]]:
                     shareable
                     and _may_join(group, node, accesses)
                     and not _outruns(group, node, demand)
+                    and has_room(group, node)
                 ):
                     join(group, node, accesses)
                 else:
@@ -157,9 +171,11 @@ def _is_cheap(node: Node) -> bool:
         return True
     if isinstance(node.op, ops.Elementwise):
         return node.type.size == 1 and not any(each.is_float for each in node.elements)
-    return isinstance(node.op, _VIEWS) or (
-        isinstance(node.op, ops.Constant) and node.type.size == 1
-    )
+    return isinstance(node.op, _VIEWS) or _is_scalar_constant(node)
+
+
+def _is_scalar_constant(node: Node) -> bool:
+    return isinstance(node.op, ops.Constant) and node.type.size == 1
 
 
 def _takes_long_rows(node: Node) -> bool:
