@@ -15,6 +15,16 @@ from xlapy.backend.executable import Executable, ProfileEvent
 from xlapy.backend.executor import DeviceDescription, StreamExecutor
 from xlapy.backend.host import HostBuffer, HostMemoryExecutor, as_host
 from xlapy.backend.interpreter import interpret
+from xlapy.backend.launching.driver import Driver
+from xlapy.backend.launching.executable import LaunchExecutable
+from xlapy.backend.launching.executor import DriverExecutor
+from xlapy.backend.launching.launch_list import (
+    DeviceCode,
+    KernelLaunch,
+    LaunchBranch,
+    LaunchList,
+    LaunchLoop,
+)
 from xlapy.backend.layouts import ConvolutionLayout
 from xlapy.backend.memory import DeviceBuffer, MemoryLedger, MemoryStatistics
 from xlapy.backend.options import format_options
@@ -41,13 +51,21 @@ __all__ = [
     "DenseTransferManager",
     "Deviation",
     "DeviceBuffer",
+    "DeviceCode",
     "DeviceDescription",
     "DeviceError",
+    "Driver",
+    "DriverExecutor",
     "Event",
     "Executable",
     "Feed",
     "HostBuffer",
     "HostMemoryExecutor",
+    "KernelLaunch",
+    "LaunchBranch",
+    "LaunchExecutable",
+    "LaunchList",
+    "LaunchLoop",
     "MemoryLedger",
     "MemoryStatistics",
     "OutOfMemoryError",

@@ -36,15 +36,25 @@ class DeviceError(XlapyError):
 class OutOfMemoryError(DeviceError):
     """An allocation did not fit. The device stays usable."""
 
-    def __init__(self, needed: int, free: int | None = None, device: str = "the device") -> None:
+    def __init__(
+        self,
+        needed: int,
+        free: int | None = None,
+        device: str = "the device",
+        *,
+        largest: int | None = None,
+    ) -> None:
         super().__init__(needed, free, device)
         self.needed = needed
         self.free = free
         self.device = device
+        #: The most that one allocation may be, if that is the limit that it met.
+        self.largest = largest
 
     def __str__(self) -> str:
         free = "" if self.free is None else f", {self.free:,} free"
-        return f"out of memory on {self.device}: {self.needed:,} bytes needed{free}"
+        limit = "" if self.largest is None else f", and its largest allocation is {self.largest:,}"
+        return f"out of memory on {self.device}: {self.needed:,} bytes needed{free}{limit}"
 
 
 def describe_exception(error: BaseException) -> str:
@@ -63,7 +73,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def blame(backend: str, doing: str, error: Exception, default: type[XlapyError]) -> XlapyError:
     """An error of the same broad kind as `error`, caused by it, that names the backend."""
     if isinstance(error, OutOfMemoryError):
-        return OutOfMemoryError(error.needed, error.free, f"backend {backend!r}")
+        device = f"backend {backend!r}"
+        return OutOfMemoryError(error.needed, error.free, device, largest=error.largest)
     kinds = (UnsupportedError, LimitError, BackendError, DeviceError)
     kind = next((kind for kind in kinds if isinstance(error, kind)), default)
     return kind(f"backend {backend!r} failed while {doing}: {describe_exception(error)}")

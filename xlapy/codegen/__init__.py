@@ -1,7 +1,7 @@
 """Kernels to LLVM IR for any target, and that IR to machine code."""
 
 from xlapy.codegen.arithmetic import NATIVE_ELEMENTS, Arithmetic
-from xlapy.codegen.compiler import JitCompiler, JitExecutable, KernelCompiler, prepare_products
+from xlapy.codegen.compiler import JitCompiler, JitExecutable, prepare_products
 from xlapy.codegen.cross.backend import (
     PipeCompiler,
     PipeExecutable,
@@ -14,6 +14,8 @@ from xlapy.codegen.cross.portable import PortableArithmetic
 from xlapy.codegen.cross.ports import RunnerPort
 from xlapy.codegen.cross.target import CrossTarget, describe_target
 from xlapy.codegen.grid_on_host import host_grid_module, run_team_model
+from xlapy.codegen.kernel_compiler import KernelCompiler
+from xlapy.codegen.launch_compiler import LaunchCompiler
 from xlapy.codegen.native import LoadedObject, compile_assembly, compile_object
 from xlapy.codegen.render import render_routine
 from xlapy.codegen.target import Habits, Target, host_target, with_own_units
@@ -32,6 +34,7 @@ __all__ = [
     "JitCompiler",
     "JitExecutable",
     "KernelCompiler",
+    "LaunchCompiler",
     "LoadedObject",
     "ObjectCode",
     "PipeCompiler",

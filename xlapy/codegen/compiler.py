@@ -12,8 +12,6 @@ from attrs import evolve
 
 from xlapy.backend import (
     ArchiveError,
-    Compiler,
-    Deviation,
     DeviceBuffer,
     Executable,
     ProfileEvent,
@@ -22,84 +20,27 @@ from xlapy.backend import (
     pack,
     unpack,
 )
-from xlapy.codegen.arithmetic import NATIVE_ELEMENTS, Arithmetic, can_calculate
+from xlapy.codegen.arithmetic import Arithmetic
 from xlapy.codegen.chips import chip_objection, describe_chip
+from xlapy.codegen.kernel_compiler import KernelCompiler, run_vector_passes, vector_support
 from xlapy.codegen.native import LoadedObject, compile_assembly, compile_object
 from xlapy.codegen.parallel import ObjectCompiler
-from xlapy.codegen.products import deviations_of, lay_out_factors, unit_for
+from xlapy.codegen.products import lay_out_factors
 from xlapy.codegen.target import Target
 from xlapy.codegen.text import Body
 from xlapy.codegen.unit_arithmetic import UnitArithmetic
 from xlapy.codegen.whole_program import ENTRY, RUN_STEPS_MODULE, render_program
 from xlapy.instructions.program import Program
-from xlapy.ir import F32, Array, Builder, ElementType, Function, Node, ops
-from xlapy.ir.types import HALF_FLOATS
-from xlapy.kernels import MatrixUnit, has_kernel
-from xlapy.kernels.attention import has_attention_kernel
+from xlapy.ir import Array, Function, Node
+from xlapy.kernels import MatrixUnit
 from xlapy.lazy import lazy
 from xlapy.passes import (
     PassOptions,
-    Rule,
-    fuse,
-    is_byte_product,
-    split_reductions,
 )
 from xlapy.passes.layout import layout_for_vectors
-from xlapy.passes.lowering.overlap_add import is_mostly_zeros
-from xlapy.passes.maxima import recast_maxima
-from xlapy.passes.narrow_weights import absorb_widening
-from xlapy.passes.scans import is_recurrence, split_scans
 
 _EntryFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64)
-
-
-class KernelCompiler(Compiler):
-    """Accepts and fuses all that the shared emitter can render. A subclass adds `run_backend`."""
-
-    @property
-    def narrow_storage(self) -> bool:
-        """What its machine says. With it, f16 and bf16 are native and weights stay packed."""
-        return False
-
-    @property
-    def matrix_units(self) -> Sequence[MatrixUnit]:
-        """What its machine lists. It accepts their products, and declares their deviations."""
-        return ()
-
-    @property
-    def _held(self) -> frozenset[ElementType]:
-        return NATIVE_ELEMENTS | HALF_FLOATS if self.narrow_storage else NATIVE_ELEMENTS
-
-    def deviations(self) -> Sequence[Deviation]:
-        return deviations_of([x for x in self.matrix_units if {x.lhs, x.rhs} <= self._held])
-
-    def supports(self, node: Node) -> bool:
-        op, elements, held = node.op, node.elements, self._held
-        if isinstance(op, ops.While | ops.Case):
-            return True
-        if isinstance(op, ops.Elementwise):
-            return can_calculate(node, held)
-        if not elements <= held:
-            return False
-        if unit_for(node, self.matrix_units) and not is_mostly_zeros(node):
-            return True
-        if isinstance(op, ops.Mask | ops.Live):
-            return self.live_extents
-        if isinstance(op, ops.PackedDot):
-            return self.narrow_storage
-        is_mixed = len(elements) > 1 and elements <= HALF_FLOATS | {F32}
-        if isinstance(op, ops.DotGeneral | ops.Convolution) and is_mixed:
-            # A kernel widens each factor as it reads it.
-            wide = tuple(Builder().input(each.shape, F32) for each in node.operands)
-            return has_kernel(Node(evolve(op, element=F32), wide))
-        return has_kernel(node)
-
-    def patterns(self) -> Sequence[Rule]:
-        return (absorb_widening,) if self.narrow_storage else ()
-
-    def run_passes(self, function: Function, options: PassOptions) -> Function:
-        return options.run("fuse", fuse, function)
 
 
 def prepare_products(function: Function, target: Target, options: PassOptions) -> Function:
@@ -223,33 +164,11 @@ class JitCompiler(KernelCompiler):
         return self.target.machine.matrix_units
 
     def supports(self, node: Node) -> bool:
-        if self.fuses_attention and has_attention_kernel(node):
-            return node.elements <= self._held
-        if is_recurrence(node):
-            return node.elements <= NATIVE_ELEMENTS
-        return (is_byte_product(node) and not is_mostly_zeros(node)) or super().supports(node)
+        verdict = vector_support(node, self._held, self.fuses_attention)
+        return super().supports(node) if verdict is None else verdict
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
-        # The pieces do not depend on the number of threads, so neither do the results.
-        # Down columns, a thread gets whole rows: parts of rows would fill only part of its cache.
-        def split(function: Function) -> Function:
-            return split_reductions(
-                split_scans(function),
-                results=1024,
-                column_results=16384,
-                packed=True,
-                min_elements=1 << 18,
-            )
-
-        packing = partial(lay_out_factors, self.target)
-        function = options.run_stage(
-            "backend",
-            function,
-            layout=layout_for_vectors,
-            split=split,
-            recast_maxima=recast_maxima,
-            pack=packing,
-        )
+        function = run_vector_passes(function, options, partial(lay_out_factors, self.target))
         return super().run_passes(function, options)
 
     def run_backend(self, program: Program) -> Executable:

@@ -10,7 +10,7 @@ from xlapy.codegen.processor_units import instructions
 from xlapy.codegen.target import Target, with_byte_units
 from xlapy.ir import I8, U8, ElementType, Function, Node, ops
 from xlapy.ir.algebra import total_type
-from xlapy.kernels import MatrixUnit, panel_width
+from xlapy.kernels import Machine, MatrixUnit, panel_width
 from xlapy.kernels.vector.gemm_sizes import MIN_COLUMNS
 from xlapy.kernels.vector.unit_sizes import unit_panel_width
 from xlapy.passes import pack_weights, pad_images
@@ -45,10 +45,13 @@ def deviations_of(units: Sequence[MatrixUnit]) -> list[Deviation]:
     ]
 
 
-def lay_out_factors(target: Target, function: Function) -> Function:
+def lay_out_factors(target: Target | Machine, function: Function) -> Function:
     """Pad images, and store weights as the vector schedule will read them."""
-    machine = target.machine
-    own = instructions(target.triple, machine.lanes(4), target.has)
+    if isinstance(target, Machine):
+        machine, own = target, list(target.matrix_units)
+    else:
+        machine = target.machine
+        own = list(instructions(target.triple, machine.lanes(4), target.has))
     units = list(with_byte_units(machine).matrix_units)
     if not machine.matrix_units:
         # `multiplies_bytes` offers both kinds of byte, and the processor may have only one.

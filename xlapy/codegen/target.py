@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
-import llvmlite.binding as llvm
 from attrs import evolve, field, frozen
 
 from xlapy.codegen.processor_units import instructions
@@ -80,6 +79,8 @@ class Habits:
 @cache
 def host_target(threads: int = 1, vector_bits: int | None = None) -> Target:
     """This machine. `vector_bits` gives up the instruction sets with wider vectors than that."""
+    import llvmlite.binding as llvm  # Here, so that a compiler with no LLVM can use this module.
+
     triple = llvm.get_process_triple()
     features = dict(llvm.get_host_cpu_features())
     for prefixes, bits in (

@@ -14,10 +14,10 @@ from attrs import evolve
 from xlapy.archive import container
 from xlapy.archive.encoding import Encoder, digest_of
 from xlapy.backend import ArchiveError, Compiler, pack, unpack
+from xlapy.backend.store import Store
 from xlapy.compiler.program import PROGRAM_CLASSES, CompiledProgram
 from xlapy.compiler.sources import fingerprint
 from xlapy.compiler.stages import Stages
-from xlapy.compiler.store import Store
 from xlapy.compiler.target import Producer, Target
 from xlapy.errors import XlapyError
 from xlapy.ir import Array

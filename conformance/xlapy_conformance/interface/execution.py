@@ -18,8 +18,8 @@ from xlapy.archive import container
 from xlapy.archive.encoding import digest_of
 from xlapy.backend import DeviceBuffer, Executable, pack
 from xlapy.backend.partition import Partition
+from xlapy.backend.store import Store
 from xlapy.compiler.sources import fingerprint
-from xlapy.compiler.store import Store
 from xlapy.compiler.target import Target
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.ir import I32, Array, Builder, ElementType, TensorType, Value, ops

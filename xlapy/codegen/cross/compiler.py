@@ -10,11 +10,12 @@ from attrs import evolve
 from xlapy.backend import AotCompilationOptions, UnsupportedError
 from xlapy.backend.partition import Partition
 from xlapy.codegen.arithmetic import Arithmetic
-from xlapy.codegen.compiler import KernelCompiler, prepare_products
+from xlapy.codegen.compiler import prepare_products
 from xlapy.codegen.cross.bundle import make_bundle
 from xlapy.codegen.cross.c_text import check_bundle_name
 from xlapy.codegen.cross.portable import PortableArithmetic
 from xlapy.codegen.cross.target import SCALAR_BYTES, CrossTarget, describe_target
+from xlapy.codegen.kernel_compiler import KernelCompiler
 from xlapy.codegen.target import Habits, with_byte_units, with_own_units
 from xlapy.codegen.text import Body
 from xlapy.codegen.whole_program import RenderedProgram, render_program
