@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
+from xlapy.codegen.recipes import Recipes
 from xlapy.codegen.text import Body, Pointer, Term, constant, shuffle, vector_type
 from xlapy.errors import UnsupportedError
 from xlapy.ir import (
@@ -26,7 +26,6 @@ from xlapy.ir import (
     Function,
     Node,
     Op,
-    TensorType,
     element_type,
     integer_type,
     ops,
@@ -34,8 +33,7 @@ from xlapy.ir import (
 from xlapy.ir.types import HALF_FLOATS
 from xlapy.kernels import MatrixUnit
 from xlapy.kernels.routine import LoadFragment
-from xlapy.kernels.scalar import FusibleProduct, mark_fusible_products, trace_scalar_function
-from xlapy.passes import expand
+from xlapy.kernels.scalar import FusibleProduct, trace_scalar_function
 
 #: The element types that generated code holds in registers. The SDK emulates the rest.
 NATIVE_ELEMENTS = frozenset({BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F32, F64})
@@ -99,26 +97,12 @@ def is_instruction(node: Node) -> bool:
     return type(op) in _INSTRUCTIONS
 
 
-def _is_step_on_halves(node: Node) -> bool:
-    """Whether it may stand in the recipe for an op on f16 or bf16."""
-    is_conversion = isinstance(node.op, ops.Convert) and node.elements - HALF_FLOATS == {F32}
-    return is_conversion or (isinstance(node.op, ops.Elementwise) and can_calculate(node))
+_RECIPES = Recipes(is_instruction)
 
 
 def can_calculate(node: Node, held: frozenset[ElementType] = NATIVE_ELEMENTS) -> bool:
     """Whether an elementwise node is an instruction, or has a recipe made of instructions."""
-    if not node.elements <= held:
-        return False
-    elements = tuple(operand.type.element for operand in node.operands)
-    return is_instruction(node) or _recipe(node.op, elements) is not None
-
-
-@lru_cache(maxsize=1024)
-def _recipe(op: Op, elements: tuple[ElementType, ...]) -> Function | None:
-    computes_halves = not HALF_FLOATS.isdisjoint(elements) and not isinstance(op, ops.Convert)
-    types = [TensorType((), element) for element in elements]
-    recipe = expand(op, types, _is_step_on_halves if computes_halves else is_instruction)
-    return None if recipe is None else mark_fusible_products(recipe, {F32, F64})
+    return node.elements <= held and _RECIPES.can_calculate(node)
 
 
 class Arithmetic:
@@ -192,8 +176,7 @@ class Arithmetic:
         raise UnsupportedError("no code is known to load a fragment of a matrix")
 
     def _expand(self, op: Op, operands: tuple[Term, ...]) -> Term:
-        """Inline the op's lowering. This is where exp, tanh and the rest come from."""
-        recipe = _recipe(op, tuple(each.element for each in operands))
+        recipe = _RECIPES.find(op, tuple(each.element for each in operands))
         if recipe is None:
             raise UnsupportedError(f"no code is known for {op.name} on {operands[0].element}")
         return self.inline(recipe, operands)

@@ -1,0 +1,1 @@
+"""Routines as source code in the C family. Nothing here knows LLVM."""
