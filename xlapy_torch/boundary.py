@@ -27,7 +27,12 @@ from xlapy.text.syntax import OpenTensorType
 from xlapy_torch.layouts import Order, inverse, memory_order
 
 
-def _on_host(output: Any, order: Order) -> torch.Tensor:
+def on_same_device(output: Any, order: Order) -> torch.Tensor:
+    tensor = torch.from_dlpack(output)
+    return tensor.permute(inverse(order)).detach() if order else tensor
+
+
+def on_host(output: Any, order: Order) -> torch.Tensor:
     array = output.numpy()
     # A view that PyTorch knew to be one could not be written to under autograd.
     return tensor_of(array.transpose(inverse(order)) if order else array)
@@ -68,6 +73,12 @@ class Boundary:
             return np.array(laid)
         return array_of(laid.float() if node in self._narrowed else laid)
 
+    def in_place(self, node: Node, laid: torch.Tensor) -> torch.Tensor | Array:
+        """`array`, for a tensor that is on the backend's device already."""
+        if node in self._narrowed or laid._is_zerotensor():
+            return self.array(node, laid)
+        return laid.detach().contiguous()
+
     def signature(self, taken: Sequence[Node]) -> Signature:
         outputs = [declared_type(self.laid_out(x, x.meta["val"])) for x in self._computed]
         return Signature(tuple(map(self._input, taken)), tuple(outputs))
@@ -93,7 +104,7 @@ class Boundary:
         self,
         arguments: Mapping[Node, Any],
         outputs: Sequence[Any],
-        as_tensor: Callable[[Any, Order], torch.Tensor] = _on_host,
+        as_tensor: Callable[[Any, Order], torch.Tensor],
     ) -> list[Any]:
         values = dict(arguments)
         for node, output in zip(self._computed, outputs):

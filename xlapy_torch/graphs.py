@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from xlapy.importers.aten.translation import Translator, model_from, refuse_unsu
 from xlapy.importers.tracing.tensor import Tensor
 from xlapy.ir import Array
 from xlapy.runtime.device import Device, shared_device
-from xlapy_torch.boundary import Boundary
+from xlapy_torch.boundary import Boundary, on_host, on_same_device
 from xlapy_torch.fallback import HostOps, warn_of_fallback
 from xlapy_torch.options import Options
 from xlapy_torch.reporting import run_reported
@@ -70,13 +70,16 @@ class CompiledGraph:
         laid = {node: boundary.laid_out(node, values[node]) for node in boundary.read}
         program, constants = self._program(laid)
         arrays = [self._array(x, laid[x], values[x]) for x in laid if x not in constants]
-        return boundary.results(values, run_reported(program, arrays))
+        as_tensor = on_same_device if any(map(self._device.holds, laid.values())) else on_host
+        return boundary.results(values, run_reported(program, arrays), as_tensor)
 
     @cached_property
     def _device(self) -> Device:
         return shared_device(self._options.backend)
 
     def _array(self, node: Node, laid: Any, given: Any) -> Any:
+        if self._device.holds(laid):
+            return self._boundary.in_place(node, laid)
         may_upload = not self._device.host_memory
         is_weight = may_upload and (isinstance(given, torch.nn.Parameter) or node in self._steady)
         if is_weight and laid.ndim and (snapshot := snapshot_of(laid)):
@@ -85,8 +88,12 @@ class CompiledGraph:
 
     def _program(self, laid: Mapping[Node, Any]) -> tuple[CompiledModel, Collection[Node]]:
         """The one for this call, and the arguments that it does not take."""
-        # In host memory, reading a weight where it lies costs less than comparing it.
-        look = partial(snapshot_of, only_watched=bool(self._device.host_memory))
+
+        def look(weight: torch.Tensor) -> Snapshot | None:
+            # Reading a weight where it lies costs less than comparing it.
+            is_readable = bool(self._device.host_memory) or self._device.holds(weight)
+            return snapshot_of(weight, only_watched=is_readable)
+
         current = {x: found for x in laid if x in self._steady and (found := look(laid[x]))}
         if (frozen := self._frozen) and frozen[1] == current:
             return frozen

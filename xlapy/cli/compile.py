@@ -107,7 +107,7 @@ def compile(
             lazy=True,
         )
         types = () if has_dimensions else inputs.types()
-        compiled.prepare(*types, static_values=inputs.static_values())
+        compiled.prepare(*types, static_values=inputs.static_values(), load=False)
         overflows = compiled.overflows(*inputs.arguments()) if precision and sources else []
         compiled.save(destination)
     for each in caught:

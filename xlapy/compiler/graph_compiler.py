@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import shlex
-import tempfile
 from collections.abc import Mapping
 
 from xlapy.backend import (
@@ -19,9 +16,9 @@ from xlapy.backend.compiler import compile_whole
 from xlapy.backend.errors import describe_exception
 from xlapy.backend.partition import Code, checked_executable
 from xlapy.compiler.guarded_compile import compile_elsewhere
-from xlapy.errors import LimitError, UnsupportedError, XlapyError
+from xlapy.compiler.reproducers import save_partition
+from xlapy.errors import LimitError, UnsupportedError
 from xlapy.ir import Function
-from xlapy.text import print_module
 
 
 def compile_graph(
@@ -32,7 +29,8 @@ def compile_graph(
     except (UnsupportedError, LimitError, OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
-        raise BackendError(f"{describe_exception(error)}; {_save(function, backend)}") from error
+        reproducer = save_partition(function, backend.spec)
+        raise BackendError(f"{describe_exception(error)}; {reproducer}") from error
 
 
 def _compile(
@@ -55,18 +53,3 @@ def _compile(
         case "failed", reason:
             raise BackendError(reason)
     return Code.of(compile_whole(compiler, *job))
-
-
-def _save(function: Function, backend: Backend) -> str:
-    try:
-        text = print_module(function)
-        folder = os.environ.get("XLAPY_REPRODUCERS") or None
-        if folder:
-            os.makedirs(folder, exist_ok=True)
-        handle, path = tempfile.mkstemp(".mlir", "xlapy-partition-", folder)
-        with open(handle, "w", encoding="utf-8") as file:
-            file.write(text)
-    except (OSError, XlapyError) as error:
-        return f"the partition could not be saved ({error})"
-    command = ["xlapy", "run", "--random", "--backend", backend.spec, path]
-    return f"to reproduce it: {shlex.join(command)}"

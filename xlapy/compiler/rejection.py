@@ -18,17 +18,6 @@ from xlapy.ir import Function, Node, Value
 from xlapy.passes import PassOptions
 
 
-def _rejection(partition: Partition) -> RejectedError | None:
-    """Compile it."""
-    try:
-        _ = partition.executable
-    except UnsupportedError as error:
-        if isinstance(error.__cause__, RejectedError):
-            return error.__cause__
-        raise
-    return None
-
-
 def _kind(node: Node) -> object:
     """A compiler that rejects one node by itself is taken to reject all like it."""
     return node.op, node.operand_types, tuple(type(each.op) for each in node.operands)
@@ -78,8 +67,16 @@ class _Cutter:
 
 
 class PartitionCompiler:
-    def __init__(self, target: Target, fallback: Fallback, options: PassOptions) -> None:
-        self._target, self._fallback = target, fallback
+    """With `load`, each partition also goes to a driver, which may turn it down in the same way."""
+
+    def __init__(
+        self,
+        target: Target,
+        fallback: Fallback,
+        options: PassOptions,
+        load: Callable[[Partition], None] | None = None,
+    ) -> None:
+        self._target, self._fallback, self._load = target, fallback, load
         self._on_device = partial(target.partition, options=options)
         self._hopeless: dict[object, str] = {}
         #: One line for each partition of the plan that was rejected.
@@ -90,11 +87,23 @@ class PartitionCompiler:
         for step in plan.steps:
             if isinstance(step, HostStep):
                 steps.append(evolve(step, regions=tuple(map(self.compile, step.regions))))
-            elif error := _rejection(step.partition):
+            elif error := self._rejection(step.partition):
                 steps += self._replace(step, error)
             else:
                 steps.append(step)
         return evolve(plan, steps=tuple(steps))
+
+    def _rejection(self, partition: Partition) -> RejectedError | None:
+        """Compile it."""
+        try:
+            _ = partition.executable
+            if self._load:
+                self._load(partition)
+        except UnsupportedError as error:
+            if isinstance(error.__cause__, RejectedError):
+                return error.__cause__
+            raise
+        return None
 
     def _replace(self, step: LaunchStep, error: RejectedError) -> list[LaunchStep]:
         cutter = _Cutter(step)
@@ -135,7 +144,7 @@ class PartitionCompiler:
                 continue
             if (start, stop) != (0, count):
                 step = cutter.cut(start, stop, self._on_device)
-                if not (error := _rejection(step.partition)):
+                if not (error := self._rejection(step.partition)):
                     accepted.append(_Span(start, stop, step))
                     start = stop
                     continue
@@ -149,7 +158,7 @@ class PartitionCompiler:
     def _joined(self, cutter: _Cutter, spans: list[_Span]) -> list[_Span]:
         if len(spans) > 1:
             start, stop = spans[0].start, spans[-1].stop
-            if not _rejection((step := cutter.cut(start, stop, self._on_device)).partition):
+            if not self._rejection((step := cutter.cut(start, stop, self._on_device)).partition):
                 return [_Span(start, stop, step)]
         return spans
 
@@ -165,7 +174,7 @@ class PartitionCompiler:
 
         def on_fallback(graph: Function) -> Partition:
             partition, stranded = self._fallback.partition(graph)
-            if stranded or _rejection(partition):
+            if stranded or self._rejection(partition):
                 self._fallback.refuse(moved)
             return partition
 

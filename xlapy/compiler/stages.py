@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 from attrs import evolve
@@ -118,8 +119,11 @@ class Stages:
 
     @lazy
     def program(self) -> CompiledProgram:
+        return self._compile(None)
+
+    def _compile(self, load: Callable[[Partition], None] | None) -> CompiledProgram:
         start, target, graph = time.perf_counter(), self.target, self.graph
-        compiler = PartitionCompiler(target, self._fallback, self.settings.passes)
+        compiler = PartitionCompiler(target, self._fallback, self.settings.passes, load)
         plan = vars(self)["plan"] = compiler.compile(self.plan)
         seconds, rejections = time.perf_counter() - start, tuple(compiler.rejections)
         report = build_report(target.name, graph, plan, self._fallback)
@@ -142,6 +146,11 @@ class Stages:
     def missing_ops(self) -> list[MissingOp]:
         """What the backend should implement next for this model, most useful first."""
         return rank_missing_ops(self._exposed[0], self.target)
+
+
+def compile_loading(stages: Stages, load: Callable[[Partition], None]) -> CompiledProgram:
+    """`stages.program`, but each partition is passed to `load`, which may reject it."""
+    return stages._compile(load)
 
 
 def _check_sizes(function: Function) -> None:

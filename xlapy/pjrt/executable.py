@@ -52,8 +52,8 @@ class LoadedExecutable(Handle):
         options: dict[str, Any] = {"donate": program.donate, "custom_calls": hosted}
         if len(self.devices) == 1:
             model = compile(program.function, device=self.devices[0].opened, **options)
-            _announce(program.name, client.platform, model.report)
             entry = model.entry_point()
+            _announce(program.name, client.platform, model.report)
             return lambda arguments: (entry(arguments[0]),)
         ordinals = [device.opened.ordinal for device in self.devices]
         parallel = compile_parallel(

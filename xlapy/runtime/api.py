@@ -19,7 +19,7 @@ from xlapy.importers.torch_files import is_exported_program, refuse_torch_module
 from xlapy.importers.trace import NeedsValueError
 from xlapy.ir import Function, Module, ProcessGrid
 from xlapy.passes import PassOptions
-from xlapy.runtime.arguments import InputError, as_array
+from xlapy.runtime.arguments import InputError, as_array, borrowed
 from xlapy.runtime.buckets import make_buckets
 from xlapy.runtime.compiled import CompiledModel
 from xlapy.runtime.coverage import MAX_EXTRA_PROGRAMS
@@ -141,11 +141,11 @@ def compile(
     is_settled = not signature.has_open_types or (sized and not sized.left_open(signature))
     if is_settled and not lazy:
         with suppress(NeedsValueError):
-            compiled.prepare()
+            compiled.prepare(load=False)
     elif sized and not (lazy or compile_on_call):
         # The dimensions with no buckets may follow from the others. If not, `prepare` takes types.
         with suppress(XlapyError):
-            compiled.prepare()
+            compiled.prepare(load=False)
     return compiled
 
 
@@ -180,6 +180,8 @@ def compile_parallel(
 def device_put(array: Any, backend: str | Backend | Device = DEFAULT_BACKEND) -> DeviceArray:
     """A copy of `array` on a device. Models compiled for that backend read it where it lies."""
     device = backend if isinstance(backend, Device) else shared_device(get_backend(backend))
+    if (in_place := borrowed(array, lambda: device)) is not None:
+        return in_place if in_place.owns_memory else in_place.copy()
     try:
         return device.put(as_array(array))
     except InputError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from xlapy.errors import XlapyError
 from xlapy.importers.model import Signature
 from xlapy.ir import Array, ElementType, TensorType, TokenType, TupleType, Type, element_type
 from xlapy.ir.numerics import convert
-from xlapy.runtime.device import DeviceArray
+from xlapy.runtime.device import Device, DeviceArray
 from xlapy.runtime.dlpack import from_dlpack
 from xlapy.runtime.padded_array import PaddedArray
 from xlapy.text.syntax import DeclaredType, OpenTensorType, OpenTupleType
@@ -29,13 +29,17 @@ def bind_arguments(
     named: Mapping[str, Any],
     *,
     keeps_padding: bool = False,
+    open_device: Callable[[], Device] | None = None,
 ) -> tuple[tuple[Type, ...], list[Any]]:
-    """The type of each input, and the leaves of them all: arrays, and None for each token."""
+    """The type of each input, and the leaves of them all: arrays, and None for each token.
+
+    Another library's tensor stays where it is, if that is the device which `open_device` gives.
+    """
     types, leaves = [], list[Any]()
     for index, given in enumerate(_in_order(signature, positional, named)):
         expected = signature.inputs[index]
         try:
-            type_ = _gather_leaves(given, expected.type, leaves)
+            type_ = _gather_leaves(given, expected.type, leaves, open_device)
             if not expected.admits(type_):
                 raise InputError(f"not {type_}")
         except InputError as error:
@@ -77,9 +81,22 @@ def as_array(given: Any, element: ElementType | None = None) -> Array:
     return _convert_numbers(array, found, element)
 
 
-def _read(given: Any) -> Array:
+def borrowed(given: Any, open_device: Callable[[], Device]) -> DeviceArray | None:
+    """Another library's tensor as an array of the device, if it lies there."""
+    if isinstance(given, np.ndarray) or not hasattr(given, "__dlpack__"):
+        return None
+    return open_device().borrow(_plain(given))
+
+
+def _plain(given: Any) -> Any:
+    """PyTorch shows no memory that autograd tracks, and DLPack lacks its lazy changes of sign."""
     if getattr(given, "requires_grad", False):
-        given = given.detach()  # PyTorch shows no memory that autograd tracks.
+        given = given.detach()
+    return given.resolve_conj().resolve_neg() if hasattr(given, "resolve_neg") else given
+
+
+def _read(given: Any) -> Array:
+    given = _plain(given)
     if not hasattr(given, "__dlpack__"):
         return np.asarray(given)
     if hasattr(given, "__array__"):
@@ -105,8 +122,13 @@ def _widens(found: ElementType, element: ElementType) -> bool:
     return (found.is_integer and not element.is_bool) or (found.is_float and element.is_complex)
 
 
-def _gather_leaves(given: Any, declared: DeclaredType, leaves: list[Any]) -> Type:
+def _gather_leaves(
+    given: Any, declared: DeclaredType, leaves: list[Any], open_device: Callable[[], Device] | None
+) -> Type:
     if isinstance(declared, TensorType | OpenTensorType):
+        if open_device and not isinstance(given, DeviceArray):
+            in_place = borrowed(given, open_device)
+            given = given if in_place is None else in_place
         if isinstance(given, DeviceArray):
             leaves.append(given)
             return given.type
@@ -116,7 +138,7 @@ def _gather_leaves(given: Any, declared: DeclaredType, leaves: list[Any]) -> Typ
         if not isinstance(given, tuple | list) or len(given) != len(declared.members):
             raise InputError(f"so pass a tuple of {len(declared.members)} for {declared}")
         pairs = zip(given, declared.members)
-        return TupleType(tuple(_gather_leaves(*pair, leaves) for pair in pairs))
+        return TupleType(tuple(_gather_leaves(*pair, leaves, open_device) for pair in pairs))
     if isinstance(declared, TokenType):
         if given is not None:
             raise InputError("so pass None for the token")

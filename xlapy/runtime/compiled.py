@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 from attrs import evolve
 
-from xlapy.backend import Backend, OutOfMemoryError, ProfileEvent
+from xlapy.backend import Backend, BackendUnavailableError, OutOfMemoryError, ProfileEvent
 from xlapy.compiler.report import Report
 from xlapy.compiler.settings import Settings
 from xlapy.compiler.stages import Stages
@@ -112,16 +113,29 @@ class CompiledModel:
         return self._call(arrays, named_arrays, None, events), events
 
     def prepare(
-        self, *types: Type, static_values: Mapping[int, npt.ArrayLike] | None = None
+        self,
+        *types: Type,
+        static_values: Mapping[int, npt.ArrayLike] | None = None,
+        load: bool = True,
     ) -> None:
-        """Compile for these input types, by default the signature's or every bucket's, now."""
+        """Compile for these input types, by default the signature's or every bucket's, now.
+
+        With `load`, a driver that builds code does so too, if this machine has the device.
+        """
+        programs = self._programs
         if not types and isinstance(self.model, Precompiled):
-            self._programs.load_all()
+            programs.restore_all()
+            ready = programs.held()
         elif not types and self.buckets:
             self._shipment.prepare_buckets(static_values)
+            ready = programs.held()
         else:
             request = self.model.request(types or None, static_values)
-            self._programs.prepare(Call(request.types, request.values), is_exact=not self.buckets)
+            call = Call(request.types, request.values)
+            ready = [programs.prepare(call, is_exact=not self.buckets)]
+        with suppress(BackendUnavailableError):
+            for each in ready if load else ():
+                programs.load(each, lambda: self.device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.xlapy` file with every bucket, and each shape that is compiled so far."""
@@ -129,7 +143,7 @@ class CompiledModel:
             return self.model.file.write(path)
         has_sizes = self.buckets and self.buckets.dimensions
         if not self._programs or (has_sizes and not self._shipment.has_buckets_ready):
-            self.prepare()
+            self.prepare(load=False)
         return self._shipment.file().write(path)
 
     def overflows(self, /, *arrays: Any, **named_arrays: Any) -> list[Overflow]:
@@ -191,7 +205,9 @@ class CompiledModel:
         events: list[ProfileEvent] | None = None,
     ) -> tuple[Any, ...]:
         """A program that assumed wrongly of a size from data gives way to one that is right."""
-        types, leaves = bind_arguments(self.signature, arrays, named, keeps_padding=True)
+        types, leaves = bind_arguments(
+            self.signature, arrays, named, keeps_padding=True, open_device=lambda: self.device
+        )
         call, seed = Call(types, inputs_by_position(types, leaves)), list[Any]()
         programs, failure = self._programs, XlapyError("the sizes from data never settle")
         while len(call.failed) <= len(programs) + 2 * len(call.measured) + 2:
@@ -246,6 +262,7 @@ class CompiledModel:
     def _runner(self, specialization: Specialization) -> Runner | PaddedRunner:
         environment = self._open()
         if (runner := specialization.runner) is None:
+            self._programs.load(specialization, lambda: environment.device)
             program, buckets = specialization.program, self.buckets or Buckets((), {})
             runner = specialization.runner = (
                 PaddedRunner(program, environment, buckets.padding, buckets.repeated)

@@ -28,7 +28,7 @@ from xlapy.backend.host import check_result
 from xlapy.errors import XlapyError
 from xlapy.ir import Array, TensorType, ops
 from xlapy.ir.mapping import evict
-from xlapy.runtime.dlpack import CPU_DEVICE, to_capsule
+from xlapy.runtime import dlpack
 from xlapy.runtime.pool import BufferPool
 from xlapy.threads import fork_safe
 
@@ -58,6 +58,8 @@ class Device:
         )
         #: Set where a buffer is just a NumPy array, so that nothing needs copying.
         self.host_memory = executor if dense and isinstance(executor, HostMemoryExecutor) else None
+        #: Set where other libraries can use a buffer as it is, though NumPy cannot.
+        self.dlpack_device = executor.dlpack_device() if dense and not self.host_memory else None
         self._constants: weakref.WeakValueDictionary[ops.Constant, DeviceArray]
         self._constants = weakref.WeakValueDictionary()
         self._constants_lock = fork_safe(threading.Lock())
@@ -82,6 +84,28 @@ class Device:
         if self.host_memory and (buffer := self.host_memory.borrow(array)):
             return DeviceArray(TensorType.of(array), self, buffer, None)
         return self.put(array)
+
+    def holds(self, tensor: Any) -> bool:
+        """Whether it is another library's tensor, in this device's memory."""
+        if self.dlpack_device is None or isinstance(tensor, DeviceArray):
+            return False
+        return dlpack.device_of(tensor) == self.dlpack_device
+
+    def borrow(self, tensor: Any) -> DeviceArray | None:
+        """Another library's tensor, to be read where it lies. None if it must go by the host."""
+        if not (self.holds(tensor) and (lent := dlpack.borrow(tensor))):
+            return None
+        if not lent.type.size:  # Its address is null.
+            return self.empty(lent.type)
+        with blaming(self.name, f"importing {lent.type} through DLPack", DeviceError):
+            buffer = self.executor.import_buffer(lent.data, lent.byte_offset, lent.type.nbytes)
+            if buffer is None:
+                return None
+            self.executor.synchronize()  # The work that makes it may only be queued.
+        borrowed = DeviceArray(lent.type, self, buffer, None)
+        borrowed._capsule = lent.capsule
+        is_aligned = (lent.data + lent.byte_offset) % self.executor.description.alignment == 0
+        return borrowed if is_aligned else borrowed.copy()
 
     def constant(self, array: Array) -> DeviceArray:
         """The one copy of these values on the device, for as long as anyone holds it."""
@@ -143,12 +167,13 @@ def shared_device(backend: Backend, ordinal: int = 0) -> Device:
 class DeviceArray(NDArrayOperatorsMixin):
     """A tensor on a device. Pass it to any compiled model, or read it with `np.asarray`.
 
-    In host memory, `np.asarray` and DLPack give a view that keeps this array alive. Operators
-    and indexing read it into NumPy, and give NumPy arrays.
+    In host memory, `np.asarray` and DLPack give a view that keeps its memory alive. So does DLPack
+    on a device that shares its memory. Operators and indexing read it into NumPy.
     """
 
     __slots__ = (
-        "__weakref__", "_pooled_size", "_view", "buffer", "device", "dtype", "shape", "type",
+        "__weakref__", "_capsule", "_pooled_size", "_view", "buffer", "device", "dtype", "shape",
+        "type",
     )  # fmt: skip
 
     def __init__(
@@ -160,7 +185,9 @@ class DeviceArray(NDArrayOperatorsMixin):
         self.dtype = type_.element.dtype
         self.device = device
         self.buffer = buffer
-        self._view: weakref.ref[_HostBytes] | None = None
+        self._view: weakref.ref[_View] | None = None
+        #: What keeps borrowed memory alive.
+        self._capsule: object = None
 
     if not TYPE_CHECKING:
 
@@ -196,12 +223,13 @@ class DeviceArray(NDArrayOperatorsMixin):
         buffer, size, self._pooled_size = self.buffer, self._pooled_size, None
         del self.buffer
         moved = DeviceArray(self.type, self.device, buffer, size)
+        moved._capsule, self._capsule = self._capsule, None
         if view := self._view and self._view():
             view.owner, moved._view, self._view = moved, self._view, None
         return moved
 
     def delete(self) -> None:
-        """Free the memory now, or when the last NumPy view of it goes."""
+        """Free the memory now, or when the last view of it goes."""
         if not self.is_deleted:
             self.move()
 
@@ -226,13 +254,16 @@ class DeviceArray(NDArrayOperatorsMixin):
     def numpy(self) -> Array:
         device, buffer = self.device, self.buffer
         if device.host_memory:
-            view = (self._view and self._view()) or _HostBytes(self)
-            self._view = weakref.ref(view)
-            return np.ndarray(self.shape, self.dtype, np.asarray(view))
+            return np.ndarray(self.shape, self.dtype, np.asarray(self._shown_as(_HostBytes)))
         with blaming(device.name, f"copying {self.type} from the device", DeviceError):
             array = device.transfer_manager.from_device(device.executor, buffer, self.type)
             check_result(array, self.shape, self.dtype, "from_device")
         return np.asarray(array)
+
+    def _shown_as(self, kind: type[_View]) -> _View:
+        view = (self._view and self._view()) or kind(self)
+        self._view = weakref.ref(view)
+        return view
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False and not self.device.host_memory:
@@ -250,12 +281,35 @@ class DeviceArray(NDArrayOperatorsMixin):
         return getattr(ufunc, method)(*arrays, **options)
 
     def __dlpack__(self, **options: Any) -> Any:
+        if place := self.device.dlpack_device:
+            if dlpack.wants_device_memory(place, options) and (
+                capsule := self._export(place, options.get("copy"), options.get("max_version"))
+            ):
+                return capsule
+            options.pop("stream", None)
         if options.get("copy") is False and not self.device.host_memory:
             raise BufferError(f"an array on {self.device.name} cannot be read without a copy")
-        return to_capsule(self.numpy(), **options)
+        return dlpack.to_capsule(self.numpy(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return CPU_DEVICE
+        return self.device.dlpack_device or dlpack.CPU_DEVICE
+
+    def _export(self, place: tuple[int, int], copy: bool | None, max_version: Any) -> Any:
+        """No stream has to wait for it: a call or a copy ends only when its result is ready."""
+        device, _ = self.device, self.buffer  # Raises if it is deleted.
+        must_copy = bool(copy) or not self.owns_memory
+        if must_copy and copy is False:
+            return None
+        source = self._dense_copy() if must_copy else self
+        with blaming(device.name, f"exporting {self.type} through DLPack", DeviceError):
+            if (memory := device.executor.export_buffer(source.buffer)) is None:
+                return None
+        view = source._shown_as(_Exported)
+        return dlpack.lend(view, self.type, place, memory, max_version, is_copy=must_copy)
+
+    def _dense_copy(self) -> DeviceArray:
+        """New memory that starts with its elements, in order."""
+        return self.copy()
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
@@ -291,10 +345,24 @@ class DeviceArray(NDArrayOperatorsMixin):
         return f"DeviceArray({self.type} on {self.device.name})"
 
 
-class _HostBytes:
-    """Shows NumPy an array's memory. NumPy's view holds this, which keeps it from being reused."""
+class _View:
+    """Whoever sees an array's memory holds this, which keeps that from being reused."""
 
-    __slots__ = ("__array_interface__", "__weakref__", "owner")
+    __slots__ = ("__weakref__", "owner")
+
+    def __init__(self, owner: DeviceArray) -> None:
+        self.owner = owner
+
+
+class _Exported(_View):
+    __slots__ = ()
+
+    def __del__(self) -> None:
+        self.owner.device.pool.expect_foreign_work()
+
+
+class _HostBytes(_View):
+    __slots__ = ("__array_interface__",)
 
     def __init__(self, owner: DeviceArray) -> None:
         buffer = as_host(owner.buffer)

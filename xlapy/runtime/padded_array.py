@@ -67,6 +67,10 @@ class PaddedArray(DeviceArray):
         _ = self.buffer
         return PaddedArray(self.shape, Storage(self.storage.whole.copy()))
 
+    def _dense_copy(self) -> DeviceArray:
+        whole = self.storage.whole
+        return whole.copy() if self.shape[1:] == whole.shape[1:] else self.device.put(self.numpy())
+
     def move(self) -> DeviceArray:
         moved = PaddedArray.__new__(PaddedArray)
         DeviceArray.__init__(moved, self.type, self.device, self.buffer, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,11 +12,13 @@ from attrs import evolve
 from xlapy.compiler.report import Report
 from xlapy.compiler.stages import Stages
 from xlapy.errors import XlapyError
+from xlapy.importers.model import Signature
 from xlapy.ir import ProcessGrid
 from xlapy.runtime.arguments import InputError, bind_arguments, nest
 from xlapy.runtime.compiled import CompiledModel
 from xlapy.runtime.device import Device
 from xlapy.runtime.donation import consume, separate
+from xlapy.runtime.driver_load import DriverLoad
 from xlapy.runtime.rendezvous import ParallelRun
 from xlapy.runtime.runner import Environment, Runner
 
@@ -31,7 +34,14 @@ class ParallelModel:
         self.grid, self.devices = grid, tuple(devices)
         drafts = [model.stages() for model in models]
         stages = [Stages(x.graph, x.target, evolve(x.settings, grid=grid)) for x in drafts]
-        self._programs = [each.program for each in stages] * (grid.size // len(models))
+        placed = list(zip(stages * (grid.size // len(models)), devices, strict=True))
+        loads = {(x, device): DriverLoad(device, x.settings) for x, device in placed}
+        loaded = {
+            (x, device): load.run(x.program, partial(Stages, x.graph, x.target, x.settings))
+            for (x, device), load in loads.items()
+        }
+        self._loads = list(loads.values())
+        self._programs = [loaded[each] for each in placed]
         self._signatures = [model.signature for model in models] * (grid.size // len(models))
         self._collectives = stages[0].target.collectives
         self._runners = [
@@ -49,7 +59,7 @@ class ParallelModel:
         count = len(self._runners)
         if len(arguments) != count or not all(isinstance(x, list | tuple) for x in arguments):
             raise InputError(f"pass {count} lists of inputs, one for each process")
-        leaves = [bind_arguments(*pair, {})[1] for pair in zip(self._signatures, arguments)]
+        leaves = list(map(_bind, self._signatures, arguments, self.devices))
         # One array may be donated to a process and read by another.
         flat = [leaf for row in leaves for leaf in row]
         starts = list(accumulate(map(len, leaves), initial=0))
@@ -63,3 +73,7 @@ class ParallelModel:
         """The call, for arrays known to have the right types, with tuples flattened."""
         processes = [runner.start(given) for runner, given in zip(self._runners, leaves)]
         return ParallelRun(self.grid, self.devices, self._collectives).run(processes)
+
+
+def _bind(signature: Signature, given: Sequence[Any], device: Device) -> list[Any]:
+    return bind_arguments(signature, given, {}, open_device=lambda: device)[1]

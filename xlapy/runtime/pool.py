@@ -24,6 +24,16 @@ class BufferPool:
         # lock is reentrant, and a vendor's allocator is entered only from `take`.
         self._lock = fork_safe(threading.RLock())
         self._frees_at_any_time = type(executor).deallocate is HostMemoryExecutor.deallocate
+        self._latest_return = self._awaited_return = object()
+
+    def expect_foreign_work(self) -> None:
+        """Another library has let go of a buffer, but may still have work queued on it."""
+        self._latest_return = object()
+
+    def _wait_for_foreign_work(self) -> None:
+        if (latest := self._latest_return) is not self._awaited_return:
+            self._executor.synchronize()
+            self._awaited_return = latest
 
     @property
     def idle_bytes(self) -> int:
@@ -33,9 +43,12 @@ class BufferPool:
         if self._idle_bytes > self.idle_limit:
             self.shrink(self.idle_limit)
         with self._lock:
-            if idle := self._idle.get(size):
-                self._idle_bytes -= size
-                return idle.pop()
+            buffer = idle.pop() if (idle := self._idle.get(size)) else None
+            self._idle_bytes -= 0 if buffer is None else size
+        # Every launch takes a buffer, so this also guards one that it overwrites by donation.
+        self._wait_for_foreign_work()
+        if buffer is not None:
+            return buffer
         try:
             return self._executor.acquire(size)
         except OutOfMemoryError:
@@ -60,5 +73,6 @@ class BufferPool:
                 buffers = self._idle.pop(size, [])
                 self._idle_bytes -= size * len(buffers)
                 doomed += buffers
+        self._wait_for_foreign_work()
         for buffer in doomed:
             self._executor.release(buffer)

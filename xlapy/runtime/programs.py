@@ -20,6 +20,8 @@ from xlapy.importers.model import Model
 from xlapy.importers.trace import NeedsValueError, Place, Request
 from xlapy.ir import Type
 from xlapy.runtime.capacities import PATIENCE, Capacities, axes_of
+from xlapy.runtime.device import Device
+from xlapy.runtime.driver_load import DriverLoad, launches_to_load
 from xlapy.runtime.model_file import Key, Precompiled, refuse_shape
 from xlapy.runtime.padded_call import PaddedRunner
 from xlapy.runtime.recipe import MasksDeclinedError, Recipe
@@ -54,6 +56,8 @@ class Specialization:
     calls: list[Sequence[Type]] = field(factory=list)
     #: The keys under which the model holds a shortcut to it.
     shortcuts: list[object] = field(factory=list)
+    #: Set once the driver has built its code.
+    driver_load: DriverLoad | None = None
 
     @property
     def types(self) -> tuple[Type, ...]:
@@ -159,9 +163,20 @@ class Programs:
                 raise NeedsValueError(f"{error}\n  that is for a guess at a size from data, which")
             return made
 
-    def load_all(self) -> None:
+    def restore_all(self) -> None:
+        """Make executables of the bytes in a file."""
         for each in self.held():
             self._use(each)
+
+    def load(self, held: Specialization, open_device: Callable[[], Device]) -> None:
+        """The load step, once. No device is opened for code that has none."""
+        if held.driver_load or not launches_to_load(held.program):
+            return
+        with self._turn(Request(held.types)):
+            if not held.driver_load:
+                load, recipe = DriverLoad(open_device(), self._settings), held.recipe
+                stages = None if recipe is None else lambda: recipe.stages()[0]
+                held.program, held.driver_load = load.run(held.program, stages), load
 
     def add(self, recipe: Recipe) -> Specialization:
         """Compile it now, whatever else serves the same calls."""
@@ -184,6 +199,7 @@ class Programs:
                 fresh = specialization.recipe.program(use_cache=False)
             with self._lock:
                 specialization.program, specialization.runner = fresh, None
+                specialization.driver_load = None
                 self._remove_shortcuts(specialization)
 
     def _refuse(self, call: Call) -> NoReturn:

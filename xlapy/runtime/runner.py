@@ -174,7 +174,7 @@ class Runner:
             return None
         if not isinstance(held, DeviceArray):
             return self._environment.device.put(np.asarray(held))
-        if id(held) in taken:
+        if id(held) in taken or not held.owns_memory:
             return held.copy()
         taken.add(id(held))
         return held

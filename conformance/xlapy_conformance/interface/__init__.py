@@ -2,7 +2,15 @@
 
 from collections.abc import Callable
 
-from xlapy_conformance.interface import devices, execution, hidden, lengths, memory, streams
+from xlapy_conformance.interface import (
+    devices,
+    execution,
+    hidden,
+    lengths,
+    memory,
+    sharing,
+    streams,
+)
 from xlapy_conformance.interface.properties import Subject
 
 PROPERTIES: dict[str, Callable[[Subject], None]] = {
@@ -23,12 +31,14 @@ PROPERTIES: dict[str, Callable[[Subject], None]] = {
         execution.concurrent_compiles,
         execution.launch_order_and_bounds,
         execution.serialisation,
+        execution.load_step,
         execution.infeed_and_outfeed,
         execution.donation,
         hidden.run_time_checks,
         hidden.checks_end_loops,
         hidden.stopping,
         lengths.live_extents,
+        sharing.dlpack,
         devices.collectives,
         devices.separate_devices,
     )

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import xlapy
 from xlapy.archive import container
 from xlapy.archive.encoding import digest_of
-from xlapy.backend import DeviceBuffer, Executable, pack
+from xlapy.backend import DeviceBuffer, Executable, StreamExecutor, pack
 from xlapy.backend.partition import Partition
 from xlapy.backend.store import Store
 from xlapy.compiler.sources import fingerprint
@@ -50,7 +50,7 @@ def _sample(number: int, shape: tuple[int, ...], element: ElementType, seed: int
     return Case(function, tuple(make_tensor(shape, element, Fill.WHOLE, seed, n) for n in (0, 1)))
 
 
-def _compiled_samples(
+def compiled_samples(
     subject: Subject, shape: tuple[int, int] = (7, 19), device: Device | None = None
 ) -> Iterator[tuple[Case, Any]]:
     """Those samples that the backend runs by itself. It is unsupported if there is none."""
@@ -67,7 +67,7 @@ def _compiled_samples(
         raise refusals[0]
 
 
-def _require_right(subject: Subject, case: Case, outputs: Sequence[Any], moment: str) -> None:
+def require_right(subject: Subject, case: Case, outputs: Sequence[Any], moment: str) -> None:
     rules = Rules(deviations=subject.backend.deviations())
     if mismatch := find_mismatch(expect(case, rules), outputs):
         names = ", ".join(node.op.name for node in case.operations)
@@ -81,7 +81,7 @@ def _reseeded(case: Case, seed: int) -> Case:
 
 def inputs_unchanged(subject: Subject) -> None:
     device = Device(subject.backend)
-    for case, run in _compiled_samples(subject, device=device):
+    for case, run in compiled_samples(subject, device=device):
         resident = [device.put(argument) for argument in case.arguments]
         run(*resident)
         for index, (held, original) in enumerate(zip(resident, case.arguments)):
@@ -92,11 +92,11 @@ def inputs_unchanged(subject: Subject) -> None:
 def donation(subject: Subject) -> None:
     """An output that takes over a donated input starts with that input's value."""
     device = Device(subject.backend)
-    for case, _ in _compiled_samples(subject, device=device):
+    for case, _ in compiled_samples(subject, device=device):
         run = xlapy.compile(case.function, fallback=False, donate=[0], poison=True, device=device)
-        _require_right(subject, case, run(*map(device.put, case.arguments)), "with input 0 donated")
+        require_right(subject, case, run(*map(device.put, case.arguments)), "with input 0 donated")
     # Each result takes the memory of an input that the other result still needs.
-    for case, _ in _compiled_samples(subject, device=device):
+    for case, _ in compiled_samples(subject, device=device):
         crossed = Case(
             Builder.trace(case.function.parameter_types, _crossed, "main"), case.arguments
         )
@@ -106,7 +106,7 @@ def donation(subject: Subject) -> None:
             )
         except UnsupportedError:
             return
-        _require_right(subject, crossed, run(*map(device.put, case.arguments)), "with both donated")
+        require_right(subject, crossed, run(*map(device.put, case.arguments)), "with both donated")
         return
 
 
@@ -116,11 +116,11 @@ def _crossed(build: Builder, x: Value, y: Value) -> tuple[Value, Value]:
 
 def repeatable_results(subject: Subject) -> None:
     """A call depends on its own inputs only, and leaves earlier outputs alone."""
-    for case, run in _compiled_samples(subject):
+    for case, run in compiled_samples(subject):
         calls = [_reseeded(case, seed) for seed in (1, 2, 1, 3)]
         outputs = [run(*call.arguments) for call in calls]
         for number, (call, given) in enumerate(zip(calls, outputs)):
-            _require_right(subject, call, given, f"on call {number + 1} of 4")
+            require_right(subject, call, given, f"on call {number + 1} of 4")
         noisy = [make_tensor(x.shape, subject.element, Fill.SMOOTH, 0) for x in case.arguments]
         distinct = {np.asarray(run(*noisy)[0]).tobytes() for _ in range(3)}
         require(len(distinct) == 1, "the same inputs gave results with different bits")
@@ -130,7 +130,7 @@ def no_leaks(subject: Subject) -> None:
     device = Device(subject.backend)
 
     def in_use_after_a_round() -> tuple[int, int]:
-        for case, run in _compiled_samples(subject, device=device):
+        for case, run in compiled_samples(subject, device=device):
             for _ in range(3):
                 np.asarray(run(*map(device.put, case.arguments))[0])
         del case, run
@@ -148,17 +148,17 @@ def no_leaks(subject: Subject) -> None:
 def concurrent_calls(subject: Subject) -> None:
     def call(pair: tuple[Case, Any], seed: int) -> None:
         case = _reseeded(pair[0], seed)
-        _require_right(subject, case, pair[1](*case.arguments), "among concurrent calls")
+        require_right(subject, case, pair[1](*case.arguments), "among concurrent calls")
 
     with ThreadPoolExecutor(4) as threads:
-        for pair in _compiled_samples(subject, (65, 129)):
+        for pair in compiled_samples(subject, (65, 129)):
             list(threads.map(call, [pair] * 2 * subject.examples, range(2 * subject.examples)))
 
 
 def concurrent_compiles(subject: Subject) -> None:
     def compile_and_run(rows: int) -> None:
-        for case, run in _compiled_samples(subject, (rows, 9)):
-            _require_right(subject, case, run(*case.arguments), "among concurrent compiles")
+        for case, run in compiled_samples(subject, (rows, 9)):
+            require_right(subject, case, run(*case.arguments), "among concurrent compiles")
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(compile_and_run, range(2, 6)))
@@ -166,7 +166,7 @@ def concurrent_compiles(subject: Subject) -> None:
 
 def _whole_executables(subject: Subject) -> Iterator[tuple[Case, Executable]]:
     """Those samples that are one launch with the program's own signature."""
-    for case, run in _compiled_samples(subject):
+    for case, run in compiled_samples(subject):
         stages = run.stages(*case.function.parameter_types)
         if len(stages.partitions) == 1:
             (partition,) = stages.partitions
@@ -187,9 +187,11 @@ def _executable(partition: Partition, target: Target) -> Executable:
     return partition.executable
 
 
-def _launch(subject: Subject, case: Case, executable: Executable) -> list[Array]:
+def _launch(
+    subject: Subject, case: Case, executable: Executable, executor: StreamExecutor | None = None
+) -> list[Array]:
     """Run on a stream behind slow uploads, in buffers that have guard bytes after them."""
-    executor = subject.backend.create_executor()
+    executor = executor or subject.backend.create_executor()
     transfers = subject.backend.create_transfer_manager()
     results = [result.type for result in case.function.results]
     inputs = [executor.acquire(transfers.byte_size(TensorType.of(x))) for x in case.arguments]
@@ -219,13 +221,28 @@ def _launch(subject: Subject, case: Case, executable: Executable) -> list[Array]
 
 def launch_order_and_bounds(subject: Subject) -> None:
     for case, executable in _whole_executables(subject):
-        _require_right(subject, case, _launch(subject, case, executable), "behind slow uploads")
+        require_right(subject, case, _launch(subject, case, executable), "behind slow uploads")
 
 
 def serialisation(subject: Subject) -> None:
     for case, executable in _whole_executables(subject):
         loaded = subject.backend.create_compiler().load_executable(executable.serialize())
-        _require_right(subject, case, _launch(subject, case, loaded), "once saved and loaded")
+        require_right(subject, case, _launch(subject, case, loaded), "once saved and loaded")
+
+
+def load_step(subject: Subject) -> None:
+    """Loading may be repeated and concurrent, and ties an executable to no one device."""
+    for case, executable in _whole_executables(subject):
+        if type(executable).load_on is Executable.load_on:
+            raise UnsupportedError("its code needs no building on a device: see Executable.load_on")
+        first, second = (subject.backend.create_executor() for _ in range(2))
+        with ThreadPoolExecutor(3) as threads:
+            list(threads.map(executable.load_on, [first] * 3))
+        require_right(subject, case, _launch(subject, case, executable, first), "once loaded")
+        executable.load_on(second)
+        for executor in (second, first):
+            outputs = _launch(subject, case, executable, executor)
+            require_right(subject, case, outputs, "once loaded for a second executor")
 
 
 def infeed_and_outfeed(subject: Subject) -> None:

@@ -85,13 +85,17 @@ class CompileThread:
         self._allowance -= 1
 
     @property
+    def is_in_job(self) -> bool:
+        return self._keeping is not None
+
+    @property
     def has_spare(self) -> bool:
         """Whether a compile that is not needed would leave half the allowance."""
         return self._allowance >= self._limit // 2 + 1
 
     def refund(self) -> None:
         """A request that the model refuses costs only a trace, and must not starve the others."""
-        self._allowance += self._keeping is not None
+        self._allowance += self.is_in_job
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -136,6 +140,10 @@ class ServedPrograms(Programs):
             raise PostponedError(partial(self._thread.submit, partial(super().serving, call)))
         return super().serving(call)
 
+    def load_all(self) -> None:
+        for each in self.held():
+            self.load(each, lambda: self._context.device)
+
     def _compile_exact(self, call: Call) -> None:
         if self._thread.has_spare:
             self.prepare(call, is_exact=True)
@@ -174,6 +182,8 @@ class ServedPrograms(Programs):
 
     def _keep(self, made: Specialization, recipe: Recipe) -> None:
         self._admit(made.program)
+        if self._thread.is_in_job:  # Before any request finds it, and builds it on its own thread.
+            self.load(made, lambda: self._context.device)
         self.is_exact = self.is_exact or bool(recipe.reasons and not made.program.extents)
         if recipe.reasons and self.compilations == _REPEATED_COMPILES:
             log.warning("%s keeps compiling: %s", self._name, "; ".join(recipe.reasons))

@@ -66,13 +66,14 @@ class Endpoint:
 
     def estimate_memory(self) -> int | None:
         """The weights, which all shapes share, and one run. None if nothing is compiled yet."""
-        models = {self._alone, *[each.model for each in self._groups if each.model]}
-        if not (programs := [x.program for each in models for x in each.programs.held()]):
+        if not (programs := [x.program for each in self._models() for x in each.programs.held()]):
             return None
         weights = max(sum(x.constant_bytes for x in each.report.placements) for each in programs)
         return weights + max(map(working_bytes, programs))
 
     def warm_up(self) -> None:
+        for model in self._models():
+            model.programs.load_all()
         for model, types in self._ahead:
             held = [each.program for each in model.programs.held()]
             # Made-up inputs could keep a loop from ending, and must not set a shape.
@@ -113,6 +114,9 @@ class Endpoint:
     @property
     def _name(self) -> str:
         return f"the model {self._model.name}".strip()
+
+    def _models(self) -> set[ServedModel]:
+        return {self._alone, *[each.model for each in self._groups if each.model]}
 
     def _submit_again(
         self, queue: BatchQueue, types: Sequence[TensorType], arrays: list[Array]
@@ -278,13 +282,13 @@ class Endpoint:
             # It has no trace with open rows, so a proof for each new shape would only delay it.
             self._batching = None
         for each in shapes:
-            model.prepare(*each)
+            model.prepare(*each, load=False)
             self._ahead.append((model, each))
 
 
 def _saved_shapes(model: ServedModel) -> list[tuple[ServedModel, Sequence[TensorType]]]:
     """A program's capacities need not be sizes that it serves."""
-    model.programs.load_all()
+    model.programs.restore_all()
     held = [
         each for each in model.programs.held() if each.sizes_for(Call(each.types, {})) is not None
     ]
