@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from attrs import evolve
 
-from xlapy.backend import AotCompilationOptions
+from xlapy.backend import AotCompilationOptions, AotProgram
 from xlapy.codegen import (
     CrossCompiler,
     JitCompiler,
@@ -17,6 +17,7 @@ from xlapy.codegen import (
     with_own_units,
 )
 from xlapy.ir import Function
+from xlapy.passes import PassOptions
 from xlapy_cpu import pool
 
 T = TypeVar("T", bound=Target)
@@ -33,14 +34,21 @@ class CpuExecutable(JitExecutable):
         return pool.launcher(threads) if threads > 1 else (None, None)
 
 
+class _BundleCompiler(CrossCompiler):
+    def run_passes(self, function: Function, options: PassOptions) -> Function:
+        """Those of `cpu` itself. A microcontroller has no memory for the pieces of a long sum."""
+        if self.target.workspace_limit:
+            return super().run_passes(function, options)
+        return JitCompiler(self.target).run_passes(function, options)
+
+
 class CpuCompiler(JitCompiler):
     executable_type = CpuExecutable
-    bundles_hidden_values = True
     fuses_attention = True
     live_extents = True
 
-    def compile_ahead_of_time(
-        self, function: Function, options: AotCompilationOptions
+    def compile_bundle(
+        self, programs: Sequence[AotProgram], options: AotCompilationOptions
     ) -> Mapping[str, bytes]:
         target = with_all_features(describe_target(options))
-        return CrossCompiler(target).compile_ahead_of_time(function, options)
+        return _BundleCompiler(target).compile_bundle(programs, options)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from attrs import evolve
 
 from xlapy import Executable
-from xlapy.backend import AotCompilationOptions, UnsupportedError, unpack
+from xlapy.backend import AotCompilationOptions, AotProgram, UnsupportedError, unpack
 from xlapy.codegen import (
     Arithmetic,
     Body,
@@ -35,7 +35,6 @@ _MODELLED_ON = ", modelled on "
 
 class DspCompiler(CrossCompiler):
     arena_alignment = VECTOR_BYTES
-    bundles_hidden_values = True
 
     def __init__(self, options: DspOptions) -> None:
         # The shared schedules see only the scalar core, and size their tiles to the TCM.
@@ -92,11 +91,11 @@ class DspCompiler(CrossCompiler):
         made_for = JitCompiler(Target(triple, host_target().cpu, features)).describe_chip()
         return JitCompiler(host_target()).chip_objection(made_for)
 
-    def compile_ahead_of_time(
-        self, function: Function, options: AotCompilationOptions
+    def compile_bundle(
+        self, programs: Sequence[AotProgram], options: AotCompilationOptions
     ) -> Mapping[str, bytes]:
         """A Hexagon bundle, whatever the mode. Its scratch stands for the TCM too."""
         if options.names_a_machine:
             raise UnsupportedError("dsp compiles only for its own processor")
         real = DspCompiler(evolve(self.options, mode="qemu"))
-        return CrossCompiler.compile_ahead_of_time(real, function, options)
+        return CrossCompiler.compile_bundle(real, programs, options)

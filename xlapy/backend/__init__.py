@@ -2,7 +2,7 @@
 
 from xlapy.archive.container import ArchiveError, pack, unpack
 from xlapy.backend.collectives import Collectives, Participant
-from xlapy.backend.compiler import AotCompilationOptions, Compiler
+from xlapy.backend.compiler import AotCompilationOptions, AotProgram, Compiler
 from xlapy.backend.discovery import BackendStatus, get_backend, hookimpl, list_backends
 from xlapy.backend.errors import (
     BackendError,
@@ -39,6 +39,7 @@ from xlapy.stopping import raise_if_stopped
 __all__ = [
     "API_VERSION",
     "AotCompilationOptions",
+    "AotProgram",
     "ArchiveError",
     "Backend",
     "BackendError",

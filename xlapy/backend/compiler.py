@@ -17,6 +17,7 @@ from xlapy.ir import Function, Node, Op
 from xlapy.ir.ops.attention import BLOCK_SCORES
 from xlapy.passes import PassOptions
 from xlapy.passes.hidden import Hidden
+from xlapy.passes.padding.extents import Extents
 from xlapy.passes.rewrite import Rule
 
 if TYPE_CHECKING:
@@ -47,7 +48,9 @@ class AotCompilationOptions:
     output_names: tuple[str, ...] = field(default=(), kw_only=True)
     #: For `run_passes` and for the instructions.
     passes: PassOptions = field(factory=PassOptions, kw_only=True, eq=False)
-    #: For each output that takes over the memory of a donated input, that input's position.
+    #: How many of the caller's threads a CPU's code is made to keep busy.
+    threads: int = field(default=1, kw_only=True)
+    #: For each output that continues a donated input, that input's position.
     aliases: Mapping[int, int] = field(factory=dict, kw_only=True, eq=False)
     #: What the function has after the model's own parameters and results.
     hidden: Hidden = field(factory=Hidden, kw_only=True, eq=False)
@@ -57,6 +60,22 @@ class AotCompilationOptions:
         """Whether any field asks for other code than the compiler would make anyway."""
         abi = self.float_abi or self.relocation_model
         return bool(self.triple or self.cpu or self.features or abi or self.compiler_command)
+
+
+@frozen(eq=False)
+class AotProgram:
+    """One program of a bundle: a lowered function on which `run_passes` has not run.
+
+    It takes the model's inputs, `extents.lengths` and the random state. It gives the model's
+    outputs, `extents.measures` and the status of its checks.
+    """
+
+    function: Function
+    #: For each result that is made in the memory of a parameter, that parameter's position.
+    aliases: Mapping[int, int] = field(factory=dict, kw_only=True)
+    hidden: Hidden = field(factory=Hidden, kw_only=True)
+    #: Which calls it serves, unless that is just those with its own shapes.
+    extents: Extents | None = field(default=None, kw_only=True)
 
 
 class Compiler(ABC):
@@ -138,17 +157,27 @@ class Compiler(ABC):
     @property
     def bundles_hidden_values(self) -> bool:
         """Whether `compile_ahead_of_time` heeds `options.hidden`. If not, it gets no checks."""
-        return False
+        return makes_bundles(type(self))
+
+    def compile_bundle(
+        self, programs: Sequence[AotProgram], options: AotCompilationOptions
+    ) -> Mapping[str, bytes]:
+        """Files by name, for one model's programs at several capacities, the smallest first."""
+        raise UnsupportedError(f"{type(self).__name__} makes no bundles")
 
     def compile_ahead_of_time(
         self, function: Function, options: AotCompilationOptions
     ) -> Mapping[str, bytes]:
         """Files by name, from a lowered function on which `run_passes` has not run.
 
-        By default the serialised executable, which suits only this machine.
+        By default a bundle of that one program. For a compiler with no `compile_bundle` it is the
+        serialised executable, which suits only this machine.
         """
         from xlapy.backend.partition import Partition  # It needs this class.
 
+        if type(self).compile_bundle is not Compiler.compile_bundle:
+            program = AotProgram(function, aliases=options.aliases, hidden=options.hidden)
+            return self.compile_bundle([program], options)
         if options.names_a_machine:
             raise UnsupportedError(f"{type(self).__name__} cannot compile for another machine")
         partition = Partition(self, function, options.passes, options.aliases)
@@ -166,6 +195,12 @@ class Compiler(ABC):
         """Why code that was saved with this `describe_chip` cannot run here, or None if it can."""
         ours = self.describe_chip()
         return None if chip == ours else f"it was compiled for the chip {chip!r}, not {ours!r}"
+
+
+def makes_bundles(compiler: type[Compiler]) -> bool:
+    """Whether its files come from `compile_bundle`, and not from a method that takes one graph."""
+    has_own_form = compiler.compile_ahead_of_time is not Compiler.compile_ahead_of_time
+    return compiler.compile_bundle is not Compiler.compile_bundle and not has_own_form
 
 
 def takes_whole_graphs(compiler: type[Compiler]) -> bool:

@@ -15,7 +15,7 @@ from xlapy.cli import options
 from xlapy.cli.bundle_folder import write_bundle
 from xlapy.cli.destinations import files_of
 from xlapy.cli.output import json_option, print_json, progress
-from xlapy.codegen.cross.c_text import check_bundle_name
+from xlapy.codegen.bundles.c_text import check_bundle_name
 from xlapy.errors import XlapyError
 from xlapy.passes import PassOptions
 from xlapy.runtime import compile_ahead_of_time

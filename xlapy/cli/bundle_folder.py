@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from xlapy.archive.encoding import digest_of
-from xlapy.codegen.cross.c_text import EXAMPLE, is_unedited_example
+from xlapy.codegen.bundles.example import EXAMPLE, is_unedited_example
 from xlapy.errors import XlapyError
 from xlapy.files import check_destinations, write_together
 

@@ -1,58 +1,85 @@
-"""A bundle: one object with one C function, its header, its weights and a manifest."""
+"""A CPU's bundle: one object that holds every program, behind the interface that all share."""
 
 from __future__ import annotations
 
-import json
 import re
-from typing import Any
+from collections.abc import Sequence
 
-from xlapy.archive.encoding import digest_of
+from attrs import frozen
+
 from xlapy.backend import AotCompilationOptions
-from xlapy.codegen.cross import c_text, elf
-from xlapy.codegen.cross.layout import Layout, Port, plan_layout
+from xlapy.codegen.bundles.assemble import assemble
+from xlapy.codegen.bundles.c_text import braces, defines, fill
+from xlapy.codegen.bundles.codes import random_state_step
+from xlapy.codegen.bundles.kind import Kind
+from xlapy.codegen.bundles.layout import Layout, pack
+from xlapy.codegen.bundles.weights import check_embeddable, weights_file
+from xlapy.codegen.cross import elf
 from xlapy.codegen.cross.stack import reporting_frames, stack_bound
 from xlapy.codegen.cross.target import CrossTarget
 from xlapy.codegen.text import Body
 from xlapy.codegen.whole_program import ENTRY, RenderedProgram
 from xlapy.errors import LimitError
-from xlapy.instructions import Program
-from xlapy.ir import Function
 
-MANIFEST_VERSION = 1
-_MAX_EMBEDDED_BYTES = 256 << 20
-#: Added to the random state after each call: odd, and unrelated to the step between two draws.
-_CALL_STEP = (0x510E527F, 0x1B05688D, 0x1F83D9AB, 0x5BE0CD19)
 _GLOBAL = re.compile(r"@(?!llvm\.)([\w.]+)")
+_REGIONS = "ptr %constants, ptr %io, ptr %scratch"
+_POOL = "ptr %launcher, ptr %context"
+_MEMBERS = """\
+  const uint8_t *weights;
+  uint8_t *memory;
+  {name}_bundle_parallel_for *parallel_for;
+  void *pool;
+"""
+_FUNCTION = """
+/* One run with no checks of its arguments and no copies. Each tensor lies in `io`, at the offset
+ * that its macro gives. It writes only the outputs, the random state and the scratch. */
+int {name}(uint8_t *constants, uint8_t *io, uint8_t *scratch);
+"""
+
+
+@frozen
+class _Memory:
+    """The slots that a caller sees make `io`. The scratch starts with the rest of them."""
+
+    io_bytes: int
+    #: In the scratch: the arena, the kernels' local memory, and the buffers' addresses.
+    arena: int
+    workspace: int
+    table: int
+    scratch_bytes: int
+
+    def place(self, offset: int) -> tuple[str, int]:
+        return ("%io", offset) if offset < self.io_bytes else ("%scratch", offset - self.io_bytes)
 
 
 def make_bundle(
-    function: Function,
-    program: Program,
-    rendered: RenderedProgram,
+    layout: Layout,
+    rendered: Sequence[RenderedProgram],
     target: CrossTarget,
     options: AotCompilationOptions,
-    alignment: int,
 ) -> dict[str, bytes]:
-    """`rendered` must have a separate workspace. `function` gives the names of the inputs."""
-    name, embeds = options.entry_point, options.embed_weights
-    layout = plan_layout(
-        function, program, rendered.workspace_size, target.pointer_bytes, alignment, options.hidden
-    )
-    _check_sizes(layout, target, embeds)
-    layout = layout.naming_outputs(options.output_names)
-    weights = _weights(program, layout)
-    ir = reporting_frames(f"{_hidden(rendered.ir, name)}\n{_entry(name, layout)}")
-    if embeds:
-        content = "\\" + weights.hex("\\")
-        ir += (
-            f'@{name}_constants = constant [{len(weights)} x i8] c"{content}", align {alignment}\n'
-        )
+    """Each of the layout's programs must be rendered with a separate workspace."""
+    name, memory = layout.name, _plan_memory(layout, rendered, target)
+    ir = reporting_frames(_module(layout, rendered, memory))
+    if options.embed_weights:
+        check_embeddable(layout)
+        content = f'[{layout.weight_bytes} x i8] c"\\' + weights_file(layout).hex("\\") + '"'
+        ir += f"@{name}_constants = constant {content}, align {layout.alignment}\n"
     compiled = target.compile(ir)
+    files = {f"{name}.o": compiled.code}
+    if options.listings:
+        files |= {f"{name}.ll": ir.encode(), f"{name}.s": target.compile(ir, assembly=True).code}
+
     stack = stack_bound(ir, compiled.messages, target)
-    manifest = {
-        "version": MANIFEST_VERSION,
-        "name": name,
-        "target": {
+    declarations = "\n/* The most stack that the object's code uses. */\n" if stack else ""
+    declarations += defines(name, {"STACK_SIZE": stack} if stack else {})
+    if layout.is_fixed:
+        sizes = {"MUTABLE_MEM_SIZE": memory.io_bytes, "ACTIVATIONS_MEM_SIZE": memory.scratch_bytes}
+        declarations += _FUNCTION.format(name=name) + defines(name, sizes)
+    offsets = braces(each.offset for each in layout.slots)
+    places = {"offsets": offsets, "slot_bytes": layout.slot_bytes, "io_bytes": memory.io_bytes}
+    kind = Kind(
+        target={
             "triple": target.triple,
             "cpu": target.cpu,
             "features": target.features,
@@ -60,91 +87,94 @@ def make_bundle(
             "relocation_model": target.relocation,
             "vector_bytes": target.machine.vector_bytes,
         },
-        "alignment": alignment,
-        "constant_bytes": layout.constant_size,
-        "mutable_bytes": layout.mutable_size,
-        "activation_bytes": layout.scratch_size,
-        "stack_bytes": stack,
-        "embedded_weights": embeds,
-        "undefined_symbols": elf.undefined_symbols(compiled.code)
-        if elf.is_elf(compiled.code)
-        else None,
-        "inputs": list(map(_describe, layout.inputs)),
-        "outputs": list(map(_describe, layout.outputs)),
-        "checks": [
-            {"code": code, "location": check.place, "message": check.message}
-            for code, check in enumerate(layout.checks, 1)
-        ],
-        "random_state": layout.random_state and _describe(layout.random_state),
-    }
-    files = {
-        f"{name}.o": compiled.code,
-        f"{name}.h": c_text.header(name, layout, target.triple, stack, embeds).encode(),
-        f"{name}.weights.bin": weights,
-        c_text.EXAMPLE: c_text.example(name, layout, embeds).encode(),
-    }
-    if options.listings:
-        files[f"{name}.ll"] = ir.encode()
-        files[f"{name}.s"] = target.compile(ir, assembly=True).code
-    # By these, a later bundle knows which files it may replace. The example is the user's to edit.
-    made = {each: content for each, content in files.items() if each != c_text.EXAMPLE}
-    manifest["sha256"] = {each: digest_of(content) for each, content in made.items()}
-    return files | {f"{name}.manifest.json": json.dumps(manifest, indent=2).encode() + b"\n"}
+        made_for=target.triple,
+        engine=fill(__package__, "engine.c.in", name, **places),
+        files=files,
+        sources=[f"{name}.o"],
+        declarations=declarations,
+        members=_MEMBERS.format(name=name),
+        memory_bytes=memory.io_bytes + memory.scratch_bytes,
+        threads=target.machine.threads,
+        manifest={
+            "mutable_bytes": memory.io_bytes,
+            "activation_bytes": memory.scratch_bytes,
+            "stack_bytes": stack,
+            "undefined_symbols": elf.undefined_symbols(compiled.code)
+            if elf.is_elf(compiled.code)
+            else None,
+        },
+        is_object=True,
+        has_offsets=layout.is_fixed,
+    )
+    return assemble(layout, kind, options)
 
 
-def _check_sizes(layout: Layout, target: CrossTarget, embeds: bool) -> None:
-    sizes = layout.constant_size, layout.mutable_size, layout.scratch_size
-    bits = 8 * target.pointer_bytes
-    if max(sizes) >= 2 ** (bits - 1) or sum(sizes) >= 2**bits:
-        raise LimitError(f"the model needs {sum(sizes):,} bytes, too many for {bits}-bit addresses")
-    if embeds and layout.constant_size > _MAX_EMBEDDED_BYTES:
-        limit = f"at most {_MAX_EMBEDDED_BYTES:,} can be embedded"
-        raise LimitError(f"the weights take {layout.constant_size:,} bytes, and {limit}")
+def _plan_memory(
+    layout: Layout, rendered: Sequence[RenderedProgram], target: CrossTarget
+) -> _Memory:
+    io_bytes = max(layout.slots[layout.first.lengths].offset, layout.alignment)
+    buffer_count = max(len(each.slots) + len(each.weights) for each in layout.programs) + 2
+    sizes = (
+        layout.slot_bytes - io_bytes,
+        max(each.scratch_size for each in rendered),
+        max(each.workspace_size for each in rendered) * target.machine.threads,
+        target.pointer_bytes * buffer_count,
+    )
+    (_, arena, workspace, table), scratch_bytes = pack(sizes, layout.alignment)
+    regions, bits = (layout.weight_bytes, io_bytes + scratch_bytes), 8 * target.pointer_bytes
+    if max(regions) >= 2 ** (bits - 1):
+        needed = f"{sum(regions):,} bytes"
+        raise LimitError(f"the model needs {needed}, too many for {bits}-bit addresses")
+    return _Memory(io_bytes, arena.offset, workspace.offset, table.offset, scratch_bytes)
 
 
-def _weights(program: Program, layout: Layout) -> bytes:
-    weights = bytearray(layout.constant_size)
-    for buffer, offset in zip(program.constants, layout.constant_offsets):
-        assert buffer.value is not None
-        weights[offset : offset + buffer.type.nbytes] = buffer.value.tobytes()
-    return bytes(weights)
+def _module(layout: Layout, rendered: Sequence[RenderedProgram], memory: _Memory) -> str:
+    """Each program's symbols are local, under a prefix that no C identifier can have."""
+    parts, intrinsics = [], dict[str, None]()
+    for number, each in enumerate(rendered):
+        ir = each.ir.replace(f"define void @{ENTRY}(", f"define internal void @{ENTRY}(")
+        for line in _GLOBAL.sub(rf"@{layout.name}.{number}.\1", ir).splitlines():
+            if line.startswith("declare "):
+                intrinsics[line] = None
+            else:
+                parts.append(line)
+    parts += [*intrinsics, _call(layout, memory)]
+    return "\n".join([*parts, _fixed_function(layout, memory)] if layout.is_fixed else parts)
 
 
-def _describe(port: Port) -> dict[str, Any]:
-    type_ = port.type
-    described = {"name": port.name, "type": str(type_.element), "shape": list(type_.shape)}
-    return described | {"offset": port.offset, "bytes": type_.nbytes}
-
-
-def _hidden(ir: str, name: str) -> str:
-    """Make every symbol local, under a name that no C identifier can equal."""
-    ir = ir.replace(f"define void @{ENTRY}(", f"define internal void @{ENTRY}(")
-    return _GLOBAL.sub(rf"@{name}.\1", ir)
-
-
-def _entry(name: str, layout: Layout) -> str:
+def _call(layout: Layout, memory: _Memory) -> str:
     """It lists the buffers' addresses in the scratch, so the stack does not grow with the model."""
-    state = layout.random_state
-    places = [("%io", port.offset) for port in (*layout.inputs, state, *layout.outputs) if port]
-    places += [("%scratch", offset) for offset in layout.status_offsets]
-    places += [("%constants", offset) for offset in layout.constant_offsets]
-    places += [("%scratch", 0), ("%scratch", layout.workspace_offset)]
-    body = Body({})
-    table = body.assign(f"getelementptr i8, ptr %scratch, i64 {layout.table_offset}")
-    for number, (region, offset) in enumerate(places):
-        address = body.assign(f"getelementptr i8, ptr {region}, i64 {offset}")
-        slot = body.assign(f"getelementptr ptr, ptr {table}, i64 {number}")
-        # Volatile, or LLVM would compute them all first and keep them on the stack.
-        body.line(f"store volatile ptr {address}, ptr {slot}")
-    body.line(f"call void @{name}.{ENTRY}(ptr {table}, ptr null, ptr null)")
-    if state:
-        for number, step in enumerate(_CALL_STEP):
-            word = body.assign(f"getelementptr i8, ptr %io, i64 {state.offset + 4 * number}")
-            advanced = body.assign(f"add i32 {body.assign(f'load i32, ptr {word}')}, {step}")
-            body.line(f"store i32 {advanced}, ptr {word}")
-    code = "0"
-    if layout.checks:
-        address = body.assign(f"getelementptr i8, ptr %scratch, i64 {layout.status_offsets[0]}")
-        code = body.assign(f"load i32, ptr {address}")
-    signature = f"i32 @{name}(ptr %constants, ptr %io, ptr %scratch)"
-    return f"define {signature} nounwind {{\n{body}\n  ret i32 {code}\n}}\n"
+    name, body = layout.name, Body({})
+    table = body.assign(f"getelementptr i8, ptr %scratch, i64 {memory.table}")
+    cases = (f"i32 {number}, label %program{number}" for number in range(1, len(layout.programs)))
+    body.line(f"switch i32 %program, label %program0 [{' '.join(cases)}]")
+    for number, program in enumerate(layout.programs):
+        body.start(f"program{number}")
+        places = [memory.place(layout.slots[slot].offset) for slot in program.slots]
+        places += [("%constants", layout.weights[at].offset) for at in program.weights]
+        places += [("%scratch", memory.arena), ("%scratch", memory.workspace)]
+        for at, (region, offset) in enumerate(places):
+            address = body.assign(f"getelementptr i8, ptr {region}, i64 {offset}")
+            entry = body.assign(f"getelementptr ptr, ptr {table}, i64 {at}")
+            # Volatile, or LLVM would compute them all first and keep them on the stack.
+            body.line(f"store volatile ptr {address}, ptr {entry}")
+        body.line(f"call void @{name}.{number}.{ENTRY}(ptr {table}, {_POOL})")
+        body.line("ret void")
+    signature = f"void @{name}_engine_call(i32 %program, {_REGIONS}, {_POOL})"
+    return f"define {signature} nounwind {{\n{body}\n}}\n"
+
+
+def _fixed_function(layout: Layout, memory: _Memory) -> str:
+    body, first, hidden = Body({}), layout.first, layout.programs[0].source.hidden
+
+    def address(slot: int, shift: int = 0) -> str:
+        region, offset = memory.place(layout.slots[slot].offset)
+        return body.assign(f"getelementptr i8, ptr {region}, i64 {offset + shift}")
+
+    body.line(f"call void @{layout.name}_engine_call(i32 0, {_REGIONS}, ptr null, ptr null)")
+    for number, step in enumerate(random_state_step(hidden) if layout.takes_seed else ()):
+        word = address(first.random_state, 4 * number)
+        advanced = body.assign(f"add i32 {body.assign(f'load i32, ptr {word}')}, {step}")
+        body.line(f"store i32 {advanced}, ptr {word}")
+    code = body.assign(f"load i32, ptr {address(first.status)}") if layout.checks else "0"
+    return f"define i32 @{layout.name}({_REGIONS}) nounwind {{\n{body}\n  ret i32 {code}\n}}\n"

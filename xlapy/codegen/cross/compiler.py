@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
-from xlapy.backend import AotCompilationOptions, UnsupportedError
+from xlapy.backend import AotCompilationOptions, AotProgram, UnsupportedError
 from xlapy.backend.partition import Partition
 from xlapy.codegen.arithmetic import Arithmetic
+from xlapy.codegen.bundles.c_text import check_bundle_name
+from xlapy.codegen.bundles.layout import plan_layout
 from xlapy.codegen.compiler import prepare_products
 from xlapy.codegen.cross.bundle import make_bundle
-from xlapy.codegen.cross.c_text import check_bundle_name
 from xlapy.codegen.cross.portable import PortableArithmetic
 from xlapy.codegen.cross.target import SCALAR_BYTES, CrossTarget, describe_target
 from xlapy.codegen.kernel_compiler import KernelCompiler
@@ -79,25 +80,24 @@ class CrossCompiler(KernelCompiler):
         target = self.target
         return " ".join(filter(None, (target.triple, target.cpu, target.features, target.abi)))
 
-    @property
-    def bundles_hidden_values(self) -> bool:
-        return type(self).compile_ahead_of_time is CrossCompiler.compile_ahead_of_time
-
-    def compile_ahead_of_time(
-        self, function: Function, options: AotCompilationOptions
+    def compile_bundle(
+        self, programs: Sequence[AotProgram], options: AotCompilationOptions
     ) -> Mapping[str, bytes]:
         """A bundle for its own target, unless the options name another."""
         check_bundle_name(options.entry_point)
-        compiler = copy.copy(self)
+        compiler, target = copy.copy(self), self.target
         if options.names_a_machine:
             target = describe_target(options)
             target = with_own_units(target) if self.matrix_units else target
             machine = evolve(target.machine, narrow_storage=self.narrow_storage)
-            compiler.target = evolve(target, machine=machine)
-        program = Partition(compiler, function, options.passes, options.aliases).program
-        if program is None:
-            raise UnsupportedError("a compiler that takes whole graphs must make its own bundles")
-        rendered = compiler.render(program, separate_workspace=True)
-        return make_bundle(
-            function, program, rendered, compiler.target, options, self.arena_alignment
-        )
+            target = evolve(target, machine=machine)
+        compiler.target = evolve(target, machine=evolve(target.machine, threads=options.threads))
+        rendered, constants = [], []
+        for each in programs:
+            program = Partition(compiler, each.function, options.passes, each.aliases).program
+            if program is None:
+                raise UnsupportedError("a compiler that takes whole graphs makes its own bundles")
+            rendered.append(compiler.render(program, separate_workspace=True))
+            constants.append(program.constant_values)
+        layout = plan_layout(programs, constants, options, self.arena_alignment)
+        return make_bundle(layout, rendered, compiler.target, options)

@@ -8,8 +8,8 @@ from xlapy.codegen.cross.target import SCALAR_BYTES, CrossTarget
 
 _FRAME = re.compile(r"stack frame size \((\d+)\) exceeds limit \(0\) in (?:function )?'([^']+)'")
 _KERNEL = re.compile(r"\.k\d+_")
-#: The entry, the program, its list of steps, a kernel and a helper.
-_DEPTH = 5
+#: The entry, the choice of a program, that program, two lists of steps, a kernel and a helper.
+_DEPTH = 7
 #: Per call, for a return address that the frame's size leaves out.
 _CALL_BYTES = 16
 

@@ -79,7 +79,9 @@ class CrossTarget(Target):
 
 def describe_target(options: AotCompilationOptions) -> CrossTarget:
     """Check the options, and find what the processor can do. With no triple it is this machine."""
-    return _describe(evolve(options, entry_point="", embed_weights=False, listings=False))
+    return _describe(
+        evolve(options, entry_point="", embed_weights=False, listings=False, threads=1)
+    )
 
 
 @lru_cache(maxsize=64)

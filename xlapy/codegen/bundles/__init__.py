@@ -1,0 +1,1 @@
+"""What bundles of every kind share: the C interface, the weights file and the manifest."""
