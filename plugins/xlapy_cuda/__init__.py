@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import get_args
 
-from xlapy.backend import Backend, Compiler, DeviceError, StreamExecutor, hookimpl
-from xlapy_cuda.driver import Driver, DriverError
-from xlapy_cuda.executor import CudaExecutor
+from xlapy.backend import Backend, Compiler, DeviceError, DriverExecutor, StreamExecutor, hookimpl
+from xlapy_cuda.device import CudaDriver
+from xlapy_cuda.driver import DriverApi, DriverError
 from xlapy_cuda.options import Arch, CudaOptions
 
 
-def _driver(options: CudaOptions) -> Driver:
+def _driver(options: CudaOptions) -> DriverApi:
     # Imported here, so that neither mode needs what only the other does.
     if options.mode == "emulate":
         from xlapy_cuda.emulator import EmulatedDriver
@@ -51,7 +51,8 @@ def _make_compiler(options: CudaOptions) -> Compiler:
 def _make_executor(options: CudaOptions, ordinal: int) -> StreamExecutor:
     if reason := _too_old(options, ordinal):
         raise DeviceError(reason)
-    return CudaExecutor(_driver(options), ordinal, options.blocking)
+    driver = CudaDriver(_driver(options), ordinal, options)
+    return DriverExecutor(driver, blocking=options.blocking, blocking_option="cuda:blocking=true")
 
 
 @hookimpl

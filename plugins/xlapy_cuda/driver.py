@@ -9,8 +9,10 @@ from attrs import frozen
 
 from xlapy.backend import DeviceError
 
-#: A context, stream, event, module or function. Only the driver that made it knows what it is.
+#: A context, stream, event, module, function or graph. Only its driver knows what it is.
 Handle: TypeAlias = Any
+#: One launch: a function, its numbers of blocks and of threads, and the addresses that it takes.
+Grid: TypeAlias = tuple[Handle, int, int, Sequence[int]]
 
 OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"
 #: What the driver's allocations are aligned to.
@@ -35,7 +37,7 @@ class Properties:
     memory_bytes: int
 
 
-class Driver(Protocol):
+class DriverApi(Protocol):
     """Every call after `open_context` acts on the calling thread's current context.
 
     Addresses are integers. Copies, fills and launches only join a stream, so their memory must
@@ -81,3 +83,10 @@ class Driver(Protocol):
     def launch(
         self, function: Handle, blocks: int, threads: int, addresses: Sequence[int], stream: Handle
     ) -> None: ...
+
+    def create_graph(self, grids: Sequence[Grid]) -> Handle:
+        """An executable graph that runs these in order. Their arguments are copied."""
+
+    def launch_graph(self, graph: Handle, stream: Handle) -> None: ...
+    def destroy_graph(self, graph: Handle) -> None:
+        """If it has been launched, that still runs."""

@@ -1,4 +1,4 @@
-"""`Driver` with no GPU: kernels compiled for the host, under the real driver's rules.
+"""`DriverApi` with no GPU: kernels compiled for the host, under the real driver's rules.
 
 Work on a stream is put off until something waits for it. That is the worst that a real device may
 do, so memory that is freed or refilled too early gives an error or a wrong value on every run.
@@ -18,7 +18,7 @@ import numpy as np
 from attrs import define, field
 
 from xlapy.ir import Array
-from xlapy_cuda.driver import ALIGNMENT, OUT_OF_MEMORY, DriverError, Handle, Properties
+from xlapy_cuda.driver import ALIGNMENT, OUT_OF_MEMORY, DriverError, Grid, Handle, Properties
 
 if TYPE_CHECKING:
     from xlapy.codegen import LoadedObject
@@ -106,6 +106,15 @@ class _Module:
     code: LoadedObject | None
 
 
+@define(eq=False)
+class _Graph:
+    context: _Context
+    #: For each launch, the memory that it needs and its work. None once the graph is destroyed.
+    nodes: list[tuple[list[tuple[_Heap, int, int]], Callable[[], None]]] | None
+    #: Its latest launch, behind which the next one is ordered on any stream.
+    launched: _Event | None = None
+
+
 class EmulatedDriver:
     def __init__(self, devices: int, memory_bytes: int) -> None:
         self._devices, self._memory_bytes = devices, memory_bytes
@@ -138,7 +147,7 @@ class EmulatedDriver:
     def pop_context(self) -> None:
         self._thread.stack.pop()
 
-    def _current(self, call: str, *owned: _Stream | _Module) -> _Context:
+    def _current(self, call: str, *owned: _Stream | _Module | _Graph) -> _Context:
         stack: list[_Context] = getattr(self._thread, "stack", [])
         if not stack:
             raise DriverError("CUDA_ERROR_INVALID_CONTEXT", call)
@@ -270,15 +279,41 @@ class EmulatedDriver:
     def launch(
         self, function: Handle, blocks: int, threads: int, addresses: Sequence[int], stream: Handle
     ) -> None:
+        call = "cuLaunchKernel"
+        self._submit(call, stream, *self._kernel(call, function, blocks, threads, addresses))
+
+    def _kernel(
+        self, call: str, function: Handle, blocks: int, threads: int, addresses: Sequence[int]
+    ) -> tuple[list[tuple[_Heap, int, int]], Callable[[], None]]:
         module, run_grid = function
-        context = self._current("cuLaunchKernel", module)
+        context = self._current(call, module)
         within_limits = 1 <= blocks <= MAX_BLOCKS and 1 <= threads <= MAX_THREADS
         if not within_limits or 8 * len(addresses) > MAX_PARAMETER_BYTES:
-            raise DriverError(_INVALID_VALUE, "cuLaunchKernel")
+            raise DriverError(_INVALID_VALUE, call)
         arguments = (ctypes.c_void_p * len(addresses))(*addresses)
 
         def run() -> None:
             if module.code is None or run_grid(arguments, blocks, threads):
                 context.fault = "CUDA_ERROR_LAUNCH_FAILED"
 
-        self._submit("cuLaunchKernel", stream, [(context.memory, a, 0) for a in addresses], run)
+        return [(context.memory, address, 0) for address in addresses], run
+
+    def create_graph(self, grids: Sequence[Grid]) -> Handle:
+        nodes = [self._kernel("cuGraphAddKernelNode", *each) for each in grids]
+        return _Graph(self._current("cuGraphInstantiate"), nodes)
+
+    def launch_graph(self, graph: Handle, stream: Handle) -> None:
+        self._current("cuGraphLaunch", graph, stream)
+        if graph.nodes is None:
+            raise DriverError(_INVALID_VALUE, "cuGraphLaunch")
+        if graph.launched and graph.launched.stream is not stream:
+            self.wait_event(stream, graph.launched)
+        for ranges, work in graph.nodes:
+            self._submit("cuGraphLaunch", stream, ranges, work)
+        graph.launched = self.record_event(stream)
+
+    def destroy_graph(self, graph: Handle) -> None:
+        self._current("cuGraphExecDestroy", graph)
+        if graph.nodes is None:
+            raise DriverError(_INVALID_VALUE, "cuGraphExecDestroy")
+        graph.nodes = None

@@ -1,4 +1,4 @@
-"""`Driver` on NVIDIA's own, through cuda-bindings."""
+"""`DriverApi` on NVIDIA's own, through cuda-bindings."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from xlapy_cuda.driver import Driver, DriverError, Handle, Properties
+from xlapy_cuda.driver import DriverApi, DriverError, Grid, Handle, Properties
 
 _LOG_BYTES = 4096
 #: CUDA 12.0 and 12.8, as the driver numbers them.
@@ -31,7 +31,7 @@ def _call(function: Any, *arguments: Any) -> Any:
 
 
 @cache
-def nvidia_driver() -> Driver:
+def nvidia_driver() -> DriverApi:
     try:
         (status,) = cu.cuInit(0)
     except (RuntimeError, OSError) as error:
@@ -61,6 +61,8 @@ class _NvidiaDriver:
     destroy_event = _forwarding(cu.cuEventDestroy)
     synchronize_event = _forwarding(cu.cuEventSynchronize)
     unload_module = _forwarding(cu.cuModuleUnload)
+    launch_graph = _forwarding(cu.cuGraphLaunch)
+    destroy_graph = _forwarding(cu.cuGraphExecDestroy)
 
     def device_count(self) -> int:
         return int(_call(cu.cuDeviceGetCount))
@@ -129,10 +131,30 @@ class _NvidiaDriver:
     def launch(
         self, function: Handle, blocks: int, threads: int, addresses: Sequence[int], stream: Handle
     ) -> None:
-        # The driver takes a pointer to each argument, and has copied them all when it returns.
-        count = len(addresses)
-        block = (ctypes.c_uint64 * (2 * count))(*addresses)
-        start = ctypes.addressof(block)
-        block[count:] = [*range(start, start + 8 * count, 8)]
-        grid_shape, block_shape, pointers = (blocks, 1, 1), (threads, 1, 1), start + 8 * count
+        table = _parameter_table(addresses)
+        grid_shape, block_shape, pointers = (blocks, 1, 1), (threads, 1, 1), ctypes.addressof(table)
         _call(cu.cuLaunchKernel, function, *grid_shape, *block_shape, 0, stream, pointers, 0)
+
+    def create_graph(self, grids: Sequence[Grid]) -> Handle:
+        # Built node by node: a stream capture fails if any other thread waits for the context.
+        graph = _call(cu.cuGraphCreate, 0)
+        try:
+            before: list[Handle] = []
+            for function, blocks, threads, addresses in grids:
+                node, table = cu.CUDA_KERNEL_NODE_PARAMS(), _parameter_table(addresses)
+                node.func, node.kernelParams = function, ctypes.addressof(table)
+                node.gridDimX, node.gridDimY, node.gridDimZ = blocks, 1, 1
+                node.blockDimX, node.blockDimY, node.blockDimZ = threads, 1, 1
+                before = [_call(cu.cuGraphAddKernelNode, graph, before, len(before), node)]
+            return _call(cu.cuGraphInstantiate, graph, 0)
+        finally:
+            _call(cu.cuGraphDestroy, graph)
+
+
+def _parameter_table(addresses: Sequence[int]) -> ctypes.Array[ctypes.c_uint64]:
+    """A pointer to each argument, and then the arguments. The driver copies them during a call."""
+    count = len(addresses)
+    table = (ctypes.c_uint64 * (2 * count))()
+    first = ctypes.addressof(table) + 8 * count
+    table[:] = [*range(first, first + 8 * count, 8), *addresses]
+    return table

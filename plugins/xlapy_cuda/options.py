@@ -17,5 +17,7 @@ class CudaOptions:
     arch: Arch = "sm_80"
     #: Wait after every launch, so that a fault names exactly the kernel that caused it.
     blocking: bool = False
+    #: Replay straight runs of launches as CUDA graphs.
+    graphs: bool = field(default=True, kw_only=True)
     emulated_devices: int = field(default=1, validator=validators.ge(1))
     emulated_memory: int = field(default=4 << 30, validator=validators.ge(1))

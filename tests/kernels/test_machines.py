@@ -11,6 +11,7 @@ from attrs import evolve
 import xlapy
 from tests.support.kernel_cases import inputs_for
 from tests.support.machines import check_grid_limits, run_on, vector_machine
+from xlapy.codegen import launch_compiler
 from xlapy.ir import BF16, F16, F32, F64, I8, I16, I32, I64, U8, Builder, TensorType, evaluate, ops
 from xlapy.kernels import GridMachine, LocalMemoryError, Machine, TileMachine
 from xlapy_cuda import compiler as cuda
@@ -266,13 +267,13 @@ def test_an_unfriendly_grid_as_machine_code(limits, element, monkeypatch):
     def body(b, x, y):
         return b.transpose(x, (1, 0)), b.matmul(x, y), b.reduce_sum(x, 0), b.reduce_max(x, 1)
 
-    def schedule(kernel, operands, machine, schedule=cuda.schedule_grid):
+    def schedule(kernel, operands, machine, schedule=launch_compiler.schedule_grid):
         routine = schedule(kernel, operands, machine)
         check_grid_limits(routine, GridMachine(**limits))
         return routine
 
     monkeypatch.setattr(cuda, "MACHINE", GridMachine(**limits))
-    monkeypatch.setattr(cuda, "schedule_grid", schedule)
+    monkeypatch.setattr(launch_compiler, "schedule_grid", schedule)
     function = Builder.trace(
         [TensorType((128, 128), element), TensorType((128, 35), element)], body
     )

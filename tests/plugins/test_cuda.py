@@ -9,11 +9,11 @@ import xlapy
 from tests.support.gpu import CUDA_MODES, GPU
 from tests.support.kernel_cases import CASES, inputs_for
 from xlapy.backend import DeviceBuffer, DeviceError, OutOfMemoryError, get_backend
+from xlapy.codegen import launch_compiler
 from xlapy.ir import evaluate
 from xlapy.kernels import routine as loops
 from xlapy.kernels.writer import Writer
 from xlapy.runtime import Device
-from xlapy_cuda import compiler
 from xlapy_cuda.driver import DriverError
 from xlapy_cuda.emulator import EmulatedDriver
 
@@ -28,8 +28,8 @@ def agrees(name, backend=EMULATE, **options):
 
 
 def change_routines(monkeypatch, change):
-    schedule = compiler.schedule_grid
-    monkeypatch.setattr(compiler, "schedule_grid", lambda *a, **k: change(schedule(*a, **k)))
+    schedule = launch_compiler.schedule_grid
+    monkeypatch.setattr(launch_compiler, "schedule_grid", lambda *a, **k: change(schedule(*a, **k)))
 
 
 @pytest.mark.parametrize("name", ["dense67x129x131", "rows(67, 131)", "transpose(64, 64)f32"])
