@@ -9,8 +9,9 @@ import xlapy
 from tests.support.gpu import CUDA_MODES, GPU
 from tests.support.kernel_cases import CASES, inputs_for
 from xlapy.backend import DeviceBuffer, DeviceError, OutOfMemoryError, get_backend
+from xlapy.backend.launching import recordings
 from xlapy.codegen import launch_compiler
-from xlapy.ir import evaluate
+from xlapy.ir import I32, Builder, evaluate
 from xlapy.kernels import routine as loops
 from xlapy.kernels.writer import Writer
 from xlapy.runtime import Device
@@ -162,6 +163,104 @@ def test_the_profile_times_each_kernel(backend):
     assert first.duration > 0
     assert second.start >= first.duration
     assert first.details["blocks"] > last.details["blocks"]
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Each graph that the emulator makes."""
+    made, create = [], EmulatedDriver.create_graph
+    monkeypatch.setattr(
+        EmulatedDriver, "create_graph", lambda *given: made.append(create(*given)) or made[-1]
+    )
+    return made
+
+
+def three_kernels(backend):
+    """A device of its own, and a model on it that gives the fifth power of a matrix."""
+    build, device = Builder(), Device(get_backend(backend))
+    x = build.input((4, 4), I32)
+    square = build.matmul(x, x)
+    function = build.finish(build.matmul(build.matmul(square, square), x))
+    return device, xlapy.compile(function, fallback=False, poison=True, device=device)
+
+
+def is_right(run, x):
+    return np.array_equal(run(x)[0], np.linalg.matrix_power(np.asarray(x), 5))
+
+
+MATRICES = np.random.default_rng(0).integers(-3, 4, (12, 4, 4), np.int32)
+
+
+@pytest.mark.parametrize("backend", CUDA_MODES)
+def test_replays_follow_their_buffers(backend):
+    device, run = three_kernels(backend)
+    resident = list(map(device.put, MATRICES[:3]))
+    assert all(is_right(run, x) for x in (*MATRICES, *resident * 4))
+
+
+def test_a_repeated_call_is_one_graph_launch(graphs, monkeypatch):
+    _, run = three_kernels(EMULATE)
+    assert is_right(run, MATRICES[0]) and not graphs
+    assert all(is_right(run, x) for x in MATRICES)
+    count = len(graphs)
+    monkeypatch.delattr(EmulatedDriver, "launch")
+    assert all(is_right(run, x) for x in MATRICES)
+    assert 0 < count == len(graphs)
+
+
+@pytest.mark.parametrize("option", ["graphs=false", "blocking=true"])
+def test_graphs_can_be_switched_off(option, graphs):
+    _, run = three_kernels(f"{EMULATE},{option}")
+    assert all(is_right(run, x) for x in MATRICES) and not graphs
+
+
+def test_launches_that_the_driver_will_not_record_are_launched(monkeypatch):
+    def refuse(*_):
+        raise DriverError("CUDA_ERROR_NOT_SUPPORTED", "cuGraphCreate")
+
+    monkeypatch.setattr(EmulatedDriver, "create_graph", refuse)
+    _, run = three_kernels(EMULATE)
+    assert all(is_right(run, x) for x in MATRICES)
+
+
+def test_graphs_are_bounded_and_go_with_their_memory_or_code(graphs, monkeypatch):
+    def live():
+        return sum(graph.nodes is not None for graph in graphs)
+
+    monkeypatch.setattr(recordings, "MAX_LAUNCHES", 4 * 32)
+    device, run = three_kernels(f"{EMULATE},emulated_memory=1MiB")
+    resident = list(map(device.put, MATRICES))
+    assert all(is_right(run, x) for x in resident for _ in range(4))
+    assert len(graphs) >= len(resident) and 0 < live() <= 4
+    device.executor.deallocate(device.executor.allocate(600_000))
+    device.executor.allocate(800_000)
+    assert not live()
+    assert all(is_right(run, resident[0]) for _ in range(4)) and live()
+    del run
+    gc.collect()
+    device.executor.allocate(1)
+    assert not live()
+
+
+def test_a_fault_in_a_replay_names_its_kernels(graphs):
+    _, run = three_kernels(EMULATE)
+    assert all(is_right(run, x) for x in MATRICES)
+    for graph in graphs:
+        graph.nodes[0][0].append((graph.context.memory, 64, 1))
+    with pytest.raises(DeviceError, match=r"ILLEGAL_ADDRESS.*kernel k0"):
+        run(MATRICES[0])
+
+
+def test_the_emulator_refuses_a_destroyed_graph_and_one_of_another_context():
+    driver = EmulatedDriver(2, 1 << 20)
+    driver.push_context(driver.open_context(0))
+    stream, graph, destroyed = driver.create_stream(), *map(driver.create_graph, ([], []))
+    driver.destroy_graph(destroyed)
+    with pytest.raises(DriverError, match="INVALID_VALUE"):
+        driver.launch_graph(destroyed, stream)
+    driver.push_context(driver.open_context(1))
+    with pytest.raises(DriverError, match="INVALID_HANDLE"):
+        driver.launch_graph(graph, driver.create_stream())
 
 
 @pytest.mark.parametrize("backend", [GPU])

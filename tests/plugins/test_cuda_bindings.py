@@ -23,6 +23,9 @@ driver.copy_within(device, device + 16, 5 << 30, stream)
 driver.fill(device, 255, 9, stream)
 module, (function,) = driver.load_module(b"good", ["k0"])
 driver.launch(function, 70000, 256, [device, device + 16], stream)
+graph = driver.create_graph([(function, n, 32 * n, [device + n, device]) for n in (1, 2, 3)])
+driver.launch_graph(graph, stream)
+driver.destroy_graph(graph)
 event = driver.record_event(stream)
 driver.wait_event(stream, event)
 done = [driver.event_is_done(event) for _ in range(2)]
@@ -60,6 +63,14 @@ cuMemcpyDtoDAsync 7f00000000 7f00000010 5368709120 50
 cuMemsetD8Async 7f00000000 255 9 50
 cuModuleGetFunction a0 k0
 cuLaunchKernel f0 70000,1,1 256,1,1 0 50 7f00000000,7f00000010 0
+cuGraphCreate 0
+cuGraphAddKernelNode b0 0:0 f0 1,1,1 32,1,1 0 7f00000001,7f00000000 0
+cuGraphAddKernelNode b0 1:d0 f0 2,1,1 64,1,1 0 7f00000002,7f00000000 0
+cuGraphAddKernelNode b0 1:d1 f0 3,1,1 96,1,1 0 7f00000003,7f00000000 0
+cuGraphInstantiateWithFlags b0 0
+cuGraphDestroy b0
+cuGraphLaunch b1 50
+cuGraphExecDestroy b1
 cuEventCreate 0
 cuEventRecord e0 50
 cuStreamWaitEvent 50 e0 0

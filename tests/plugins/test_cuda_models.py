@@ -41,7 +41,7 @@ def ptx_of(model, *arrays):
     stages = xlapy.compile(model, "cuda", fallback=False, lazy=True).stages(
         *map(TensorType.of, arrays)
     )
-    return [partition.executable.image for partition in stages.partitions]
+    return [partition.executable.launches.code.image for partition in stages.partitions]
 
 
 def assemble(images, folder):

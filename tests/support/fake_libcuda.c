@@ -40,6 +40,23 @@ DEFINE(cuLaunchKernel,
         unsigned shared, Word s, Word **arguments, void **extra), ,
        " %lx %u,%u,%u %u,%u,%u %u %lx %lx,%lx %d", f, gx, gy, gz, bx, by, bz, shared, s,
        *arguments[0], *arguments[1], extra != NULL)
+
+typedef struct {
+  Word function;
+  unsigned gx, gy, gz, bx, by, bz, shared;
+  Word **arguments, extra, kernel, context;
+} KernelNode;
+static Word next_node = 0xd0;
+
+DEFINE(cuGraphCreate, (Word *graph, unsigned flags), *graph = 0xb0, " %u", flags)
+DEFINE(cuGraphAddKernelNode, (Word *node, Word g, const Word *before, Word n, const KernelNode *k),
+       *node = next_node++, " %lx %lu:%lx %lx %u,%u,%u %u,%u,%u %u %lx,%lx %lx", g, n,
+       n ? *before : 0, k->function, k->gx, k->gy, k->gz, k->bx, k->by, k->bz, k->shared,
+       *k->arguments[0], *k->arguments[1], k->extra | k->kernel | k->context)
+DEFINE(cuGraphInstantiateWithFlags, (Word *made, Word g, Word f), *made = 0xb1, " %lx %lu", g, f)
+DEFINE(cuGraphLaunch, (Word graph, Word s), , " %lx %lx", graph, s)
+ON_HANDLE(cuGraphDestroy)
+ON_HANDLE(cuGraphExecDestroy)
 ON_HANDLE(cuCtxPushCurrent)
 ON_HANDLE(cuMemFree)
 ON_HANDLE(cuMemFreeHost)
@@ -99,5 +116,7 @@ int cuGetProcAddress_v2(const char *symbol, void **function, int version, Word f
   OFFER(cuStreamWaitEvent) OFFER(cuEventCreate) OFFER(cuEventRecord) OFFER(cuEventDestroy)
   OFFER(cuEventQuery) OFFER(cuEventSynchronize) OFFER(cuEventElapsedTime)
   OFFER(cuModuleLoadDataEx) OFFER(cuModuleGetFunction) OFFER(cuModuleUnload) OFFER(cuLaunchKernel)
+  OFFER(cuGraphCreate) OFFER(cuGraphAddKernelNode) OFFER(cuGraphInstantiateWithFlags)
+  OFFER(cuGraphLaunch) OFFER(cuGraphDestroy) OFFER(cuGraphExecDestroy)
   return 0;
 }
