@@ -24,7 +24,7 @@ class CudaCompiler(LaunchCompiler):
     def __init__(self, options: CudaOptions) -> None:
         # Turing's tensor cores have other shapes, and go unused.
         super().__init__(evolve(MACHINE, matrix_units=()) if options.arch == "sm_75" else MACHINE)
-        self.options = options
+        self.options, self.live_extents = options, options.live_extents
 
     def render(self, routines: Mapping[str, Routine]) -> DeviceCode:
         if self.options.mode == "emulate":

@@ -19,5 +19,7 @@ class CudaOptions:
     blocking: bool = False
     #: Replay straight runs of launches as CUDA graphs.
     graphs: bool = field(default=True, kw_only=True)
+    #: Let time follow the lengths of open axes, and so compile for fewer and larger capacities.
+    live_extents: bool = field(default=False, kw_only=True)
     emulated_devices: int = field(default=1, validator=validators.ge(1))
     emulated_memory: int = field(default=4 << 30, validator=validators.ge(1))

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import xlapy
+from tests.support.cross import FULL
 from tests.support.texts import main_of
 from xlapy.backend import get_backend
 from xlapy.codegen import JitCompiler, host_target
 from xlapy.errors import UnsupportedError
 from xlapy.instructions import Compute, Copy, build_program, walk
-from xlapy.ir import F32, I32, Builder, TensorType, evaluate, ops
+from xlapy.ir import BF16, F32, I8, I32, Builder, TensorType, evaluate, ops
 from xlapy.kernels import (
     GridMachine,
     Machine,
@@ -30,6 +31,8 @@ from xlapy_conformance.interface import PROPERTIES, Subject
 from xlapy_conformance.interface.lengths import SAMPLES, PaddedProgram, mismatches
 from xlapy_conformance.interface.properties import BrokenPromiseError
 from xlapy_cpu.compiler import CpuExecutable
+
+LIVE_GRID = "cuda:mode=emulate,live_extents=true"
 
 
 def random_step(program, rng, x, names):
@@ -103,7 +106,7 @@ def random_step(program, rng, x, names):
     return build.maximum(build.multiply(x, 0.5), -1), names
 
 
-def check_random_program(seed):
+def check_random_program(seed, backend=None):
     rng = random.Random(seed)
     capacities = {"m": rng.choice([2, 5, 16, 43]), "n": rng.choice([7, 64, 150])}
     program = PaddedProgram(capacities)
@@ -113,7 +116,8 @@ def check_random_program(seed):
         if x.type.size < 300_000:
             x, names = random_step(program, rng, x, names)
     program.output(x, *names)
-    run = xlapy.compile(program.finish(), f"cpu:threads={rng.choice([1, 3])}", False, poison=True)
+    backend = backend or f"cpu:threads={rng.choice([1, 3])}"
+    run = xlapy.compile(program.finish(), backend, False, poison=True)
     calls = [
         [rng.choice([0, 1, n, *rng.choices(range(n), k=3)]) for n in capacities.values()]
         for _ in range(4)
@@ -124,6 +128,30 @@ def check_random_program(seed):
 @pytest.mark.parametrize("seed", range(16))
 def test_random_programs_agree_with_the_reference(seed):
     check_random_program(seed)
+
+
+@pytest.mark.parametrize("seed", range(200 if FULL else 8))
+def test_random_programs_agree_on_a_grid(seed):
+    check_random_program(seed, LIVE_GRID)
+
+
+def test_a_grid_passes_the_kits_check():
+    PROPERTIES["live_extents"](Subject(get_backend(LIVE_GRID), "0", 1))
+
+
+@pytest.mark.parametrize("element", [BF16, I8])
+def test_tensor_cores_stop_at_the_depth(element):
+    program = PaddedProgram({"m": 70, "n": 150})
+    build = program.build
+    x, y = (
+        program.mask(build.convert(build.multiply(program.input(*shape), 4), element), axis, "n")
+        for shape, axis in ((("m", "n"), 1), (("n", 48), 0))
+    )
+    product = ops.DotGeneral((), (), (1,), (0,), F32 if element == BF16 else I32)
+    program.output(build.apply(product, x, y), "m", 48)
+    run = xlapy.compile(program.finish(), LIVE_GRID, False, poison=True)
+    assert "mma.sync" in run.stages().partitions[0].executable.listings()["assembly"]
+    assert not list(mismatches(program, run, [(70, 150), (13, 37), (1, 64), (5, 0)]))
 
 
 def only_kernel(program):
@@ -152,6 +180,16 @@ def test_tasks_follow_the_work_and_leave_the_padding_alone(m, n):
     x, y, out = (np.ones(value.shape, np.float32) for value in (*node.operands[:2], node.result))
     interpret_routine(routine, [x, y, np.array(n, np.int32), np.array(m, np.int32), out])
     assert (out[:m] == n).all() and (out[m:] == 1).all()
+
+
+@pytest.mark.parametrize(("m", "n"), [(0, 0), (7, 5), (40, 33)])
+def test_blocks_of_padding_do_nothing(m, n):
+    kernel, node = only_kernel(masked_product())
+    memories = [Memory(x.element, x.type.size, 4) for x in (*node.operands, node.result)]
+    routine = schedule_grid(kernel, memories, GridMachine())
+    x, y, out = (np.ones(value.shape, np.float32) for value in (*node.operands[:2], node.result))
+    interpret_routine(routine, [x, y, np.array(n, np.int32), np.array(m, np.int32), out])
+    assert (out[:m] == n).all() and (out[m + -m % 32 :] == 1).all()
 
 
 def test_a_short_call_launches_one_task_and_a_long_one_many(monkeypatch):
@@ -244,7 +282,7 @@ def test_other_compilers_and_schedules_decline_lengths():
     node = masked_product().results[0].node
     assert not JitCompiler(host_target()).supports(node)
     with pytest.raises(UnsupportedError, match="live_extents"):
-        schedule_grid(only_kernel(masked_product())[0], [], GridMachine())
+        only_kernel(masked_product())[0].refuse_lengths("my schedule")
 
 
 def test_the_ops_print_and_parse():

@@ -37,6 +37,7 @@ from xlapy.kernels import (
     schedule_vectors,
 )
 from xlapy.kernels.workspace import locals_as_operands
+from xlapy.lazy import lazy
 from xlapy.passes import PassOptions, Rule, channels_last, multiply_packed_bytes, split_reductions
 
 
@@ -52,11 +53,14 @@ class LaunchCompiler(KernelCompiler):
 
     def __init__(self, machine: Machine | GridMachine) -> None:
         self.machine = machine
-        if isinstance(machine, Machine):
-            self.live_extents = True
-        else:
+        if isinstance(machine, GridMachine):
             # Smaller blocks would leave most multiprocessors idle in the product with the values.
             self.attention_block_scores = 1 << 23
+
+    @lazy
+    def live_extents(self) -> bool:  # type: ignore[override]
+        """Set it to opt in on a grid, or with a `schedule` of your own that follows lengths."""
+        return isinstance(self.machine, Machine) and type(self).schedule is LaunchCompiler.schedule
 
     @abstractmethod
     def render(self, routines: Mapping[str, Routine]) -> DeviceCode:
@@ -90,8 +94,8 @@ class LaunchCompiler(KernelCompiler):
         return super().supports(node)
 
     def patterns(self) -> Sequence[Rule]:
-        has_units = isinstance(self.machine, GridMachine) and self.narrow_storage
-        return (*super().patterns(), multiply_packed_bytes) if has_units else super().patterns()
+        takes_bytes = isinstance(self.machine, GridMachine) and self.narrow_storage
+        return (*super().patterns(), multiply_packed_bytes) if takes_bytes else super().patterns()
 
     def run_passes(self, function: Function, options: PassOptions) -> Function:
         if isinstance(self.machine, GridMachine):

@@ -15,14 +15,16 @@ from attrs import evolve, frozen
 
 from xlapy.ir import ops
 from xlapy.kernels.contraction import Contraction
+from xlapy.kernels.grid.live import at_live, has_work, live_end, only_if
 from xlapy.kernels.grid.sizes import QUAD, Fetch, GemmSizes
 from xlapy.kernels.index import Index, unflatten
 from xlapy.kernels.kernel import Expr, Kernel
+from xlapy.kernels.lengths import steps_over
 from xlapy.kernels.reductions import fold_in_order
 from xlapy.kernels.routine import Memory, Register, Routine
 from xlapy.kernels.scalar import FusibleProduct
 from xlapy.kernels.scope import Scope
-from xlapy.kernels.space import Span, ceil_div
+from xlapy.kernels.space import Span
 from xlapy.kernels.writer import Lane, Writer
 
 
@@ -43,6 +45,9 @@ class GemmEmitter:
         writer = self.writer = Writer(operands, math.prod(grid), sizes.threads, narrow_indices=True)
         batch, down, across = unflatten(writer.task, grid)
         self.scope = Scope(writer, fold_in_order).bind(product.batch.at(batch))
+        sides = (product.rows, down), (product.columns, across)
+        covered = ((span, tile * sizes.side, sizes.side) for span, tile in sides)
+        self.is_live = has_work(self.scope, (product.batch, batch, 1), *covered)
 
         def factor(expr: Expr, span: Span, tile: Index, fetch: Fetch) -> _Factor:
             shared = writer.local(expr.element, sizes.staged_elements)
@@ -67,14 +72,16 @@ class GemmEmitter:
 
     def emit(self, kernel: Kernel) -> Routine:
         writer, product = self.writer, self.product
-        last = ceil_div(product.depth.extent, self.sizes.slab_depth) - 1
+        slab_depth, end = self.sizes.slab_depth, live_end(self.scope, product.depth)
+        last = writer.greatest(steps_over(writer, end, slab_depth), 1) - 1
         self._publish(self._fetch(Index.of(0)))
-        if last:
+        if last.high:
             with writer.loop(last) as slab:
                 fetched = self._fetch(slab + 1)
-                self._multiply(slab, self.sizes.slab_depth, self.sizes.unrolled_steps)
+                self._multiply(slab, slab_depth, self.sizes.unrolled_steps)
                 self._publish(fetched)
-        self._multiply(Index.of(last), product.depth.extent - last * self.sizes.slab_depth, 1)
+        # Past the live depth, both factors are zero.
+        self._multiply(last, min(end.high - last.low * slab_depth, slab_depth), 1)
         for (row, left), total in self.sums.items():
             column = self.rhs.origin + left + Lane(QUAD).index
             point = self.scope.bind(
@@ -82,7 +89,7 @@ class GemmEmitter:
             )
             point.provide(product.total, writer.get(total))
             point.write(kernel.writes)
-        return evolve(writer.finish(), keeps_tiles_in_registers=True)
+        return evolve(only_if(self.is_live, writer.finish()), keeps_tiles_in_registers=True)
 
     def _place(self, slab: Index, step: Index, along: Index) -> Index:
         return (slab % 2 * self.sizes.slab_depth + step) * self.sizes.pitch + along
@@ -102,7 +109,7 @@ class GemmEmitter:
                 lane, still = Lane(lanes).index, Index.of(0)
                 down, across = (lane, still) if by_depth else (still, lane)
                 point = self.scope.bind(
-                    depth.at(slab * sizes.slab_depth + step + down),
+                    at_live(self.scope, depth, slab * sizes.slab_depth + step + down),
                     factor.span.at(factor.origin + along + across),
                 )
                 value = point.value(factor.expr)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
+from xlapy.kernels.grid.live import at_live, has_work, live_end, only_if
 from xlapy.kernels.grid.sizes import Points, Teams, Tiles, team_bytes
-from xlapy.kernels.index import Index, within
+from xlapy.kernels.index import Index, unflatten, within
 from xlapy.kernels.kernel import Kernel, Reduction
+from xlapy.kernels.lengths import steps_over
 from xlapy.kernels.reductions import (
     accumulate,
     each_point,
@@ -49,6 +52,8 @@ def _points(kernel: Kernel, operands: Sequence[Memory], sizes: Points) -> Routin
     blocks = ceil_div(free.extent, threads * lanes * repeats)
     writer = Writer(operands, blocks, threads, narrow_indices=True)
     scope = Scope(writer, fold_in_order)
+    per_block = threads * lanes * repeats
+    is_live = has_work(scope, (free, writer.task * per_block, per_block))
     steps = [(writer.task * repeats + each) * threads + writer.thread for each in range(repeats)]
     owners = [scope.bind(free.at(step * lanes + Lane(lanes).index)) for step in steps]
     if ordered.runs:
@@ -56,14 +61,18 @@ def _points(kernel: Kernel, operands: Sequence[Memory], sizes: Points) -> Routin
             point.write(kernel.writes)
     else:
         _write_together(owners, kernel)
-    return writer.finish()
+    return only_if(is_live, writer.finish())
 
 
 def _tiles(kernel: Kernel, operands: Sequence[Memory], sizes: Tiles) -> Routine:
     found, side, threads = sizes.transposition, sizes.side, sizes.threads
     blocks = math.prod(found.tile_counts(side, side))
     writer = Writer(operands, blocks, threads, narrow_indices=True)
-    point = found.tile(Scope(writer, fold_in_order), writer.task, side, side)
+    scope = Scope(writer, fold_in_order)
+    other, down, across = unflatten(writer.task, found.tile_counts(side, side))
+    covered = (found.down, down * side, side), (found.across, across * side, side)
+    is_live = has_work(scope, (found.others, other, 1), *covered)
+    point = found.tile(scope, writer.task, side, side)
     pitch = sizes.pitch
     tiles = [writer.local(read.element, side * pitch) for read in found.reads]
     fast = writer.thread % side
@@ -77,7 +86,7 @@ def _tiles(kernel: Kernel, operands: Sequence[Memory], sizes: Tiles) -> Routine:
         for slow, here in zip(slows, points):
             here.provide(read, writer.load(tile, slow * pitch + fast))
     _write_together(points, kernel)
-    return writer.finish()
+    return only_if(is_live, writer.finish())
 
 
 class _TeamEmitter:
@@ -98,24 +107,33 @@ class _TeamEmitter:
     def emit(self) -> Routine:
         writer, team, writes = self.writer, self.team, self.kernel.writes
         position = (writer.task * self.teams + self.number) * team.lanes + Lane(team.lanes).index
-        owner = Scope(writer, self._reduce).bind(team.owned.at(position))
+        scope, per_block = Scope(writer, self._reduce), self.teams * team.lanes
+        is_live = has_work(scope, (team.owned, writer.task * per_block, per_block))
+        owner = scope.bind(team.owned.at(position))
         if team.owned == self.span:
             owner.write(writes, also=within(self.member, 1))
         else:
             for points in self._shares(owner, self.span.inner, team.write_lanes):
                 _write_together(points, self.kernel)
-        return writer.finish()
+        return only_if(is_live, writer.finish())
 
-    def _shares(self, scope: Scope, span: Span, lanes: int) -> Iterator[list[Scope]]:
-        """This member's points of a span, a few at a time."""
+    def _shares(
+        self, scope: Scope, span: Span, lanes: int, exact: bool = False
+    ) -> Iterator[list[Scope]]:
+        """This member's points of a span, a few at a time. If `exact`, padding lies outside."""
         size, in_flight, lane = self.team.size, self.team.in_flight, Lane(lanes).index
         steps = ceil_div(span.extent, size * lanes)
+        at = partial(at_live, scope, span) if exact else span.at
 
         def points(first: Index, count: int) -> list[Scope]:
             places = ((first + each) * size + self.member for each in range(count))
-            return [scope.bind(span.at(place * lanes + lane)) for place in places]
+            return [scope.bind(at(place * lanes + lane)) for place in places]
 
         unrolled = steps <= self.team.max_unrolled_steps
+        if not unrolled and (end := live_end(scope, span)).terms:
+            with self.writer.loop(steps_over(self.writer, end, size * lanes * in_flight)) as group:
+                yield points(group * in_flight, in_flight)
+            return
         groups = 0 if unrolled else span.extent // (size * lanes * in_flight)
         if groups:
             with self.writer.loop(groups) as group:
@@ -131,7 +149,7 @@ class _TeamEmitter:
             return fold_in_order(scope, reduction)
         self.spare_bytes -= room
         running = partial_total(writer, reduction, max(lanes, own_lanes))
-        for points in self._shares(scope, span, lanes):
+        for points in self._shares(scope, span, lanes, exact=True):
             for point in points:
                 accumulate(point, reduction, running)
         total = writer.get(running)

@@ -19,7 +19,6 @@ from xlapy.kernels.unit_tile import find_unit
 
 def schedule_grid(kernel: Kernel, operands: Sequence[Memory], machine: GridMachine) -> Routine:
     """For a GPU: a task is a block, whose neighbouring threads touch neighbouring memory."""
-    kernel.refuse_lengths("schedule_grid")
     product = find_contraction(kernel)
     found = product and find_unit(product, machine.matrix_units)
     if found and (unit_sizes := choose_unit_gemm(found, machine)):

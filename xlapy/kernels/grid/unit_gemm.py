@@ -13,14 +13,16 @@ from functools import partial
 
 from attrs import evolve, frozen
 
+from xlapy.kernels.grid.live import at_live, has_work, live_end, only_if
 from xlapy.kernels.grid.unit_sizes import Staging, UnitGemmSizes
 from xlapy.kernels.index import Index, unflatten
 from xlapy.kernels.kernel import Expr, Kernel
+from xlapy.kernels.lengths import steps_over
 from xlapy.kernels.matrix_unit import FragmentLayout
 from xlapy.kernels.reductions import fold_in_order
 from xlapy.kernels.routine import Memory, Register, Routine
 from xlapy.kernels.scope import Scope
-from xlapy.kernels.space import Span, ceil_div
+from xlapy.kernels.space import Span
 from xlapy.kernels.unit_tile import UnitProduct, UnitTile, joined
 from xlapy.kernels.writer import Lane, Writer
 
@@ -49,6 +51,9 @@ class UnitGemmEmitter:
         writer = self.writer = Writer(operands, math.prod(grid), sizes.threads, narrow_indices=True)
         batch, down, across = unflatten(writer.task, grid)
         self.scope = Scope(writer, fold_in_order).bind(product.batch.at(batch))
+        sides = (product.rows, down), (product.columns, across)
+        covered = ((span, tile * sizes.side, sizes.side) for span, tile in sides)
+        self.is_live = has_work(self.scope, (product.batch, batch, 1), *covered)
         high, wide = sizes.side // sizes.teams_down, sizes.side // sizes.teams_across
         row, column = unflatten(
             writer.thread // unit.threads, (sizes.teams_down, sizes.teams_across)
@@ -68,12 +73,13 @@ class UnitGemmEmitter:
 
     def emit(self, kernel: Kernel) -> Routine:
         writer, product, lhs, rhs = self.writer, self.product, self.lhs, self.rhs
-        slabs = ceil_div(product.depth.extent, self.sizes.slab_depth)
+        end = live_end(self.scope, product.depth)
+        slabs = writer.greatest(steps_over(writer, end, self.sizes.slab_depth), 1)
         self._publish(self._fetch(Index.of(0), Index.of(0)))
         with writer.loop(slabs) as slab:
             # The last round fetches its own slab again, which spares a second copy of this code.
-            following = writer.at_most(slab + 1, slabs - 1)
-            fetched = self._fetch(following, (slab + 1) % 2) if slabs > 1 else []
+            following = writer.least(slab + 1, slabs - 1)
+            fetched = self._fetch(following, (slab + 1) % 2) if slabs.high > 1 else []
             steps = min(self.sizes.slab_depth, product.depth.extent)
             for step in range(0, steps, self.found.unit.depth):
                 self.sums.accumulate(
@@ -87,7 +93,7 @@ class UnitGemmEmitter:
             )
             point.provide(product.total, value)
             point.write(kernel.writes)
-        return evolve(writer.finish(), keeps_tiles_in_registers=True)
+        return evolve(only_if(self.is_live, writer.finish()), keeps_tiles_in_registers=True)
 
     def _place(self, factor: _Factor, stage: Index, along: Index, step: Index) -> Index:
         line, within = (step, along) if factor.staging.transposed else (along, step)
@@ -117,7 +123,8 @@ class UnitGemmEmitter:
             yield along, step
 
     def _read(self, factor: _Factor, along: Index, step: Index) -> Register:
-        bindings = self.product.depth.at(step), factor.span.at(factor.origin + along)
+        depth = at_live(self.scope, self.product.depth, step)
+        bindings = depth, factor.span.at(factor.origin + along)
         value = self.found.factor_at(
             self.scope.bind(*bindings), factor.expr, factor.staging.element
         )
