@@ -18,7 +18,6 @@ from xlapy.errors import XlapyError
 from xlapy.files import check_destinations
 from xlapy.passes import PassOptions
 from xlapy.passes.fitting.precision import PRECISIONS
-from xlapy.runtime.buckets import FROM_DATA
 from xlapy.runtime.loading import ShippedModel
 
 
@@ -33,14 +32,7 @@ from xlapy.runtime.loading import ShippedModel
     required=True,
     help="The .xlapy file to write.",
 )
-@click.option(
-    "--bucket",
-    "buckets",
-    metavar="DIMENSION=SIZES",
-    multiple=True,
-    help="The capacities of an open dimension, as in sequence=32,64 or ids:1+mask:1=32,64, or "
-    "of the sizes that come from data, as in from_data=4096. May repeat.",
-)
+@options.bucket_option
 @click.option(
     "--pad",
     "paddings",
@@ -85,10 +77,7 @@ def compile(
     Example:
       xlapy compile model.onnx --bucket batch=1 --bucket sequence=32,128 -o model.xlapy
     """
-    capacities = dict(map(_bucket, buckets))
-    has_dimensions = bool(capacities.keys() - {FROM_DATA})
-    if has_dimensions and shapes:
-        raise XlapyError("give --shape or --bucket, not both: a bucket may have just one size")
+    capacities, has_dimensions = options.read_buckets(buckets, shapes)
     model, inputs = options.open_model(model_path, sources, shapes)
     check_destinations([destination], [*files_of(model, model_path), *inputs.files])
     if isinstance(model, ShippedModel):
@@ -123,13 +112,6 @@ def compile(
     if compiled.buckets:
         click.echo(f"buckets: {compiled.buckets}")
     click.echo(f"wrote {destination} ({size:,} bytes)")
-
-
-def _bucket(text: str) -> tuple[str, list[int]]:
-    name, _, sizes = text.rpartition("=")
-    if not name or not all(size.strip().isdecimal() for size in sizes.split(",")):
-        raise XlapyError(f"--bucket {text} is not valid: write it as in sequence=32,64,128")
-    return name, [int(size) for size in sizes.split(",")]
 
 
 def _padding(texts: Sequence[str]) -> Any:

@@ -16,6 +16,7 @@ from xlapy.importers.model import Model, static_inputs
 from xlapy.ir import Array, Type
 from xlapy.passes import PassOptions
 from xlapy.runtime import CompiledModel
+from xlapy.runtime.buckets import FROM_DATA
 from xlapy.runtime.loading import ShippedModel
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -48,6 +49,28 @@ seed_option = click.option(
 disable_option = click.option(
     "--disable-pass", "disabled", metavar="NAME", multiple=True, help="Skip a pass. May repeat."
 )
+bucket_option = click.option(
+    "--bucket",
+    "buckets",
+    metavar="DIMENSION=SIZES",
+    multiple=True,
+    help="The capacities of an open dimension, as in sequence=32,64 or ids:1+mask:1=32,64, or "
+    "of the sizes that come from data, as in from_data=4096. May repeat.",
+)
+
+
+def read_buckets(texts: Sequence[str], shapes: Sequence[str]) -> tuple[dict[str, list[int]], bool]:
+    """The capacities by name, and whether any are for a dimension of an input."""
+    capacities = {}
+    for text in texts:
+        name, _, sizes = text.rpartition("=")
+        if not name or not all(size.strip().isdecimal() for size in sizes.split(",")):
+            raise XlapyError(f"--bucket {text} is not valid: write it as in sequence=32,64,128")
+        capacities[name] = [int(size) for size in sizes.split(",")]
+    has_dimensions = bool(capacities.keys() - {FROM_DATA})
+    if has_dimensions and shapes:
+        raise XlapyError("give --shape or --bucket, not both: a bucket may have just one size")
+    return capacities, has_dimensions
 
 
 def _remember_signature(context: click.Context, _: click.Parameter, name: str | None) -> None:

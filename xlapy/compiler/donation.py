@@ -40,13 +40,17 @@ def pair_donations(function: Function, donate: Mapping[int, int | None]) -> dict
 
     An input with no output named takes the first free one of its type.
     """
-    if not donate:
-        return {}
-    inputs, outputs = _leaves(function.parameter_types), _leaves(function.result_types)
+    return pair_types(function.parameter_types, function.result_types, donate) if donate else {}
+
+
+def pair_types(
+    parameter_types: Sequence[Type], result_types: Sequence[Type], donate: Mapping[int, int | None]
+) -> dict[int, int | None]:
+    inputs, outputs = _leaves(parameter_types), _leaves(result_types)
     pairs: dict[int, int | None] = {}
     for source, target in donate.items():
         if target is not None:
-            given, wanted = function.parameter_types[source], function.result_types[target]
+            given, wanted = parameter_types[source], result_types[target]
             if given != wanted:
                 problem = f"input {source} is {given}, but output {target} is {wanted}"
                 raise XlapyError(f"cannot donate one to the other: {problem}")

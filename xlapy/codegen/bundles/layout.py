@@ -255,6 +255,9 @@ def _slot_sizes(
             sizes[slot] = max(sizes[slot], value.type.nbytes)
     for source, target in states.items():
         # The size of the first axis changes no element's place.
-        if len({each.outputs[target].shape[1:] for each in programs}) > 1:
-            sizes[first.spare] = max(sizes[first.spare], sizes[source])
+        paddings = {(x.input_slots[source], x.inputs[source].shape[1:]) for x in programs}
+        paddings |= {(source, x.outputs[target].shape[1:]) for x in programs}
+        for slot, count in Counter(slot for slot, _ in paddings).items():
+            if count > 1:
+                sizes[first.spare] = max(sizes[first.spare], sizes[slot])
     return sizes
