@@ -12,6 +12,7 @@ from attrs import frozen
 from hypothesis import strategies as st
 
 from xlapy.ir import BOOL, ELEMENT_TYPES, F32, F64, I8, I32, U32, ElementType
+from xlapy_conformance.bundles.properties import BUNDLE_PROPERTIES
 from xlapy_conformance.case import Case
 from xlapy_conformance.interface import PROPERTIES
 from xlapy_conformance.interface.properties import seeded
@@ -131,7 +132,8 @@ def _elements(settings: Settings, usual: Sequence[ElementType]) -> Sequence[Elem
 
 
 def _interface(settings: Settings) -> Iterator[Check]:
-    return (Check("interface", name) for name in PROPERTIES)
+    names = BUNDLE_PROPERTIES if settings.bundle else PROPERTIES
+    return (Check("interface", name) for name in names)
 
 
 def _ops(settings: Settings) -> Iterator[Check]:

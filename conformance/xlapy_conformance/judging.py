@@ -225,7 +225,8 @@ class Judge:
     def _command(self, *arguments: str) -> str:
         spec_only = ["--spec-only"] if self.settings.spec_only else []
         lease = ["--lease", str(self.settings.lease)] if self.settings.lease else []
-        options = [*spec_only, *lease, *arguments]
+        bundle = ["--bundle"] if self.settings.bundle else []
+        options = [*bundle, *spec_only, *lease, *arguments]
         return shlex.join(["xlapy", "conform", self.settings.backend, *options])
 
 

@@ -50,6 +50,8 @@ class Settings:
     elements: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     spec_only: bool = False
+    #: Whether each case is compiled ahead of time, and run from C.
+    bundle: bool = False
     #: Seconds that one case may take before the backend is taken to have hung.
     timeout: float = 60
     time_limit: float | None = None
@@ -82,6 +84,8 @@ class Settings:
             name, seconds = field.replace("_", " "), getattr(self, field)
             if seconds is not None and not 0 < seconds <= 1e6:
                 raise XlapyError(f"the {name} must be above 0 and at most 1,000,000 seconds")
+        if self.bundle and self.pack == "yes":
+            raise XlapyError("bundles are checked one case at a time, so they cannot be packed")
         if self.update_known_failures and self.known_failures is None:
             raise XlapyError("to update the known failures, name their file too")
         if self.corpus is not None and not self.corpus.is_dir():

@@ -5,10 +5,10 @@ from __future__ import annotations
 import faulthandler
 import json
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from attrs import asdict
@@ -26,6 +26,9 @@ from xlapy_conformance.case import is_literal
 from xlapy_conformance.encoding import Json, decode_arrays, encode_arrays
 from xlapy_conformance.outcomes import Outcome
 
+if TYPE_CHECKING:
+    from xlapy_conformance.corpus.running import Execute
+
 
 class Worker:
     """Each public method is a request. A reply with no `outcome` is native."""
@@ -38,7 +41,10 @@ class Worker:
     def open(self, device: bool = True) -> Json:
         self._backend = get_backend(self._spec)
         self._target = Target.of(self._backend)
-        return {"device": self._device.executor.description.name} if device else {}
+        return {"device": self._device_name()} if device else {}
+
+    def _device_name(self) -> str:
+        return self._device.executor.description.name
 
     @cached_property
     def _device(self) -> Device:
@@ -75,7 +81,7 @@ class Worker:
         return {
             "backend": self._backend.spec,
             "version": self._backend.version,
-            "device": self._device.executor.description.name,
+            "device": self._device_name(),
             "deviations": deviations,
             "rescale": rescale and asdict(rescale),
             "shared_scales": sorted(self._backend.capabilities.shared_scales),
@@ -123,13 +129,20 @@ class Worker:
         nodes = [node for node in run.stages().graph.nodes if not is_literal(node)]
         return all(map(self._target.supports, [n for n in nodes if n.op.name == op] or nodes))
 
-    def interface(self, name: str, seed: str, examples: int) -> Json:
+    def _properties(self) -> Mapping[str, Callable[[Any], None]]:
         # Imported late: most workers never need Hypothesis, and one starts after every crash.
         from xlapy_conformance.interface import PROPERTIES
+
+        return PROPERTIES
+
+    def _corpus_runner(self) -> Execute | None:
+        return None
+
+    def interface(self, name: str, seed: str, examples: int) -> Json:
         from xlapy_conformance.interface.properties import Subject
 
         try:
-            PROPERTIES[name](Subject(self._backend, seed, examples))
+            self._properties()[name](Subject(self._backend, seed, examples))
         except (AssertionError, BaseExceptionGroup) as error:
             while isinstance(error, BaseExceptionGroup):  # Hypothesis saw it fail only sometimes.
                 error = error.exceptions[0]
@@ -141,7 +154,8 @@ class Worker:
         from xlapy_conformance.corpus.cases import CorpusCase
         from xlapy_conformance.corpus.running import Status, run_case
 
-        found = run_case(CorpusCase(name, Path(path), chunk), self._backend)
+        case = CorpusCase(name, Path(path), chunk)
+        found = run_case(case, self._backend, execute=self._corpus_runner())
         outcomes = {Status.PASSED: Outcome.NATIVE, Status.FAILED: Outcome.WRONG}
         return {"outcome": outcomes.get(found.status, Outcome.UNSUPPORTED), "message": found.detail}
 

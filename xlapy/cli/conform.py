@@ -34,6 +34,7 @@ _MAX_DEFAULT_WORKERS = 8
 )
 @click.option("-k", "keywords", help="Run only the checks whose names match, as in pytest.")
 @click.option("--spec-only", is_flag=True, help="Leave out XLA's conventions.")
+@click.option("--bundle", is_flag=True, help="Run each case as a bundle, built with $CC or cc.")
 @click.option("--time-limit", type=float, metavar="SECONDS", help="Run a seeded sample this long.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="When a case has hung (60).")
 @click.option("--budget", type=float, metavar="SECONDS", help="End the whole run within this time.")
@@ -64,6 +65,7 @@ def conform(
     Example:
       xlapy conform cpu --html report.html
       xlapy conform cpu:threads=1 --op dot_general --dtype f32 --seed 7
+      xlapy conform cpu --bundle --time-limit 300
     """
     if not all(map(importlib.util.find_spec, ("pytest", "hypothesis", "xdist"))):
         raise XlapyError("the conformance kit needs an extra: pip install 'xlapy[conformance]'")

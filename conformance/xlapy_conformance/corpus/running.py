@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 from attrs import frozen
@@ -23,6 +24,8 @@ from xlapy_conformance.corpus.programs import (
     checked_program,
     lift_inputs,
 )
+
+Execute: TypeAlias = Callable[[Function, Sequence[Array]], Sequence[Array]]
 
 
 class Status(enum.StrEnum):
@@ -44,13 +47,19 @@ class Outcome:
         return f"{self.case.name}: {self.status}" + (f": {self.detail}" if self.detail else "")
 
 
-def run_case(case: CorpusCase, backend: str | Backend, *, fallback: bool = False) -> Outcome:
-    """Whatever the backend raises becomes part of the outcome."""
+def run_case(
+    case: CorpusCase,
+    backend: str | Backend,
+    *,
+    fallback: bool = False,
+    execute: Execute | None = None,
+) -> Outcome:
+    """Whatever the backend raises becomes part of the outcome. `execute` replaces the runtime."""
     text = case.text()
     try:
-        problem = _first_problem(
-            checked_program(parse_source(text, str(case.path))), backend, fallback
-        )
+        program = checked_program(parse_source(text, str(case.path)))
+        in_runtime = partial(_execute, program=program, backend=backend, fallback=fallback)
+        problem = _first_problem(program, execute or in_runtime)
         status, detail = (Status.FAILED, problem) if problem else (Status.PASSED, "")
     except LeftOut as reason:
         status, detail = Status.LEFT_OUT, str(reason)
@@ -63,7 +72,7 @@ def run_case(case: CorpusCase, backend: str | Backend, *, fallback: bool = False
     return Outcome(case, status, detail)
 
 
-def _first_problem(program: CheckedProgram, backend: str | Backend, fallback: bool) -> str | None:
+def _first_problem(program: CheckedProgram, execute: Execute) -> str | None:
     whole = program.function
     function = with_results(whole, whole.results[::2])
     pure = Function(whole.name, (), tuple(n for n in whole.nodes if not n.op.has_effects), ())
@@ -71,7 +80,7 @@ def _first_problem(program: CheckedProgram, backend: str | Backend, fallback: bo
     reorders = reorders_sums(function)
     runs = {"arguments": lift_inputs(function), "constants": (function, [])}
     for form, (variant, arguments) in runs.items():
-        outputs = _execute(variant, arguments, program, backend, fallback)
+        outputs = execute(variant, arguments)
         for check, actual, wanted in zip(program.checks, outputs, expected, strict=True):
             if mismatch := check.mismatch(actual, np.asarray(wanted), reorders):
                 return f"with the inputs as {form}, at line {check.location.line}: {mismatch}"

@@ -27,7 +27,9 @@ def open_judge(
         backend = SharedBoard(spec, lease, deadline) if lease else IsolatedBackend(spec, deadline)
         unless_opened.callback(backend.close)
         limits = None
-        if description is None and settings.pack != "no":
+        if settings.bundle:
+            backend.module = "xlapy_conformance.bundles.worker"
+        elif description is None and settings.pack != "no":
             limits = describe_backend(backend, settings.timeout, "limits")
         if limits and (settings.pack == "yes" or limits["wants_packing"]):
             backend.close()

@@ -137,6 +137,7 @@ class Summary:
         cases = sum(result.cases for result in self.results)
         left = f"; {self.not_run:,} more checks did not fit the time limit" if self.not_run else ""
         rules = ", the spec only" if self.settings.spec_only else ""
+        rules += ", through bundles" if self.settings.bundle else ""
         return (
             f"profile {self.settings.profile_name}, seed {self.settings.seed}{rules}: "
             f"{len(self.results):,} checks, {cases:,} cases, {self.seconds:.0f} s{left}"
@@ -154,6 +155,7 @@ class Summary:
             "profile": self.settings.profile_name,
             "seed": self.settings.seed,
             "spec_only": self.settings.spec_only,
+            "bundle": self.settings.bundle,
             "seconds": round(self.seconds, 1),
             "not_run": self.not_run,
             "untested": self.untested,
