@@ -39,6 +39,8 @@ class IsolatedBackend:
         self.spec = spec
         #: By `time.monotonic`. No request outlasts it.
         self.deadline = deadline
+        #: More fields for each worker's first request.
+        self.opening: Json = {}
         self._cache = cache
         self._worker: Child | None = None
 
@@ -53,7 +55,7 @@ class IsolatedBackend:
                 environment={"XLAPY_CACHE": self._cache},
                 may_dump_core=True,
             )
-            opening = {"request": "open", "device": request not in _DEVICELESS}
+            opening = {"request": "open", "device": request not in _DEVICELESS, **self.opening}
             opened = self._exchange(worker, opening, max(timeout, _START_SECONDS))
             if opened["outcome"] != Outcome.NATIVE:
                 self.close()

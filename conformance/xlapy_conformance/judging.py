@@ -226,6 +226,8 @@ class Judge:
         spec_only = ["--spec-only"] if self.settings.spec_only else []
         lease = ["--lease", str(self.settings.lease)] if self.settings.lease else []
         bundle = ["--bundle"] if self.settings.bundle else []
+        if (threads := self.settings.bundle_threads) > 1:
+            bundle += ["--bundle-threads", str(threads)]
         options = [*bundle, *spec_only, *lease, *arguments]
         return shlex.join(["xlapy", "conform", self.settings.backend, *options])
 

@@ -26,6 +26,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "only": {"dest": "groups", "action": "append", "help": "run only this group of checks"},
     "spec-only": {"action": "store_true", "help": "leave out XLA's conventions"},
     "bundle": {"action": "store_true", "help": "run each case as a bundle, from C"},
+    "bundle-threads": {"type": int, "help": "compile each bundle for a pool of so many threads"},
     "timeout": {"type": float, "help": "seconds after which a case has hung (default 60)"},
     "time-limit": {"type": float, "help": "run a seeded sample for this many seconds"},
     "budget": {"type": float, "help": "seconds for the whole run, shrinking included"},

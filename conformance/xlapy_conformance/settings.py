@@ -52,6 +52,8 @@ class Settings:
     spec_only: bool = False
     #: Whether each case is compiled ahead of time, and run from C.
     bundle: bool = False
+    #: As `xlapy aot --threads`.
+    bundle_threads: int = 1
     #: Seconds that one case may take before the backend is taken to have hung.
     timeout: float = 60
     time_limit: float | None = None
@@ -84,6 +86,8 @@ class Settings:
             name, seconds = field.replace("_", " "), getattr(self, field)
             if seconds is not None and not 0 < seconds <= 1e6:
                 raise XlapyError(f"the {name} must be above 0 and at most 1,000,000 seconds")
+        if self.bundle_threads != 1 and not (self.bundle and 1 < self.bundle_threads <= 256):
+            raise XlapyError("the bundles' threads must be from 1 to 256, in a run through bundles")
         if self.bundle and self.pack == "yes":
             raise XlapyError("bundles are checked one case at a time, so they cannot be packed")
         if self.update_known_failures and self.known_failures is None:

@@ -11,6 +11,7 @@ PLUGINS = """[xlapy]
 faulty = tests.support.faulty_backends
 strict = tests.support.strict_device
 board = tests.support.strict_boards
+misbundled = tests.support.faulty_bundles
 """
 
 

@@ -35,6 +35,7 @@ _MAX_DEFAULT_WORKERS = 8
 @click.option("-k", "keywords", help="Run only the checks whose names match, as in pytest.")
 @click.option("--spec-only", is_flag=True, help="Leave out XLA's conventions.")
 @click.option("--bundle", is_flag=True, help="Run each case as a bundle, built with $CC or cc.")
+@click.option("--bundle-threads", type=int, metavar="N", help="As --threads is for aot (1).")
 @click.option("--time-limit", type=float, metavar="SECONDS", help="Run a seeded sample this long.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="When a case has hung (60).")
 @click.option("--budget", type=float, metavar="SECONDS", help="End the whole run within this time.")

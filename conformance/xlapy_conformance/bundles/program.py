@@ -63,9 +63,9 @@ class Run:
 
 
 class BundleProgram:
-    def __init__(self, model: Any, backend: Backend, **options: Any) -> None:
+    def __init__(self, model: Any, backend: Backend, threads: int = 1, **options: Any) -> None:
         """`options` are those of `compile_ahead_of_time`."""
-        chosen = AotCompilationOptions(entry_point=_NAME)
+        chosen = AotCompilationOptions(entry_point=_NAME, threads=threads)
         files = compile_ahead_of_time(model, chosen, backend, **options)
         self.manifest: Json = json.loads(files.get(f"{_NAME}.manifest.json", b"{}"))
         if "sources" not in self.manifest:

@@ -101,7 +101,20 @@ def bundle_capacities(subject: Subject) -> None:
             require(is_right, f"with capacities of 4 and 40, it was wrong at the length {len(x)}")
 
 
+def bundle_threads(subject: Subject) -> None:
+    """Code for several threads is right on the caller's pool, and with none."""
+    build, x = Builder(), _small(subject, 1031, _WIDTH)
+    rows = build.input(x.shape, subject.element)
+    function = build.finish(build.matmul(rows, build.transpose(rows, (1, 0))))
+    program = BundleProgram(function, subject.backend, threads=3)
+    if program.manifest["threads"] == 1:
+        raise UnsupportedError("its bundles take no thread pool")
+    for (product,) in program.call_twice([x]):
+        is_right = np.array_equal(_numbers(product), _numbers(x) @ _numbers(x).T)
+        require(is_right, "a product that was compiled for three threads was wrong")
+
+
 BUNDLE_PROPERTIES: dict[str, Callable[[Subject], None]] = {
     check.__name__: check
-    for check in (bundle_weights, bundle_checks, bundle_state, bundle_capacities)
+    for check in (bundle_weights, bundle_checks, bundle_state, bundle_capacities, bundle_threads)
 }

@@ -31,7 +31,8 @@ class BundleWorker(worker.Worker):
         super().__init__(spec)
         self._built = lru_cache(maxsize=2)(self._build)
 
-    def open(self, device: bool = True) -> Json:
+    def open(self, device: bool = True, threads: int = 1) -> Json:
+        self._threads = threads
         return super().open(device=False)
 
     def _device_name(self) -> str:
@@ -42,14 +43,14 @@ class BundleWorker(worker.Worker):
         except (NoBundleError, UnsupportedError) as error:
             if isinstance(error, UnsupportedError) and makes_bundles(type(self._target.compiler)):
                 return "bundles"
-            raise BackendError(f"it makes no bundles ({error}). {NEEDED_FOR_BUNDLES}") from None
+            raise BackendError(f"it makes no bundles ({error}); {NEEDED_FOR_BUNDLES}") from None
         with suppress(DiedError, BrokenPromiseError):  # The checks will report those.
             program.run([[np.ones(2, vector.dtype)] * 2])
         return f"bundles for {target_of(program.manifest)}"
 
     def _build(self, program: str) -> tuple[Function, BundleProgram]:
         function: Function = parse(program).specialize().main
-        return function, BundleProgram(function, self._backend)
+        return function, BundleProgram(function, self._backend, self._threads)
 
     def run(self, program: str, inputs: list[Json], op: str) -> Json:
         """A bundle has no fallback, so what would need one is unsupported."""
@@ -70,7 +71,8 @@ class BundleWorker(worker.Worker):
 
     def _corpus_runner(self) -> Execute:
         def execute(function: Function, arguments: Sequence[Array]) -> Sequence[Array]:
-            return BundleProgram(function, self._backend).run([arguments])[0].results()
+            bundle = BundleProgram(function, self._backend, self._threads)
+            return bundle.run([arguments], has_pool=True)[0].results()
 
         return execute
 

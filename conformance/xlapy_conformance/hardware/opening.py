@@ -29,6 +29,7 @@ def open_judge(
         limits = None
         if settings.bundle:
             backend.module = "xlapy_conformance.bundles.worker"
+            backend.opening = {"threads": settings.bundle_threads}
         elif description is None and settings.pack != "no":
             limits = describe_backend(backend, settings.timeout, "limits")
         if limits and (settings.pack == "yes" or limits["wants_packing"]):
