@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from attrs import evolve
 
 from xlapy import Executable
-from xlapy.backend import ArchiveError, DeviceCode
-from xlapy.codegen import JitCompiler, LaunchCompiler, compile_object, host_grid_module, host_target
+from xlapy.backend import AotCompilationOptions, AotProgram, ArchiveError, DeviceCode
+from xlapy.codegen import (
+    DriverTable,
+    JitCompiler,
+    LaunchCompiler,
+    compile_object,
+    host_grid_module,
+    host_target,
+)
 from xlapy.kernels import GridMachine, Routine
 from xlapy_cuda.options import CudaOptions
 from xlapy_cuda.ptx import compile_ptx, nvptx_module
@@ -21,6 +29,10 @@ MACHINE = GridMachine(narrow_storage=True, matrix_units=UNITS)
 
 
 class CudaCompiler(LaunchCompiler):
+    driver_table = DriverTable(
+        Path(__file__).with_name("xlapy_cuda.c"), "xlapy_cuda_driver", libraries=["cuda"]
+    )
+
     def __init__(self, options: CudaOptions) -> None:
         # Turing's tensor cores have other shapes, and go unused.
         super().__init__(evolve(MACHINE, matrix_units=()) if options.arch == "sm_75" else MACHINE)
@@ -36,6 +48,13 @@ class CudaCompiler(LaunchCompiler):
     def listings(self, routines: Mapping[str, Routine], code: DeviceCode) -> Mapping[str, str]:
         ir = nvptx_module(routines)
         return {"llvm": ir, "assembly": compile_ptx(ir, self.options.arch)}
+
+    def compile_bundle(
+        self, programs: Sequence[AotProgram], options: AotCompilationOptions
+    ) -> Mapping[str, bytes]:
+        """Always for a GPU: the emulator needs Python."""
+        real = CudaCompiler(evolve(self.options, mode="gpu"))
+        return LaunchCompiler.compile_bundle(real, programs, options)
 
     def load_executable(self, data: bytes) -> Executable:
         try:

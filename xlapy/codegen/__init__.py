@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from xlapy.codegen.arithmetic import NATIVE_ELEMENTS, Arithmetic
+from xlapy.codegen.bundles.device.bundle import DriverTable
 from xlapy.codegen.c.compiler import SourceCompiler
 from xlapy.codegen.c.dialect import Dialect, Vectors
 from xlapy.codegen.c.render import render_c
@@ -63,6 +64,7 @@ __all__ = [
     "CrossCompiler",
     "CrossTarget",
     "Dialect",
+    "DriverTable",
     "Habits",
     "JitCompiler",
     "JitExecutable",

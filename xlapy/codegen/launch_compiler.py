@@ -10,6 +10,8 @@ from functools import partial
 from attrs import evolve
 
 from xlapy.backend import (
+    AotCompilationOptions,
+    AotProgram,
     DeviceCode,
     Executable,
     KernelLaunch,
@@ -18,8 +20,10 @@ from xlapy.backend import (
     LaunchList,
     LaunchLoop,
     RejectedError,
+    UnsupportedError,
 )
 from xlapy.backend.launching.launch_list import Slot, Step, Steps
+from xlapy.codegen.bundles.device.bundle import DriverTable, make_bundle
 from xlapy.codegen.kernel_compiler import KernelCompiler, run_vector_passes, vector_support
 from xlapy.codegen.products import lay_out_factors
 from xlapy.instructions import Block, Branch, Compute, Copy, Loop, Program
@@ -50,6 +54,8 @@ class LaunchCompiler(KernelCompiler):
 
     #: On a `Machine`, the most local memory that a task may have. More comes from the scratch.
     local_bytes: int = 16 * 1024
+    #: The driver in C, which its bundles are built with. With none, a bundle's caller gives one.
+    driver_table: DriverTable | None = None
 
     def __init__(self, machine: Machine | GridMachine) -> None:
         self.machine = machine
@@ -125,6 +131,16 @@ class LaunchCompiler(KernelCompiler):
             sizes = f"{needed:,} bytes of shared memory, and a block has {machine.shared_bytes:,}"
             raise RejectedError(f"a kernel needs {sizes}")
         return routine
+
+    def compile_bundle(
+        self, programs: Sequence[AotProgram], options: AotCompilationOptions
+    ) -> Mapping[str, bytes]:
+        if options.names_a_machine:
+            raise UnsupportedError(
+                "a target, a CPU, an ABI or a compiler can be given only for a CPU's bundle: "
+                "choose an accelerator's chip in the backend's options"
+            )
+        return make_bundle(self, self.driver_table, programs, options)
 
     def load_executable(self, data: bytes) -> Executable:
         loaded = LaunchExecutable.load(data)

@@ -16,6 +16,7 @@ ERRORS = {
     "DEVICE": "the device or its driver failed",
     "BUILD": "the driver cannot build the kernels",
     "OUT_OF_MEMORY": "the device or the host is out of memory",
+    "DRIVER": "the table of driver functions is missing or incomplete or of another version",
 }
 ERROR_CODES = {name: -number for number, name in enumerate(ERRORS, 1)}
 

@@ -1,0 +1,263 @@
+/* A bundle's driver table for OpenCL 1.2 or later. Link with -lOpenCL.
+ *
+ * A device's name is "gpu", "cpu", a part of its own or its platform's name, or its number among
+ * the usable devices: the GPUs, then the accelerators, then the rest. The default is the first.
+ */
+#ifndef CL_TARGET_OPENCL_VERSION
+#define CL_TARGET_OPENCL_VERSION 120
+#endif
+#define CL_USE_DEPRECATED_OPENCL_1_2_APIS
+#ifdef __APPLE__
+#include <OpenCL/opencl.h>
+#else
+#include <CL/cl.h>
+#endif
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "xlapy_driver.h"
+
+enum { MOST_PLATFORMS = 16, MOST_DEVICES = 64, NAME_SIZE = 1024 };
+
+typedef struct {
+  cl_device_id id;
+  cl_context context;
+  cl_command_queue queue;
+  cl_ulong largest_allocation;
+  char *message;
+} Device;
+
+/* A kernel keeps its program alive, so a module is just the kernels. */
+typedef struct {
+  size_t count;
+  cl_kernel kernels[];
+} Module;
+
+/* `call` is a function's name, or the text of a call. */
+static int check(const Device *device, cl_int error, const char *call) {
+  if (error == CL_SUCCESS) return 0;
+  snprintf(device->message, XLAPY_DRIVER_MESSAGE_SIZE, "OpenCL error %d in %.*s", (int)error,
+           (int)strcspn(call, "("), call);
+  return error == CL_MEM_OBJECT_ALLOCATION_FAILURE || error == CL_OUT_OF_HOST_MEMORY
+             ? XLAPY_DRIVER_OUT_OF_MEMORY
+             : XLAPY_DRIVER_FAILED;
+}
+
+#define CHECK(call) check(device, call, #call)
+
+static int out_of_host_memory(char *message) {
+  strcpy(message, "the host is out of memory");
+  return XLAPY_DRIVER_OUT_OF_MEMORY;
+}
+
+/* Whatever the case of its letters. */
+static int contains(const char *text, const char *part) {
+  for (;; ++text) {
+    size_t at = 0;
+    while (part[at] && tolower((unsigned char)text[at]) == tolower((unsigned char)part[at])) ++at;
+    if (!part[at]) return 1;
+    if (!*text) return 0;
+  }
+}
+
+/* Where a device stands in the order, from 0, or -1 if it cannot build and run kernels. */
+static int rank_of(cl_device_id id, cl_device_type *type) {
+  cl_bool is_available = CL_FALSE, has_compiler = CL_FALSE;
+  *type = 0;
+  clGetDeviceInfo(id, CL_DEVICE_AVAILABLE, sizeof is_available, &is_available, NULL);
+  clGetDeviceInfo(id, CL_DEVICE_COMPILER_AVAILABLE, sizeof has_compiler, &has_compiler, NULL);
+  clGetDeviceInfo(id, CL_DEVICE_TYPE, sizeof *type, type, NULL);
+  if (!is_available || !has_compiler) return -1;
+  return *type & CL_DEVICE_TYPE_GPU ? 0 : *type & CL_DEVICE_TYPE_ACCELERATOR ? 1 : 2;
+}
+
+static int is_named(const char *name, cl_platform_id platform, cl_device_id id, cl_device_type type,
+                    long number) {
+  char own[NAME_SIZE] = "", platforms[NAME_SIZE] = "";
+  if (!name[strspn(name, "0123456789")]) return strtol(name, NULL, 10) == number;
+  if (contains(name, "gpu") && !name[3]) return (type & CL_DEVICE_TYPE_GPU) != 0;
+  if (contains(name, "cpu") && !name[3]) return (type & CL_DEVICE_TYPE_CPU) != 0;
+  clGetDeviceInfo(id, CL_DEVICE_NAME, sizeof own, own, NULL);
+  clGetPlatformInfo(platform, CL_PLATFORM_NAME, sizeof platforms, platforms, NULL);
+  return contains(own, name) || contains(platforms, name);
+}
+
+static int find(Device *device, const char *name, cl_platform_id *platform) {
+  cl_platform_id platforms[MOST_PLATFORMS];
+  cl_uint platform_count;
+  long seen = 0;
+  /* With no driver, the loader gives an error and not an empty list. So does an empty platform. */
+  if (clGetPlatformIDs(MOST_PLATFORMS, platforms, &platform_count) != CL_SUCCESS) platform_count = 0;
+  for (int rank = 0; rank < 3; ++rank)
+    for (cl_uint p = 0; p < platform_count && p < MOST_PLATFORMS; ++p) {
+      cl_device_id ids[MOST_DEVICES];
+      cl_device_type type;
+      cl_uint count;
+      if (clGetDeviceIDs(platforms[p], CL_DEVICE_TYPE_ALL, MOST_DEVICES, ids, &count) != CL_SUCCESS) continue;
+      for (cl_uint d = 0; d < count && d < MOST_DEVICES; ++d)
+        if (rank_of(ids[d], &type) == rank && is_named(name, platforms[p], ids[d], type, seen++)) {
+          *platform = platforms[p];
+          device->id = ids[d];
+          return 0;
+        }
+    }
+  if (seen)
+    snprintf(device->message, XLAPY_DRIVER_MESSAGE_SIZE, "none of the %ld OpenCL device(s) is '%.200s'",
+             seen, name);
+  else
+    strcpy(device->message, "there is no OpenCL device: install its maker's driver, or PoCL");
+  return XLAPY_DRIVER_FAILED;
+}
+
+static void opencl_close(void *opened) {
+  Device *device = opened;
+  if (device->queue) clReleaseCommandQueue(device->queue);
+  if (device->context) clReleaseContext(device->context);
+  free(device);
+}
+
+static int opencl_open(const char *name, char *message, void **opened) {
+  Device *device = calloc(1, sizeof *device);
+  cl_platform_id platform = NULL;
+  cl_int error;
+  int status;
+  if ((*opened = device) == NULL) return out_of_host_memory(message);
+  device->message = message;
+  status = find(device, name, &platform);
+  if (!status)
+    status = CHECK(clGetDeviceInfo(device->id, CL_DEVICE_MAX_MEM_ALLOC_SIZE, sizeof(cl_ulong),
+                                   &device->largest_allocation, NULL));
+  if (!status) {
+    const cl_context_properties properties[] = {CL_CONTEXT_PLATFORM, (cl_context_properties)platform, 0};
+    device->context = clCreateContext(properties, 1, &device->id, NULL, NULL, &error);
+    status = check(device, error, "clCreateContext");
+  }
+  if (!status) {
+    /* With no properties, it runs its commands in order. */
+    device->queue = clCreateCommandQueue(device->context, device->id, 0, &error);
+    status = check(device, error, "clCreateCommandQueue");
+  }
+  if (status) opencl_close(device);
+  return status;
+}
+
+static int opencl_allocate(void *opened, size_t size, xlapy_memory *memory) {
+  const Device *device = opened;
+  cl_int error;
+  if (size > device->largest_allocation) {
+    snprintf(device->message, XLAPY_DRIVER_MESSAGE_SIZE, "the device's largest is %llu bytes",
+             (unsigned long long)device->largest_allocation);
+    return XLAPY_DRIVER_OUT_OF_MEMORY;
+  }
+  memory->pointer = clCreateBuffer(device->context, CL_MEM_READ_WRITE, size, NULL, &error);
+  return check(device, error, "clCreateBuffer");
+}
+
+static void opencl_deallocate(void *opened, xlapy_memory memory) {
+  (void)opened;
+  clReleaseMemObject(memory.pointer);
+}
+
+static void opencl_unload(void *opened, void *loaded) {
+  Module *module = loaded;
+  (void)opened;
+  while (module->count) clReleaseKernel(module->kernels[--module->count]);
+  free(module);
+}
+
+/* OpenCL gives a log whole or not at all. */
+static void add_build_log(const Device *device, cl_program program) {
+  const size_t used = strlen(device->message);
+  size_t size = 0;
+  char *log;
+  clGetProgramBuildInfo(program, device->id, CL_PROGRAM_BUILD_LOG, 0, NULL, &size);
+  log = calloc(size + 1, 1);
+  if (log && clGetProgramBuildInfo(program, device->id, CL_PROGRAM_BUILD_LOG, size, log, NULL) == CL_SUCCESS)
+    snprintf(device->message + used, XLAPY_DRIVER_MESSAGE_SIZE - used, ":\n%.3800s", log);
+  free(log);
+}
+
+static int opencl_load(void *opened, const xlapy_code *code, void **loaded) {
+  const Device *device = opened;
+  const char *source = code->image;
+  Module *module = calloc(1, sizeof *module + code->kernel_count * sizeof(cl_kernel));
+  cl_program program;
+  cl_int error;
+  int status;
+  if ((*loaded = module) == NULL) return out_of_host_memory(device->message);
+  program = clCreateProgramWithSource(device->context, 1, &source, &code->size, &error);
+  status = check(device, error, "clCreateProgramWithSource");
+  if (!status && (status = CHECK(clBuildProgram(program, 1, &device->id, code->options, NULL, NULL))) != 0)
+    add_build_log(device, program);
+  while (!status && module->count < code->kernel_count) {
+    module->kernels[module->count] = clCreateKernel(program, code->kernels[module->count], &error);
+    if ((status = check(device, error, "clCreateKernel")) == 0) ++module->count;
+  }
+  if (program) clReleaseProgram(program);
+  if (status) opencl_unload(opened, module);
+  return status;
+}
+
+static int opencl_copy_in(void *opened, xlapy_place to, const void *from, size_t size) {
+  const Device *device = opened;
+  return CHECK(clEnqueueWriteBuffer(device->queue, to.memory.pointer, CL_FALSE, to.offset, size, from, 0,
+                                    NULL, NULL));
+}
+
+static int opencl_copy_out(void *opened, void *to, xlapy_place from, size_t size) {
+  const Device *device = opened;
+  return CHECK(clEnqueueReadBuffer(device->queue, from.memory.pointer, CL_FALSE, from.offset, size, to, 0,
+                                   NULL, NULL));
+}
+
+static int opencl_copy_within(void *opened, xlapy_place to, xlapy_place from, size_t size) {
+  const Device *device = opened;
+  return CHECK(clEnqueueCopyBuffer(device->queue, from.memory.pointer, to.memory.pointer, from.offset,
+                                   to.offset, size, 0, NULL, NULL));
+}
+
+/* A buffer has no address on the host, so a kernel takes each operand as a buffer and an offset. */
+static int opencl_launch(void *opened, void *loaded, const xlapy_launch *launch) {
+  const Device *device = opened;
+  const cl_kernel kernel = ((const Module *)loaded)->kernels[launch->kernel];
+  const size_t local = launch->threads, global = launch->tasks * local;
+  int status = 0;
+  for (cl_uint at = 0; !status && at < launch->argument_count; ++at) {
+    const cl_mem buffer = launch->arguments[at].memory.pointer;
+    const cl_ulong offset = launch->arguments[at].offset;
+    status = CHECK(clSetKernelArg(kernel, 2 * at, sizeof buffer, &buffer));
+    if (!status) status = CHECK(clSetKernelArg(kernel, 2 * at + 1, sizeof offset, &offset));
+  }
+  if (status) return status;
+  return CHECK(clEnqueueNDRangeKernel(device->queue, kernel, 1, NULL, &global, &local, 0, NULL, NULL));
+}
+
+/* clFinish has no error for a command that failed, and a wait for an event has one. */
+static int opencl_wait(void *opened) {
+  const Device *device = opened;
+  cl_event marker;
+  int status = CHECK(clEnqueueMarkerWithWaitList(device->queue, 0, NULL, &marker));
+  if (!status) {
+    status = CHECK(clWaitForEvents(1, &marker));
+    clReleaseEvent(marker);
+  }
+  if (status) clFinish(device->queue);
+  return status;
+}
+
+const xlapy_driver xlapy_opencl_driver = {
+    .version = 1,
+    .open = opencl_open,
+    .close = opencl_close,
+    .allocate = opencl_allocate,
+    .deallocate = opencl_deallocate,
+    .load = opencl_load,
+    .unload = opencl_unload,
+    .copy_in = opencl_copy_in,
+    .copy_out = opencl_copy_out,
+    .copy_within = opencl_copy_within,
+    .launch = opencl_launch,
+    .wait = opencl_wait,
+};

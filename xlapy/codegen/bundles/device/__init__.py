@@ -1,0 +1,1 @@
+"""Bundles for accelerators: launch lists as C, over a table of driver functions."""
