@@ -32,6 +32,7 @@ def grid_machine(rng):
         access_bytes=rng.choice([1, 2, 4, 8, 16, 16, 32, 64]),
         shared_bytes=rng.choice([0, 100, 512, 1000, 4096, 10000, 16 * K, 48 * K, 227 * K]),
         resident_blocks=rng.choice([0, 1, 1, 2, 7, 132]),
+        subgroup_threads=rng.choice([1, 1, 2, 8, 32, 128]),
     )
 
 
@@ -241,6 +242,7 @@ def test_a_kernel_means_what_its_graph_means(seed):
         (GridMachine(), "block_threads", 0, "a whole number of at least 1"),
         (GridMachine(), "shared_bytes", 0.5, "a whole number of at least 0"),
         (GridMachine(), "access_bytes", 12, "a power of two"),
+        (GridMachine(), "subgroup_threads", 24, "a power of two"),
         (TILES, "alignment", 0, "a whole number of at least 1"),
         (TILES, "accumulators", 0, "a whole number of at least 1"),
         (TILES, "bandwidth", 0, "above 0"),

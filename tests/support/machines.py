@@ -27,7 +27,7 @@ from xlapy.kernels import (
     schedule_within,
     tile_work,
 )
-from xlapy.kernels.routine import Load, Set, Store, all_statements
+from xlapy.kernels.routine import Exchange, Load, Set, Store, all_statements
 from xlapy.passes import fuse, split_reductions
 from xlapy_npu.compiler import NpuCompiler
 from xlapy_npu.machine import Config
@@ -94,6 +94,7 @@ def check_grid_limits(routine, machine):
     assert routine.threads <= machine.block_threads
     assert routine.local_offsets()[1] <= machine.shared_bytes
     for each in all_statements(routine.body):
+        assert not isinstance(each, Exchange) or each.distance < machine.subgroup_threads
         if isinstance(each, Load | Store) and each.address.offset.lanes == 1:
             data = each.result if isinstance(each, Load) else each.value
             lanes = machine.access_bytes // data.element.itemsize

@@ -42,7 +42,17 @@ from xlapy.kernels import (
 )
 from xlapy.kernels.workspace import locals_as_operands
 from xlapy.lazy import lazy
-from xlapy.passes import PassOptions, Rule, channels_last, multiply_packed_bytes, split_reductions
+from xlapy.passes import (
+    PassOptions,
+    Rule,
+    channels_last,
+    fuse,
+    multiply_packed_bytes,
+    split_reductions,
+)
+
+#: Room among a fusion's operands for its results, its lengths and its workspace.
+_OTHER_OPERANDS = 8
 
 
 class LaunchCompiler(KernelCompiler):
@@ -56,6 +66,8 @@ class LaunchCompiler(KernelCompiler):
     local_bytes: int = 16 * 1024
     #: The driver in C, which its bundles are built with. With none, a bundle's caller gives one.
     driver_table: DriverTable | None = None
+    #: The most operands that a kernel may take, where the driver limits their number.
+    max_operands: int | None = None
 
     def __init__(self, machine: Machine | GridMachine) -> None:
         self.machine = machine
@@ -109,7 +121,8 @@ class LaunchCompiler(KernelCompiler):
             function = options.run_stage("backend", function, layout=channels_last, split=split)
         else:
             function = run_vector_passes(function, options, partial(lay_out_factors, self.machine))
-        return super().run_passes(function, options)
+        max_inputs = self.max_operands and max(self.max_operands - _OTHER_OPERANDS, 1)
+        return options.run("fuse", partial(fuse, max_inputs=max_inputs), function)
 
     def run_backend(self, program: Program) -> LaunchExecutable:
         """It needs no device. The result's `launches` are the launch list."""
@@ -117,6 +130,10 @@ class LaunchCompiler(KernelCompiler):
         table = RoutineTable(self._schedule_to_fit, min(alignment, self.arena_alignment))
         planner = _Planner(program, table)
         steps, routines = planner.block(program.body), table.routines
+        for name, routine in routines.items():
+            if self.max_operands and (count := len(routine.used_operands())) > self.max_operands:
+                limit = f"the device takes {self.max_operands}"
+                raise RejectedError(f"kernel {name} has {count} operands, and {limit}")
         code = self.render(routines)
         launches = LaunchList(steps, code, planner.scratch_size)
         listings = partial(self.listings, routines, code)

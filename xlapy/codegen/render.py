@@ -9,6 +9,7 @@ from xlapy.codegen.arithmetic import Arithmetic
 from xlapy.codegen.induction import Induction
 from xlapy.codegen.target import Habits
 from xlapy.codegen.text import Body, Pointer, Term, constant, scalar_type, shuffle, vector_type
+from xlapy.errors import UnsupportedError
 from xlapy.ir import BOOL, I32, I64, U8, ElementType
 from xlapy.kernels import routine as loops
 from xlapy.kernels.routine import Address, Memory, Register, Routine, Statement, Variable
@@ -108,6 +109,8 @@ class _Renderer:
                 case loops.Barrier():
                     assert self.barrier, "only a routine with several threads has barriers"
                     self.barrier()
+                case loops.Exchange():
+                    raise UnsupportedError("LLVM has no `Exchange`: leave subgroup_threads at 1")
                 case loops.MultiplyAccumulate():
                     operands = map(self.term, (each.lhs, each.rhs, each.total))
                     total = self.arithmetic.multiply_accumulate(each.unit, *operands)

@@ -179,6 +179,8 @@ class _Interpreter:
                         self._block(each.body, taken)
                 case loops.Barrier():
                     self._barrier(active)
+                case loops.Exchange():
+                    self._exchange(each, active)
                 case loops.MultiplyAccumulate():
                     self._multiply_accumulate(each, active)
                 case loops.LoadFragment():
@@ -246,7 +248,7 @@ class _Interpreter:
             marks = np.where(active, self._marks(each.value), self._marks(variable))
         self._define(variable, np.where(active, value, self.values.get(variable, value)), marks)
 
-    # Matrix units
+    # Threads that work together
 
     def _by_team(self, value: Array, threads: int) -> Array:
         """A register as [team, thread, lane], where a team is the threads that run a unit."""
@@ -259,6 +261,12 @@ class _Interpreter:
         teams = self._by_team(active, threads)
         if (absent := teams.any(axis=1, keepdims=True) & ~teams).any():
             self._fail(int(absent.argmax()), f"it skips what {threads} threads must do together")
+
+    def _exchange(self, each: loops.Exchange, active: Array) -> None:
+        self._require_whole_teams(2 * each.distance, active)
+        partners = np.arange(len(self.tasks)) ^ each.distance
+        parts = self._value(each.value), self._marks(each.value)
+        self._define(each.result, *[self._by_team(part, 1)[partners, 0] for part in parts])
 
     def _multiply_accumulate(self, each: loops.MultiplyAccumulate, active: Array) -> None:
         unit, operands, lanes = each.unit, (each.lhs, each.rhs, each.total), each.result.lanes

@@ -90,6 +90,9 @@ class GridMachine:
     narrow_storage: bool = field(default=False, kw_only=True)
     #: How many blocks it takes to occupy every multiprocessor once.
     resident_blocks: int = 128
+    #: How many neighbouring threads can read each other's registers, as a warp's can. More than 1
+    #: says that its code generator renders `Exchange`.
+    subgroup_threads: int = field(default=1, kw_only=True)
     #: Best first. To list one says that its code generator renders `MultiplyAccumulate` and
     #: `LoadFragment`.
     matrix_units: tuple[MatrixUnit, ...] = field(
@@ -98,7 +101,9 @@ class GridMachine:
 
     def __attrs_post_init__(self) -> None:
         require_whole(self, block_threads=1, access_bytes=1, shared_bytes=0, resident_blocks=0)
-        require(self, "access_bytes", self.access_bytes.bit_count() == 1, "a power of two")
+        require_whole(self, subgroup_threads=1)
+        for name in ("access_bytes", "subgroup_threads"):
+            require(self, name, getattr(self, name).bit_count() == 1, "a power of two")
         are_units = all(isinstance(each, MatrixUnit) for each in self.matrix_units)
         require(self, "matrix_units", are_units, "MatrixUnits")
 

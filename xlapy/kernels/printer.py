@@ -113,6 +113,8 @@ class RoutineText:
                 return f"if {name(each.condition)} {{"
             case loops.Barrier():
                 return "barrier"
+            case loops.Exchange():
+                return f"{typed(each.result)} = exchange {name(each.value)} xor {each.distance}"
             case loops.MultiplyAccumulate():
                 operands = ", ".join(map(name, (each.lhs, each.rhs, each.total)))
                 return f"{typed(each.result)} = multiply_accumulate({each.unit.name}) {operands}"

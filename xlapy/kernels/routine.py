@@ -136,6 +136,19 @@ class Barrier:
 
 
 @frozen(eq=False)
+class Exchange:
+    """The scalar `value` of the thread whose number is this one's xor `distance`, a power of two.
+
+    Each run of `2 * distance` threads must reach it together. Only a `GridMachine` with at least
+    that many `subgroup_threads` is given this.
+    """
+
+    result: Register
+    value: Register
+    distance: int
+
+
+@frozen(eq=False)
 class MultiplyAccumulate:
     """Run a matrix unit on fragments. All of the unit's threads must reach it together.
 
@@ -177,6 +190,7 @@ Statement: TypeAlias = (
     | For
     | If
     | Barrier
+    | Exchange
     | MultiplyAccumulate
     | LoadFragment
 )

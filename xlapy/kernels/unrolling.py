@@ -86,6 +86,8 @@ class _Unroller:
                 yield loops.If(lanes(each.condition)[0], self.block(each.body))
             case loops.Barrier():
                 yield each
+            case loops.Exchange():
+                yield evolve(each, value=lanes(each.value)[0])
             case loops.MultiplyAccumulate() if each.unit.threads == 1:
                 yield from self._multiply_accumulate(each)
             case loops.MultiplyAccumulate() | loops.LoadFragment():

@@ -157,7 +157,12 @@ class Writer:
         return home.calculated[key]
 
     def _produce(
-        self, statement: loops.Load | loops.Get | loops.MultiplyAccumulate | loops.LoadFragment
+        self,
+        statement: loops.Load
+        | loops.Get
+        | loops.Exchange
+        | loops.MultiplyAccumulate
+        | loops.LoadFragment,
     ) -> Register:
         self.block.statements.append(statement)
         self._homes[statement.result] = self.block
@@ -330,6 +335,11 @@ class Writer:
 
     def barrier(self) -> None:
         self.block.statements.append(loops.Barrier())
+
+    def exchange(self, value: Register, distance: int) -> Register:
+        """A scalar of the thread whose number is this one's xor `distance`."""
+        assert value.lanes == 1
+        return self._produce(loops.Exchange(Register(value.element), value, distance))
 
     def variable(self, initial: Register, lanes: int = 1) -> Variable:
         variable = Variable(initial.element, max(lanes, initial.lanes))

@@ -148,6 +148,8 @@ class Dialect:
     #: Without these two, it renders only routines of one thread.
     thread: str | None = None
     barrier: str | None = None
+    #: The scalar `{0}` of the thread `{distance}` away by xor, for a machine with subgroups.
+    exchange: str | None = None
     #: The qualifiers of an operand's elements, and of local memory's.
     global_space: str = ""
     local_space: str = ""
@@ -180,6 +182,7 @@ class Dialect:
             local="space type name size alignment offset",
             load=f"result {_ACCESS}",
             store=f"0 {_ACCESS}",
+            exchange="0 distance type",
             prefetch="memory index",
             bitcast="0 type count source",
             functions="0 1 2 result type count",

@@ -175,6 +175,8 @@ class _Renderer:
                 case loops.Barrier():
                     if self.routine.threads > 1:
                         text.line(str(self.dialect.barrier))
+                case loops.Exchange():
+                    values[each.result] = [self._exchange(each)]
                 case loops.MultiplyAccumulate():
                     values[each.result] = self._multiply_accumulate(each)
                 case loops.LoadFragment():
@@ -187,6 +189,12 @@ class _Renderer:
         header = f"for ({self.text.type(element)} {name} = {start}; {name} < {stop}; ++{name})"
         with self.text.block(header):
             self._block(loop.body)
+
+    def _exchange(self, each: loops.Exchange) -> Term:
+        if not (template := self.dialect.exchange):
+            raise UnsupportedError("the machine has subgroups, but the dialect has no `exchange`")
+        value = self._scalar(each.value)
+        return self.text.call(template, value.element, 1, value, distance=each.distance)
 
     # Memory
 

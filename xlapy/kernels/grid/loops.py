@@ -156,18 +156,22 @@ class _TeamEmitter:
         if lanes > 1:
             total = fold_lanes(writer, combiner, total)
 
-        count = team.size
+        for level in range(team.subgroup.bit_length() - 1):
+            total = writer.apply(combiner, total, writer.exchange(total, 1 << level))
+
+        # `count` totals are left. This member has the one numbered `own`, if it `has_one`.
+        count = team.size // team.subgroup
+        own, has_one = self.member // team.subgroup, within(self.member % team.subgroup, 1)
         while count > 1:
             shared = writer.local(total.element, count * self.teams * own_lanes)
-            mine = self._slot(self.member % count, count, own_lanes)
-            writer.store(shared, mine, total, within(self.member, count))
+            writer.store(shared, self._slot(own, count, own_lanes), total, has_one)
             writer.barrier()
             left = max(count // team.radix, 1)
             others = [self.member % left + start for start in range(0, count, left)]
             total, *rest = (writer.load(shared, self._slot(o, count, own_lanes)) for o in others)
             for value in rest:
                 total = writer.apply(combiner, total, value)
-            count = left
+            count, own, has_one = left, self.member % left, within(self.member, left)
         return [writer.apply(combiner, scope.value(reduction.initial[0]), total)]
 
     def _slot(self, member: Index, count: int, lanes: int) -> Index:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from xlapy.kernels.contraction import Contraction
 from xlapy.kernels.kernel import Expr, Kernel, Reduction
@@ -118,6 +118,8 @@ class Teams:
     max_unrolled_steps: int = 8
     #: How many partial totals one thread folds between two barriers.
     radix: int = 8
+    #: How many members fold their totals through registers, before any meet in shared memory.
+    subgroup: int = field(default=1, repr=False)
 
 
 _LARGE, _MEDIUM = GemmSizes(16, 2, 8), GemmSizes(16, 1, 16)
@@ -229,7 +231,8 @@ def _choose_teams(kernel: Kernel, span: Span, machine: GridMachine) -> Teams | N
     per_block = min(threads // size, power_of_two_above(owned.extent // lanes))
     write_lanes = _access_lanes(span.inner, [write.value for write in kernel.writes], machine)
     folds = tuple(map(fold_lanes, kernel.reductions))
-    return Teams(owned, size, lanes, adjacent, per_block, write_lanes, folds, machine.shared_bytes)
+    teams = Teams(owned, size, lanes, adjacent, per_block, write_lanes, folds, machine.shared_bytes)
+    return evolve(teams, subgroup=min(size, machine.subgroup_threads)) if adjacent else teams
 
 
 def _access_lanes(span: Span, roots: Sequence[Expr], machine: GridMachine) -> int:
