@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 
 # What `test-oldest` and `test-newest` install and run: a little of all that meets a dependency.
 INSTALL := $(BIN)/uv pip install --quiet
-EXTRAS := '.[conformance,cuda,jax,onnx,serving]'
+EXTRAS := '.[conformance,cuda,jax,onnx,opencl,serving]'
 TEST_TOOLS := flax mpmath onnxruntime optax scikit-learn
 SHORT_SUITE := -m pytest -q -n auto --dist loadfile \
 	tests/examples/test_train_flax.py::test_the_loss_follows_jaxs \
@@ -16,6 +16,7 @@ SHORT_SUITE := -m pytest -q -n auto --dist loadfile \
 	tests/importers/onnx/test_quantized_files.py tests/importers/test_jax_export.py \
 	tests/pjrt/test_internals.py tests/pjrt/test_programs.py tests/pjrt/test_several_devices.py \
 	tests/plugins/test_cuda_bindings.py tests/runtime/test_dlpack.py::test_bf16_goes_in_and_out \
+	tests/plugins/test_opencl.py::test_a_profile_times_each_kernel \
 	tests/serving/protocol/test_rest.py tests/serving/protocol/test_rpc.py
 
 .PHONY: demo test test-integration test-oldest test-newest test-full test-gpu lint bench

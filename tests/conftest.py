@@ -5,11 +5,13 @@ import pytest
 
 # No test may read what another run compiled, or write in the user's cache folder.
 os.environ["XLAPY_CACHE"] = "off"
+os.environ["PYOPENCL_NO_CACHE"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _reproducers_go_to_a_test_folder(tmp_path_factory):
+def _files_go_to_test_folders(tmp_path_factory):
     os.environ["XLAPY_REPRODUCERS"] = str(tmp_path_factory.mktemp("reproducers"))
+    os.environ["POCL_CACHE_DIR"] = str(tmp_path_factory.mktemp("pocl"))
 
 
 def pytest_ignore_collect(collection_path, config):
