@@ -41,12 +41,30 @@ def test_a_backend_brings_its_own_target(command):
     assert (manifest["target"]["cpu"], manifest["alignment"]) == ("hexagonv66", 128)
 
 
+def test_buckets_threads_and_state(command):
+    sized = "aot", "model.mlir", "--bucket", "x:0=2,8", "-o", "out"
+    done = xlapy(*sized, "--threads", "2", "--donate", "x=0")
+    assert "state: x becomes output 0" in done.out
+    manifest = xlapy(*sized, "--json").json["manifest"]
+    assert manifest["capacities"][-2:] == [[[2, 3]], [[8, 3]]]
+    assert "cannot ship several capacities" in refusal(*sized, "--backend", "npu")
+
+
+def test_a_backend_with_no_bundles_says_what_it_wrote_and_lacks(command):
+    done = xlapy(*command, "--backend", "npu")
+    assert "net.bin is its serialised executable" in done.err and "driver table" in done.err
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [
         (["--name", "../net"], "not a C identifier"),
         (["--target", "riscv46-linux-gnu"], "riscv64-unknown-linux-gnu"),
         (["-o", "model.mlir/bundle"], "is not a folder"),
+        (["--bucket", "x:0=4"], "--shape or --bucket"),
+        (["--threads", "0"], "threads must be from 1"),
+        (["--donate", "x=y"], "no output has it"),
+        (["--backend", "reference", "--threads", "2"], "cannot ship a thread pool"),
         (["--backend", "reference", "--target", "aarch64-linux-gnu"], "another machine"),
     ],
 )

@@ -8,6 +8,8 @@ import pytest
 from attrs import evolve
 
 import xlapy
+from tests.support.bundles import STRICT, write_files
+from tests.support.cli import shell
 from tests.support.released import (
     FILES,
     ROWS,
@@ -168,3 +170,15 @@ def test_a_reader_of_the_old_bundle_manifest_can_read_todays():
     assert old.keys() <= new.keys() and old["target"].keys() <= new["target"].keys()
     for key in ("version", "name", "inputs", "outputs"):
         assert new[key] == old[key]
+
+
+@pytest.mark.integration("cc")
+def test_a_c_program_for_the_old_bundle_builds_and_runs(tmp_path):
+    model, x = printed("dense"), np.linspace(-1, 1, 24, dtype=np.float32).reshape(3, 8)
+    write_files(tmp_path, compile_ahead_of_time(model, AotCompilationOptions(entry_point="dense")))
+    shell("cc", *STRICT, "-I.", FILES / "dense_main.c", "dense.o", "-o", "dense", cwd=tmp_path)
+    x.tofile(tmp_path / "x")
+    shell("./dense", "x", "y", cwd=tmp_path)
+    (expected,) = on_reference(model)(x)
+    actual = np.fromfile(tmp_path / "y", np.float32).reshape(expected.shape)
+    np.testing.assert_allclose(actual, expected, atol=1e-6)

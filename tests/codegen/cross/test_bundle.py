@@ -1,4 +1,3 @@
-import json
 import re
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import pytest
 from attrs import evolve
 
 import xlapy
+from tests.support.bundles import STRICT, write_files
 from tests.support.cli import DEMO_MODEL, shell
 from tests.support.cross import LINKER, TARGETS, needs, needs_qemu, sample
 from tests.support.programs import counted_loop
@@ -22,16 +22,12 @@ from xlapy.ir import F32, I32, Builder, TensorType, ops
 from xlapy.runtime import compile_ahead_of_time
 
 HOST = AotCompilationOptions()
-STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 needs_c = needs("cc", "c++")
 task = cache(load_task)
 
 
 def write_bundle(folder, model, options=HOST):
-    files = compile_ahead_of_time(model, options)
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
-    return json.loads(files[f"{options.entry_point}.manifest.json"])
+    return write_files(folder, compile_ahead_of_time(model, options))
 
 
 def affine(weights, label=""):

@@ -11,7 +11,7 @@ from xlapy.ir import TensorType, formulas
 from xlapy.ir.formulas import Formula
 
 #: As `formulas.OPERATIONS`: a quotient rounds down, and a divisor of zero gives zero.
-_OPERATIONS = {
+OPERATIONS_IN_C = {
     "floordiv": "!b ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0))",
     "mod": "!b ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0)",
     "min": "a < b ? a : b",
@@ -59,7 +59,7 @@ def _tables(layout: Layout, checksum: Sequence[int]) -> Iterator[str]:
         yield f"static const {prefix}_value {prefix}_{label}[] = {{\n  {listed}}};\n"
     for operation in sorted({step[0] for each in programs for _, step in each.extents.steps}):
         signature = f"static int64_t {prefix}_{operation}(int64_t a, int64_t b)"
-        yield f"{signature} {{\n  return {_OPERATIONS[operation]};\n}}\n"
+        yield f"{signature} {{\n  return {OPERATIONS_IN_C[operation]};\n}}\n"
     tensor, too_small = f"{layout.name}_bundle_tensor", f"{layout.name.upper()}_ERROR_CAPACITY"
     for number, each in enumerate(programs):
         codes = braces((0, *(code or too_small for code in each.codes)))
