@@ -87,7 +87,7 @@ def compare(name: str, threads: int) -> Iterator[str]:
     run = xlapy.compile(model, f"cpu:threads={threads}", buckets=buckets, lazy=True)
     for label, inputs in rows.items():
         expected = [np.array(each) for each in run(*inputs)]
-        outputs = list(map(np.zeros_like, expected))
+        outputs = [aligned(np.zeros_like(each)) for each in expected]
         call = bundle.call(inputs, outputs)
         if code := call():
             raise RuntimeError(f"{label}: the bundle gave {code}")

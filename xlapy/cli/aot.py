@@ -22,6 +22,8 @@ from xlapy.importers.model import Signature
 from xlapy.passes import PassOptions
 from xlapy.runtime import compile_ahead_of_time
 
+_SIZES = "constant_bytes", "mutable_bytes", "activation_bytes", "stack_bytes", "device_bytes"
+
 
 @click.command(epilog=options.INPUTS_HELP)
 @options.model_arguments
@@ -114,7 +116,7 @@ def aot(
         print_json({"files": written, "manifest": manifest})
         return
     click.echo(f"wrote {', '.join(written)}")
-    for key in ("constant_bytes", "mutable_bytes", "activation_bytes", "stack_bytes"):
+    for key in _SIZES:
         if manifest.get(key) is not None:
             click.echo(f"{manifest[key]:>13,} {key.replace('_', ' ')}")
     for state in manifest.get("states", ()):

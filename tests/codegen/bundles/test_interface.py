@@ -280,6 +280,38 @@ def test_on_bare_metal_the_interface_needs_no_library(tmp_path):
     assert cli.shell("nm", "-uj", "front.o", cwd=tmp_path).out.split() == ["net_engine_call"]
 
 
+def test_an_output_may_lie_on_an_input_and_neither_need_be_aligned(tmp_path):
+    build = Builder()
+    bundle = Bundle(tmp_path, build.module(build.apply(ops.Reverse([0]), build.input([999], I32))))
+    (tmp_path / "same.c").write_text("""
+        #define NET_IMPLEMENTATION
+        #include "net.h"
+        #include <stdio.h>
+        #define ALIGNED __attribute__((aligned(NET_MEM_ALIGN)))
+        static uint8_t weights[NET_CONSTANT_MEM_SIZE] ALIGNED, memory[NET_MEMORY_SIZE] ALIGNED;
+        static int32_t numbers[1000] ALIGNED;
+        int main(void) {
+          net_bundle bundle;
+          net_bundle_config config = {.weights = weights, .memory = memory + 1};
+          config.weights_size = fread(weights, 1, sizeof weights, stdin);
+          config.memory_size = sizeof memory;
+          if (net_bundle_init(&bundle, &config) != NET_ERROR_MEMORY) return 1;
+          if (net_bundle_run(&bundle, NULL, NULL) != NET_ERROR_ARGUMENT) return 2;
+          config.memory = memory;
+          if (net_bundle_init(&bundle, &config)) return 3;
+          for (int32_t *data = numbers; data < numbers + 2; ++data) {
+            net_bundle_tensor in = {data, NET_INPUT_0_SIZE, 1, {999}}, out = in;
+            for (int at = 0; at < 999; ++at) data[at] = at;
+            if (net_bundle_run(&bundle, &in, &out)) return 4;
+            for (int at = 0; at < 999; ++at) if (data[at] != 998 - at) return 5;
+          }
+          return 0;
+        }
+    """)
+    bundle.build("same.c", "same")
+    cli.shell("sh", "-c", "./same < net.weights.bin", cwd=tmp_path)
+
+
 def test_names_stay_text(tmp_path):
     name = 'a"*/\n#error injected\n/*??/\\\u00e9$name'
     build = Builder()

@@ -26,7 +26,7 @@ def assemble(layout: Layout, kind: Kind, options: AotCompilationOptions) -> dict
     """The content of each file, by name."""
     name, embeds, weights = layout.name, options.embed_weights, weights_file(layout)
     interface = header(layout, kind, embeds)
-    implementation = f"{kind.engine}\n{front(layout, checksum(weights))}"
+    implementation = f"{kind.engine}\n{front(layout, checksum(weights), kind.borrows)}"
     texts, sources = {}, list(kind.sources)
     if kind.is_object:
         interface += _on_request(name.upper(), implementation)

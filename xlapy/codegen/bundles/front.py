@@ -20,7 +20,7 @@ OPERATIONS_IN_C = {
 _NO_PORT = "{0, 0, {0}, {0}, 0}"
 
 
-def front(layout: Layout, checksum: Sequence[int]) -> str:
+def front(layout: Layout, checksum: Sequence[int], borrows: bool) -> str:
     name, first = layout.name, layout.first
     slots = (f"{name.upper()}_SLOT_{key.upper()} = {at}" for key, at in first._asdict().items())
     counts = {
@@ -37,6 +37,7 @@ def front(layout: Layout, checksum: Sequence[int]) -> str:
         name,
         slot_numbers=",\n       ".join(slots),
         tables="\n".join(_tables(layout, checksum)),
+        borrows=int(borrows),
         program_count=len(layout.programs),
         error_count=len(ERRORS),
         error_messages="{\n    " + ",\n    ".join(map(string, ("success", *ERRORS.values()))) + "}",

@@ -36,6 +36,7 @@ def header(layout: Layout, kind: Kind, embeds: bool) -> str:
         declarations=weights * embeds + kind.declarations,
         device_type=kind.device_type,
         state_room=max(len(layout.states), 1),
+        lent_room=max(layout.first.lengths, 1),
         members=kind.members,
     )
 

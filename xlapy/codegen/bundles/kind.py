@@ -44,6 +44,8 @@ class Kind:
     #: How much memory the caller must give it, and how many tasks it gives the caller's pool.
     memory_bytes: int = 0
     threads: int = 1
+    #: Whether its programs run on the caller's own tensors, by slot, where `bundle->lent` has them.
+    borrows: bool = False
     #: More keys for the manifest.
     manifest: Mapping[str, Any] = field(factory=dict)
     #: Whether NAME.o is all that the caller links. The C then goes in the header, not in NAME.c,

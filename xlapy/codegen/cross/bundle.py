@@ -103,6 +103,7 @@ def make_bundle(
             if elf.is_elf(compiled.code)
             else None,
         },
+        borrows=True,
         is_object=True,
         has_offsets=layout.is_fixed,
     )
@@ -143,9 +144,13 @@ def _module(layout: Layout, rendered: Sequence[RenderedProgram], memory: _Memory
 
 
 def _call(layout: Layout, memory: _Memory) -> str:
-    """It lists the buffers' addresses in the scratch, so the stack does not grow with the model."""
+    """It lists the buffers' addresses in the scratch, so the stack does not grow with the model.
+
+    `%lent` may be null. Otherwise it has, by slot, null or a tensor of the caller's to use instead.
+    """
     name, body = layout.name, Body({})
     table = body.assign(f"getelementptr i8, ptr %scratch, i64 {memory.table}")
+    has_none = body.assign("icmp eq ptr %lent, null")
     cases = (f"i32 {number}, label %program{number}" for number in range(1, len(layout.programs)))
     body.line(f"switch i32 %program, label %program0 [{' '.join(cases)}]")
     for number, program in enumerate(layout.programs):
@@ -158,10 +163,26 @@ def _call(layout: Layout, memory: _Memory) -> str:
             entry = body.assign(f"getelementptr ptr, ptr {table}, i64 {at}")
             # Volatile, or LLVM would compute them all first and keep them on the stack.
             body.line(f"store volatile ptr {address}, ptr {entry}")
+        body.line(f"br i1 {has_none}, label %run{number}, label %borrow{number}")
+        body.start(f"borrow{number}")
+        for at, slot in enumerate(program.slots):
+            if slot < layout.first.lengths:
+                _borrow(body, table, at, slot)
+        body.line(f"br label %run{number}")
+        body.start(f"run{number}")
         body.line(f"call void @{name}.{number}.{ENTRY}(ptr {table}, {_POOL})")
         body.line("ret void")
-    signature = f"void @{name}_engine_call(i32 %program, {_REGIONS}, {_POOL})"
+    signature = f"void @{name}_engine_call(i32 %program, {_REGIONS}, ptr %lent, {_POOL})"
     return f"define {signature} nounwind {{\n{body}\n}}\n"
+
+
+def _borrow(body: Body, table: str, at: int, slot: int) -> None:
+    entry = body.assign(f"getelementptr ptr, ptr {table}, i64 {at}")
+    offer = body.assign(f"getelementptr ptr, ptr %lent, i64 {slot}")
+    own, lent = (body.assign(f"load volatile ptr, ptr {each}") for each in (entry, offer))
+    is_lent = body.assign(f"icmp ne ptr {lent}, null")
+    chosen = body.assign(f"select i1 {is_lent}, ptr {lent}, ptr {own}")
+    body.line(f"store volatile ptr {chosen}, ptr {entry}")
 
 
 def _fixed_function(layout: Layout, memory: _Memory) -> str:
@@ -171,7 +192,8 @@ def _fixed_function(layout: Layout, memory: _Memory) -> str:
         region, offset = memory.place(layout.slots[slot].offset)
         return body.assign(f"getelementptr i8, ptr {region}, i64 {offset + shift}")
 
-    body.line(f"call void @{layout.name}_engine_call(i32 0, {_REGIONS}, ptr null, ptr null)")
+    arguments = f"i32 0, {_REGIONS}, ptr null, ptr null, ptr null"
+    body.line(f"call void @{layout.name}_engine_call({arguments})")
     for number, step in enumerate(random_state_step(hidden) if layout.takes_seed else ()):
         word = address(first.random_state, 4 * number)
         advanced = body.assign(f"add i32 {body.assign(f'load i32, ptr {word}')}, {step}")
