@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -53,7 +54,8 @@ class CudaCompiler(LaunchCompiler):
         self, programs: Sequence[AotProgram], options: AotCompilationOptions
     ) -> Mapping[str, bytes]:
         """Always for a GPU: the emulator needs Python."""
-        real = CudaCompiler(evolve(self.options, mode="gpu"))
+        real = copy.copy(self)
+        real.options = evolve(self.options, mode="gpu")
         return LaunchCompiler.compile_bundle(real, programs, options)
 
     def load_executable(self, data: bytes) -> Executable:

@@ -1,12 +1,13 @@
 """The SDK's compiler for the C family, fitted to what one device reports."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from platform import machine as host_architecture
 
 import pyopencl as cl
 
 from xlapy.backend import Deviation
-from xlapy.codegen import SourceCompiler
+from xlapy.codegen import DriverTable, SourceCompiler
 from xlapy.ir import BF16, C64, F16, F32
 from xlapy.kernels import GridMachine, Machine
 from xlapy_opencl.devices import SUBGROUP_THREADS, find_devices, version
@@ -14,6 +15,7 @@ from xlapy_opencl.dialect import opencl_c
 from xlapy_opencl.options import OpenClOptions
 
 _FLOATS = cl.device_fp_config
+_TABLE = Path(__file__).with_name("xlapy_opencl.c"), "xlapy_opencl_driver"
 
 
 def _vector_machine(device: cl.Device) -> Machine:
@@ -52,6 +54,8 @@ class OpenClCompiler(SourceCompiler):
             flags.append("-cl-fp32-correctly-rounded-divide-sqrt")
         dialect = opencl_c(fp16=fp16, fp64=fp64, fma=fma, subgroups=subgroups)
         super().__init__(grid if on_grid else _vector_machine(device), dialect, " ".join(flags))
+        named = options.device or options.platform
+        self.driver_table = DriverTable(*_TABLE, libraries=["OpenCL"], device=named)
 
     def deviations(self) -> Sequence[Deviation]:
         """The specification makes f64 exact, and leaves these to the device in f32."""

@@ -1,7 +1,7 @@
 /* A bundle's driver table for OpenCL 1.2 or later. Link with -lOpenCL.
  *
- * A device's name is "gpu", "cpu", a part of its own or its platform's name, or its number among
- * the usable devices: the GPUs, then the accelerators, then the rest. The default is the first.
+ * A device's name is its kind, a part of its own or its platform's name, or its number among the
+ * usable devices, which are in the order of their kinds. The default is the first.
  */
 #ifndef CL_TARGET_OPENCL_VERSION
 #define CL_TARGET_OPENCL_VERSION 120
@@ -19,7 +19,8 @@
 
 #include "xlapy_driver.h"
 
-enum { MOST_PLATFORMS = 16, MOST_DEVICES = 64, NAME_SIZE = 1024 };
+enum { MOST_PLATFORMS = 16, MOST_DEVICES = 64, NAME_SIZE = 1024, KIND_COUNT = 3 };
+static const char *const KINDS[KIND_COUNT] = {"gpu", "accelerator", "cpu"};
 
 typedef struct {
   cl_device_id id;
@@ -62,23 +63,22 @@ static int contains(const char *text, const char *part) {
   }
 }
 
-/* Where a device stands in the order, from 0, or -1 if it cannot build and run kernels. */
-static int rank_of(cl_device_id id, cl_device_type *type) {
+/* A position in KINDS, or -1 if the device cannot build and run kernels. */
+static int kind_of(cl_device_id id) {
   cl_bool is_available = CL_FALSE, has_compiler = CL_FALSE;
-  *type = 0;
+  cl_device_type type = 0;
   clGetDeviceInfo(id, CL_DEVICE_AVAILABLE, sizeof is_available, &is_available, NULL);
   clGetDeviceInfo(id, CL_DEVICE_COMPILER_AVAILABLE, sizeof has_compiler, &has_compiler, NULL);
-  clGetDeviceInfo(id, CL_DEVICE_TYPE, sizeof *type, type, NULL);
+  clGetDeviceInfo(id, CL_DEVICE_TYPE, sizeof type, &type, NULL);
   if (!is_available || !has_compiler) return -1;
-  return *type & CL_DEVICE_TYPE_GPU ? 0 : *type & CL_DEVICE_TYPE_ACCELERATOR ? 1 : 2;
+  return type & CL_DEVICE_TYPE_GPU ? 0 : type & CL_DEVICE_TYPE_ACCELERATOR ? 1 : 2;
 }
 
-static int is_named(const char *name, cl_platform_id platform, cl_device_id id, cl_device_type type,
-                    long number) {
+static int is_named(const char *name, cl_platform_id platform, cl_device_id id, int kind, long number) {
   char own[NAME_SIZE] = "", platforms[NAME_SIZE] = "";
   if (!name[strspn(name, "0123456789")]) return strtol(name, NULL, 10) == number;
-  if (contains(name, "gpu") && !name[3]) return (type & CL_DEVICE_TYPE_GPU) != 0;
-  if (contains(name, "cpu") && !name[3]) return (type & CL_DEVICE_TYPE_CPU) != 0;
+  for (int each = 0; each < KIND_COUNT; ++each)
+    if (contains(name, KINDS[each]) && contains(KINDS[each], name)) return each == kind;
   clGetDeviceInfo(id, CL_DEVICE_NAME, sizeof own, own, NULL);
   clGetPlatformInfo(platform, CL_PLATFORM_NAME, sizeof platforms, platforms, NULL);
   return contains(own, name) || contains(platforms, name);
@@ -90,14 +90,13 @@ static int find(Device *device, const char *name, cl_platform_id *platform) {
   long seen = 0;
   /* With no driver, the loader gives an error and not an empty list. So does an empty platform. */
   if (clGetPlatformIDs(MOST_PLATFORMS, platforms, &platform_count) != CL_SUCCESS) platform_count = 0;
-  for (int rank = 0; rank < 3; ++rank)
+  for (int kind = 0; kind < KIND_COUNT; ++kind)
     for (cl_uint p = 0; p < platform_count && p < MOST_PLATFORMS; ++p) {
       cl_device_id ids[MOST_DEVICES];
-      cl_device_type type;
       cl_uint count;
       if (clGetDeviceIDs(platforms[p], CL_DEVICE_TYPE_ALL, MOST_DEVICES, ids, &count) != CL_SUCCESS) continue;
       for (cl_uint d = 0; d < count && d < MOST_DEVICES; ++d)
-        if (rank_of(ids[d], &type) == rank && is_named(name, platforms[p], ids[d], type, seen++)) {
+        if (kind_of(ids[d]) == kind && is_named(name, platforms[p], ids[d], kind, seen++)) {
           *platform = platforms[p];
           device->id = ids[d];
           return 0;

@@ -152,9 +152,9 @@ class LaunchCompiler(KernelCompiler):
     def compile_bundle(
         self, programs: Sequence[AotProgram], options: AotCompilationOptions
     ) -> Mapping[str, bytes]:
-        if options.names_a_machine:
+        if options.names_a_machine or options.threads > 1:
             raise UnsupportedError(
-                "a target, a CPU, an ABI or a compiler can be given only for a CPU's bundle: "
+                "a target, an ABI, a compiler or threads can be given only for a CPU's bundle: "
                 "choose an accelerator's chip in the backend's options"
             )
         return make_bundle(self, self.driver_table, programs, options)

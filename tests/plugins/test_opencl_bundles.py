@@ -1,0 +1,116 @@
+"""OpenCL's driver table, on PoCL."""
+
+import re
+
+import numpy as np
+import pytest
+from attrs import evolve
+
+import xlapy
+from tests.support import device_bundles
+from tests.support.bundles import Bundle, BundleError
+from tests.support.cli import shell
+from tests.support.device_bundles import STEPPER_BUCKETS, SUPPORT, check_stepper, looper, stepper
+from tests.support.minilm import minilm_path, padded_sentences
+from tests.support.texts import FULL
+from xlapy.ir import F32, Builder
+from xlapy_opencl.compiler import OpenClCompiler
+
+pytestmark = pytest.mark.integration
+
+POCL = "opencl:platform=portable"
+
+
+@pytest.fixture(autouse=True)
+def _environment(monkeypatch):
+    # PoCL and its LLVM keep memory until the process ends. `failures` counts the table's objects.
+    monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")
+    monkeypatch.setenv("POCL_WORK_GROUP_SPECIALIZATION", "0")
+
+
+def negation():
+    build = Builder()
+    return build.module(build.negate(build.input([3], F32)))
+
+
+def test_minilm_at_three_lengths(tmp_path):
+    model = xlapy.load(minilm_path())
+    buckets = {"batch_size": [1], "sequence_length": [16, 64] if FULL else [64]}
+    bundle = Bundle(tmp_path, model, backend=POCL, buckets=buckets)
+    assert bundle.manifest["libraries"] == ["OpenCL"]
+    expected = xlapy.compile(model, POCL if FULL else "cpu", buckets=buckets, fallback=False)
+    with bundle.open() as run:
+        for inputs in map(padded_sentences, (5, 16, 41)):
+            np.testing.assert_allclose(
+                run(*inputs)[0], expected(*inputs)[0], atol=1e-4, strict=True
+            )
+        with pytest.raises(BundleError, match=r"^CAPACITY:"):
+            run(*padded_sentences(65))
+
+
+@pytest.mark.parametrize("schedules", ["grid", "vector"] if FULL else ["grid"])
+def test_a_model_with_state_and_control_flow(schedules, tmp_path):
+    backend = f"{POCL},schedules={schedules}"
+    check_stepper(Bundle(tmp_path, stepper(), backend=backend, buckets=STEPPER_BUCKETS))
+
+
+def test_every_failure_is_reported_and_releases_every_object(tmp_path):
+    counting = SUPPORT / "counting_opencl.c"
+    wrapped = set(re.findall(r"\bcl[A-Z]\w+", counting.read_text()))
+    flags = counting, *(f"-Wl,--wrap={each}" for each in wrapped)
+    errors = device_bundles.failures(Bundle(tmp_path, looper(), backend=POCL), *flags)
+    failed = {x for each in errors for x in re.findall(r" in (cl\w+)", each)}
+    assert failed == {each for each in wrapped if "Release" not in each}
+    assert any(re.match(r"DEVICE kernel k\d+_.* -5 in clEnqueueNDRangeKernel", x) for x in errors)
+
+
+def test_a_kernel_that_does_not_build_gives_the_log(monkeypatch, tmp_path):
+    render = OpenClCompiler.render
+
+    def spoiled(self, routines):
+        code = render(self, routines)
+        return evolve(code, image=code.image + b"\n#error a planted fault\n")
+
+    monkeypatch.setattr(OpenClCompiler, "render", spoiled)
+    bundle = Bundle(tmp_path, negation(), backend=POCL)
+    with pytest.raises(BundleError, match=r"(?s)^BUILD: .*clBuildProgram.*a planted fault"):
+        bundle.open().__enter__()
+
+
+def test_an_allocation_past_the_largest_gives_both_sizes(tmp_path):
+    build = Builder()
+    huge = build.broadcast_to(build.input([], F32), [2**29 - 1024])
+    bundle = Bundle(tmp_path, build.module(huge), backend=POCL)
+    bundle.build("main.c", "example")
+    # In gigabytes.
+    error = shell("./example", cwd=tmp_path, status=1, POCL_MEMORY_LIMIT=1).err
+    assert re.search(r"allocation of 2147479552 bytes: the device's largest is \d+ bytes", error)
+
+
+def test_the_caller_names_a_device(tmp_path):
+    bundle = Bundle(tmp_path, negation(), backend=POCL)
+    assert bundle.manifest["driver"]["device"] == "portable"
+    (tmp_path / "choose.c").write_text("""
+        #include <stdio.h>
+        #include "net.h"
+        static char weights[NET_CONSTANT_MEM_SIZE];
+        int main(int count, char **names) {
+          for (int at = 1; at < count; ++at) {
+            const xlapy_device device = {.name = names[at]};
+            net_bundle_config config = {.weights = weights, .weights_size = sizeof weights};
+            net_bundle bundle;
+            config.device = &device;
+            const int code = net_bundle_init(&bundle, &config);
+            puts(code ? net_bundle_message(&bundle, code) : "opened");
+            net_bundle_free(&bundle);
+          }
+          return 0;
+        }
+    """)
+    bundle.build("choose.c", "choose")
+    lines = shell("./choose", "", "0", "CPU", "Portable", "99", "absent", cwd=tmp_path).out
+    assert lines.splitlines()[:4] == ["opened"] * 4
+    assert re.findall(r"none of the \d+ OpenCL device\(s\) is '(\w+)'", lines) == ["99", "absent"]
+    (tmp_path / "none").mkdir()
+    missing = shell("./choose", "", cwd=tmp_path, OCL_ICD_VENDORS=tmp_path / "none").out
+    assert "there is no OpenCL device: install" in missing
