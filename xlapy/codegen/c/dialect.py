@@ -85,6 +85,11 @@ def _require_fields(record: object, **known: str) -> None:
             require(record, name, is_sound, f"text whose fields are among these: {listed}")
 
 
+def _require_keys(record: Dialect | Vectors) -> None:
+    are_pairs = all(isinstance(key, tuple) and len(key) == 2 for key in record.functions)
+    require(record, "functions", are_pairs, "keyed by an op or its class, and an element type")
+
+
 @frozen(eq=False, kw_only=True)
 class Vectors:
     """Vector types that C's operators work on. The defaults are the extensions of GCC and clang.
@@ -114,6 +119,7 @@ class Vectors:
     def __attrs_post_init__(self) -> None:
         is_power = isinstance(self.lanes, int) and self.lanes > 1 and self.lanes.bit_count() == 1
         require(self, "lanes", is_power, "a power of two from 2 up")
+        _require_keys(self)
         _require_fields(
             self,
             type="scalar element count",
@@ -173,6 +179,8 @@ class Dialect:
         words = {integer_type(bits, signed=signed) for bits in widths for signed in (True, False)}
         rule = "names for both integers of 8 bits, of 32, and of each other width that it has"
         require(self, "types", words <= self.types.keys(), rule)
+        require(self, "vectors", isinstance(self.vectors, Vectors | None), "a Vectors or None")
+        _require_keys(self)
         require(self, "kernel", "{body}" in self.kernel, "text with a place for the {body}")
         _require_fields(
             self,
