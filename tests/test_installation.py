@@ -1,6 +1,7 @@
 """A vendor's first day, outside the checkout: each test fills a new environment with pip."""
 
 import os
+import shlex
 import shutil
 import sys
 
@@ -64,22 +65,29 @@ def apply_diff(path, diff):
     path.write_text(text.replace(old, new))
 
 
-def test_the_tutorial_from_a_wheel(checkout, tmp_path):
-    shell(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, checkout)
-    (wheel,) = tmp_path.glob("*.whl")
-    terminal, shown = Terminal(tmp_path, wheel), ""
-    for block in code_blocks(REPOSITORY / "docs/tutorial.md"):
+def follow(page, terminal):
+    """Run a page's commands and apply its diffs. Gives all that was printed."""
+    shown = ""
+    for block in code_blocks(REPOSITORY / page):
         if block.language == "sh":
             commands = block.text.replace("acme --html", f"acme {KIT_SAMPLE} --html")
             shown += terminal.run(commands, status=1 if block.note == "fails" else 0)
         elif block.language == "diff":
             apply_diff(terminal.folder / block.note, block.text)
-    assert "cpu      ok" in shown
+    return shown
+
+
+def test_the_tutorial_from_a_wheel(checkout, tmp_path):
+    shell(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, checkout)
+    (wheel,) = tmp_path.glob("*.whl")
+    terminal = Terminal(tmp_path, wheel)
+    assert "cpu      ok" in follow("docs/tutorial.md", terminal)
     assert list(terminal.folder.glob("xlapy-findings/*.mlir"))
     assert "lowered" in (terminal.folder / "report.html").read_text()
 
 
-def test_the_llvm_scaffold_from_a_git_url(checkout, tmp_path):
+@pytest.mark.integration("cc")
+def test_the_llvm_and_device_scaffolds_from_a_git_url(checkout, tmp_path):
     terminal = Terminal(tmp_path, f"git+{checkout.as_uri()}")
     terminal.run('python3 -m venv .venv; . .venv/bin/activate; pip install "$XLAPY_SOURCE"')
     assert str(tmp_path) in terminal.run("python -c 'import xlapy; print(xlapy.__file__)'")
@@ -88,3 +96,12 @@ def test_the_llvm_scaffold_from_a_git_url(checkout, tmp_path):
     terminal.run("xlapy new-backend acme --kind llvm; pip install ./xlapy-acme")
     terminal.run("xlapy demo --backend acme --no-fallback; pytest xlapy-acme")
     assert "PASSED" in terminal.run(f"xlapy conform acme {KIT_SAMPLE}")
+
+    terminal.run("xlapy new-backend plain --kind device; pip install ./xlapy-plain")
+    assert "PASSED" in terminal.run(f"xlapy conform plain {KIT_SAMPLE.replace('10', '5')}")
+    terminal.run(f"export XLAPY_CHECKOUT={shlex.quote(str(REPOSITORY))}")
+    shown = follow("docs/new-device.md", terminal)
+    results = (
+        x.text for x in code_blocks(REPOSITORY / "docs/new-device.md") if x.language == "text"
+    )
+    assert [each for each in results if each not in shown] == []

@@ -12,6 +12,7 @@ from tests.support.cli import refusal, shell, xlapy
 from tests.support.minilm import minilm_path, padded_sentences
 from tests.support.onnx_models import by_onnx_runtime
 from tests.support.texts import FULL, corpus_root
+from tests.test_public_api import private_imports
 from xlapy import compile, load
 from xlapy.cli.scaffold import KINDS
 from xlapy_conformance.corpus.cases import find_cases
@@ -42,6 +43,18 @@ def test_the_python_kind_is_short_and_computes_for_itself():
     code = "".join(path.read_text() for path in Path("xlapy-acme").rglob("*.py"))
     assert code.count("\n") <= 200
     assert not any(call in code for call in (".evaluate", ".compute", ".formula", "runtime"))
+
+
+def test_the_device_kind_is_at_most_150_lines_with_its_test():
+    xlapy("new-backend", "acme", "--kind", "device")
+    code = "".join(path.read_text() for path in Path("xlapy-acme").rglob("*.py"))
+    assert code.count("\n") <= 150
+    assert list(private_imports(code, "xlapy_acme")) == []
+
+
+def test_the_device_kind_says_what_to_install(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "install gcc" in scaffolded("bare", "device", monkeypatch).unavailable_reason()
 
 
 @pytest.mark.parametrize(

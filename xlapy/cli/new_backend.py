@@ -19,7 +19,7 @@ from xlapy.cli.scaffold import KINDS, installed_source, render_package
     default="python",
     show_default=True,
     help="python: a kernel for each primitive. graph: whole partitions for a compiler of your own. "
-    "llvm: xlapy's code generator for your target.",
+    "device: generated C kernels over your driver. llvm: xlapy's code generator for your target.",
 )
 @click.option(
     "--directory",

@@ -46,6 +46,16 @@ KINDS = {
             Source("kernels.py", "python_kernels.py.in", "NumPy, standing in for the device"),
         ),
     ),
+    "device": Kind(
+        "It generates kernels in C, for a device with its own memory and queue. It needs a C\n"
+        "compiler, and the host simulates the device. Comments with YOURS mark what to replace.",
+        (
+            Source(
+                "__init__.py", "device_backend.py.in", "The hook, machine, dialect and compiler"
+            ),
+            Source("driver.py", "device_driver.py.in", "Memory, code and the queue"),
+        ),
+    ),
     "llvm": Kind(
         "It describes a processor, and xlapy's code generator does the rest through LLVM.",
         (
