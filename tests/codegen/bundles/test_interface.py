@@ -222,14 +222,16 @@ def test_an_output_has_the_size_that_the_data_gives(tmp_path):
 
 
 def test_a_size_from_data_past_its_capacity_is_an_error(tmp_path):
-    inputs = [(name, TensorProto.INT64, []) for name in "abc"]
-    nodes = [("Range", list("abc"), ["y"])]
-    model = onnx_model(tmp_path, nodes, inputs, [("y", TensorProto.INT64, [None])])
+    nodes = [("ReduceMax", ["x"], ["most"]), ("Squeeze", ["most"], ["stop"])]
+    nodes += [("Sub", ["stop", "stop"], ["zero"]), ("Size", ["most"], ["one"])]
+    nodes += [("Range", ["zero", "stop", "one"], ["y"])]
+    ports = [("x", TensorProto.INT64, [1, 2])], [("y", TensorProto.INT64, [None])]
+    model = onnx_model(tmp_path, nodes, *ports)
     with Bundle(tmp_path, model, buckets={"from_data": [40]}).open() as run:
         for stop in (0, 1, 7, 40):
-            assert_equal(run(*np.int64([0, stop, 1])), [np.arange(stop)])
+            assert_equal(run(np.int64([[0, stop]])), [np.arange(stop)])
         with pytest.raises(BundleError, match=r"^CAPACITY:"):
-            run(*np.int64([0, 41, 1]))
+            run(np.int64([[0, 41]]))
 
 
 def test_an_input_that_decides_a_shape_is_compiled_in(tmp_path):

@@ -22,6 +22,8 @@ from xlapy.codegen.whole_program import ENTRY, RenderedProgram
 from xlapy.errors import LimitError
 
 _GLOBAL = re.compile(r"@(?!llvm\.)([\w.]+)")
+#: Intrinsics and metadata have no prefix, and a module may state each only once.
+_SHARED_LINES = "declare ", "!", "attributes "
 _REGIONS = "ptr %constants, ptr %io, ptr %scratch"
 _POOL = "ptr %launcher, ptr %context"
 _MEMBERS = """\
@@ -131,15 +133,15 @@ def _plan_memory(
 
 def _module(layout: Layout, rendered: Sequence[RenderedProgram], memory: _Memory) -> str:
     """Each program's symbols are local, under a prefix that no C identifier can have."""
-    parts, intrinsics = [], dict[str, None]()
+    parts, shared = [], set[str]()
     for number, each in enumerate(rendered):
         ir = each.ir.replace(f"define void @{ENTRY}(", f"define internal void @{ENTRY}(")
         for line in _GLOBAL.sub(rf"@{layout.name}.{number}.\1", ir).splitlines():
-            if line.startswith("declare "):
-                intrinsics[line] = None
-            else:
+            if line not in shared:
                 parts.append(line)
-    parts += [*intrinsics, _call(layout, memory)]
+            if line.startswith(_SHARED_LINES):
+                shared.add(line)
+    parts.append(_call(layout, memory))
     return "\n".join([*parts, _fixed_function(layout, memory)] if layout.is_fixed else parts)
 
 
