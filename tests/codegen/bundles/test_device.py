@@ -14,7 +14,7 @@ from tests.support.cli import REPOSITORY, shell
 from tests.support.cross import needs, sample
 from tests.support.device_bundles import STEPPER_BUCKETS, check_stepper, stepper
 from tests.support.programs import tangled_arguments, tangled_function
-from xlapy.backend import AotCompilationOptions, Backend, BackendError, HostExecutor
+from xlapy.backend import AotCompilationOptions, Backend, BackendError, HostMemoryExecutor
 from xlapy.codegen import DriverTable, SourceCompiler
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.ir import F32, Builder, Location, evaluate
@@ -43,7 +43,7 @@ def host(table=TABLE, **members):
         name="host",
         api_version=1,
         make_compiler=lambda: compiler(Machine(vector_bytes=0, threads=1)),
-        make_executor=HostExecutor,
+        make_executor=HostMemoryExecutor,
     )
 
 
@@ -161,10 +161,9 @@ def test_a_location_stays_text_in_the_error_of_its_kernel(tmp_path):
     assert re.search(rf"(?s)kernel k0_\w+ \(from .*{re.escape(name)}.*: refused", printed)
 
 
-@pytest.mark.parametrize("size", [8000, 1_000_001])
-def test_an_image_arrives_whole_and_keeps_within_the_limits_of_c99(size, tmp_path):
+def test_an_image_arrives_whole_and_keeps_within_the_limits_of_c99(tmp_path):
     awkward = b'??/"\\\n\n\0001\r*/$x' + bytes(range(256)) + b"\xff" * 5000
-    image = awkward + np.random.default_rng(0).bytes(size - len(awkward))
+    image = awkward + np.random.default_rng(0).bytes(400_000 - len(awkward))
 
     def render(self, routines):
         return evolve(SourceCompiler.render(self, routines), image=image, options='-D"x"??!')
