@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import xlapy
-from tests.support.cross import FULL
-from tests.support.texts import main_of
+from tests.support.texts import FULL, main_of
 from xlapy.backend import get_backend
 from xlapy.codegen import JitCompiler, host_target
 from xlapy.errors import UnsupportedError
@@ -22,6 +21,7 @@ from xlapy.kernels import (
     interpret_routine,
     print_kernel,
     schedule_grid,
+    schedule_tiles,
     schedule_vectors,
 )
 from xlapy.passes import fuse
@@ -143,10 +143,9 @@ def test_a_grid_passes_the_kits_check():
 def test_tensor_cores_stop_at_the_depth(element):
     program = PaddedProgram({"m": 70, "n": 150})
     build = program.build
-    x, y = (
-        program.mask(build.convert(build.multiply(program.input(*shape), 4), element), axis, "n")
-        for shape, axis in ((("m", "n"), 1), (("n", 48), 0))
-    )
+    x, y = program.input("m", "n"), program.input("n", 48)
+    x, y = (build.add(build.convert(build.multiply(each, 4), element), 1) for each in (x, y))
+    x, y = program.mask(x, 1, "n"), program.mask(y, 0, "n")
     product = ops.DotGeneral((), (), (1,), (0,), F32 if element == BF16 else I32)
     program.output(build.apply(product, x, y), "m", 48)
     run = xlapy.compile(program.finish(), LIVE_GRID, False, poison=True)
@@ -282,7 +281,7 @@ def test_other_compilers_and_schedules_decline_lengths():
     node = masked_product().results[0].node
     assert not JitCompiler(host_target()).supports(node)
     with pytest.raises(UnsupportedError, match="live_extents"):
-        only_kernel(masked_product())[0].refuse_lengths("my schedule")
+        schedule_tiles(only_kernel(masked_product())[0], [], None)
 
 
 def test_the_ops_print_and_parse():
