@@ -31,6 +31,7 @@ from xlapy_conformance.interface import PROPERTIES, Subject
 from xlapy_conformance.interface.lengths import SAMPLES, PaddedProgram, mismatches
 from xlapy_conformance.interface.properties import BrokenPromiseError
 from xlapy_cpu.compiler import CpuExecutable
+from xlapy_cuda import compiler as cuda
 
 LIVE_GRID = "cuda:mode=emulate,live_extents=true"
 
@@ -131,7 +132,9 @@ def test_random_programs_agree_with_the_reference(seed):
 
 
 @pytest.mark.parametrize("seed", range(200 if FULL else 8))
-def test_random_programs_agree_on_a_grid(seed):
+def test_random_programs_agree_on_a_grid(seed, monkeypatch):
+    threads, blocks = (256, 16, 24, 4)[seed % 4], (128, 0, 1)[seed % 3]
+    monkeypatch.setattr(cuda, "MACHINE", GridMachine(threads, resident_blocks=blocks))
     check_random_program(seed, LIVE_GRID)
 
 

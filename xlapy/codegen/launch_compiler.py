@@ -76,7 +76,7 @@ class LaunchCompiler(KernelCompiler):
             self.attention_block_scores = 1 << 23
 
     @lazy
-    def live_extents(self) -> bool:  # type: ignore[override]
+    def live_extents(self) -> bool:
         """Set it to opt in on a grid, or with a `schedule` of your own that follows lengths."""
         return isinstance(self.machine, Machine) and type(self).schedule is LaunchCompiler.schedule
 

@@ -10,8 +10,8 @@ from attrs import evolve
 from xlapy.backend import (
     BackendError,
     BackendUnavailableError,
+    DeviceError,
     Executable,
-    OutOfMemoryError,
     RejectedError,
 )
 from xlapy.backend.errors import blame, blaming, describe_exception
@@ -101,7 +101,7 @@ def _failure(code: Executable, device: Device) -> Exception | None:
         code.load_on(device.executor)
     except (BackendUnavailableError, StoppedError):
         raise
-    except OutOfMemoryError as error:
+    except DeviceError as error:
         raise blame(device.name, _DOING, error, BackendError) from error
     except Exception as error:
         return error

@@ -135,13 +135,22 @@ def out_of_memory(subject: Subject) -> None:
     require(refused, "allocating 2**60 bytes must raise OutOfMemoryError")
     capacity = executor.description.memory_bytes
     if capacity is not None and capacity <= _FILLABLE_BYTES:
-        first, second = (_fill(executor, capacity // 8) for _ in range(2))
+        block = min(capacity // 8, _largest_allocation(executor) or capacity)
+        first, second = (_fill(executor, block) for _ in range(2))
         require(
             0 < first <= second, f"{first} blocks fitted, but only {second} once they were freed"
         )
     require(np.array_equal(read(executor, kept, 100), contents), "running out changed a buffer")
     executor.release(executor.acquire(1000))
     executor.release(kept)
+
+
+def _largest_allocation(executor: StreamExecutor) -> int | None:
+    try:
+        executor.deallocate(executor.allocate(1 << 60))
+    except OutOfMemoryError as error:
+        return error.largest
+    return None
 
 
 def _fill(executor: StreamExecutor, block: int) -> int:

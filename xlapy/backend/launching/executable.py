@@ -26,7 +26,7 @@ from xlapy.backend.launching.launch_list import (
     Steps,
 )
 from xlapy.backend.launching.recordings import Run, arguments_of
-from xlapy.backend.launching.stream import DriverStream
+from xlapy.backend.launching.stream import DriverStream, suspecting
 from xlapy.backend.memory import DeviceBuffer
 from xlapy.backend.stream import Stream
 from xlapy.ir import Array
@@ -74,7 +74,7 @@ class LaunchExecutable(Executable):
         if not isinstance(executor, DriverExecutor):
             raise BackendError(_WRONG_DEVICE)
         if self.launches.code.kernels:
-            with executor.driver.active():
+            with suspecting([]), executor.driver.active():
                 executor.modules.get(self, self.launches.code)
 
     def execute_async(self, stream: Stream, buffers: Sequence[DeviceBuffer]) -> None:

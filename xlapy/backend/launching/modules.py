@@ -86,6 +86,7 @@ class Modules:
         except (UnsupportedError, BackendUnavailableError, OutOfMemoryError, MemoryError):
             raise
         except Exception as error:
+            self._driver.wait_for_device()  # It raises if the device is at fault, and not the code.
             raise BackendError(_failure(code, describe_exception(error))) from error
         self.built += 1
         return module
