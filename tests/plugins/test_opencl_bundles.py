@@ -22,9 +22,10 @@ POCL = "opencl:platform=portable"
 
 
 @pytest.fixture(autouse=True)
-def _environment(monkeypatch):
-    # PoCL and its LLVM keep memory until the process ends. `failures` counts the table's objects.
-    monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")
+def _environment(monkeypatch, tmp_path):
+    # PoCL's compiler leaks when it builds. `failures` counts the objects that the table has of it.
+    (tmp_path / "leaks").write_text("leak:libpocl\nleak:libLLVM\nleak:libclang\nleak:libstdc++\n")
+    monkeypatch.setenv("LSAN_OPTIONS", f"suppressions={tmp_path / 'leaks'}:print_suppressions=0")
     monkeypatch.setenv("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 
@@ -56,7 +57,7 @@ def test_a_model_with_state_and_control_flow(schedules, tmp_path):
 
 def test_every_failure_is_reported_and_releases_every_object(tmp_path):
     counting = SUPPORT / "counting_opencl.c"
-    wrapped = set(re.findall(r"\bcl[A-Z]\w+", counting.read_text()))
+    wrapped = set(re.findall(r"(?<![a-z])cl[A-Z]\w+", counting.read_text()))
     flags = counting, *(f"-Wl,--wrap={each}" for each in wrapped)
     errors = device_bundles.failures(Bundle(tmp_path, looper(), backend=POCL), *flags)
     failed = {x for each in errors for x in re.findall(r" in (cl\w+)", each)}

@@ -37,7 +37,6 @@ CREATES(cl_mem, clCreateBuffer, (void *a, cl_bitfield b, size_t c, void *d, cl_i
 CREATES(cl_program, clCreateProgramWithSource, (void *a, cl_uint b, void *c, void *d, cl_int *error),
         (a, b, c, d, error))
 CREATES(cl_kernel, clCreateKernel, (void *a, void *b, cl_int *error), (a, b, error))
-CALLS(clSetKernelArg, 0, (void *a, cl_uint b, size_t c, void *d), (a, b, c, d))
 CALLS(clEnqueueWriteBuffer, 0, (void *a, void *b, cl_bool c, size_t d, size_t e, void *f, EVENTS),
       (a, b, c, d, e, f, n, after, event))
 CALLS(clEnqueueReadBuffer, 0, (void *a, void *b, cl_bool c, size_t d, size_t e, void *f, EVENTS),
@@ -46,6 +45,14 @@ CALLS(clEnqueueNDRangeKernel, 0, (void *a, void *b, cl_uint c, void *d, void *e,
       (a, b, c, d, e, f, n, after, event))
 CALLS(clEnqueueMarkerWithWaitList, 1, (void *a, EVENTS), (a, n, after, event))
 CALLS(clWaitForEvents, 0, (cl_uint a, void *b), (a, b))
+
+/* Only the first buffer and its offset fail, since each failure costs a build of the kernels. */
+cl_int __real_clSetKernelArg(void *kernel, cl_uint index, size_t size, void *value);
+cl_int __wrap_clSetKernelArg(void *kernel, cl_uint index, size_t size, void *value) {
+  if (index < 2 && !--calls_until_failure) return CL_OUT_OF_RESOURCES;
+  return __real_clSetKernelArg(kernel, index, size, value);
+}
+
 RELEASES(clReleaseContext)
 RELEASES(clReleaseCommandQueue)
 RELEASES(clReleaseMemObject)

@@ -69,7 +69,7 @@ def looper():
     def step(b, _, y):
         return [b.matmul(b.add(y, 1), b.constant(_WEIGHTS))]
 
-    return build.module(*counted_loop(build, 2, step, x))
+    return build.module(*counted_loop(build, 1, step, x))
 
 
 def failures(bundle, *flags):
