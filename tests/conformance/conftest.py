@@ -23,7 +23,7 @@ def faulty_plugin(tmp_path, monkeypatch):
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1.0\n")
     (record / "entry_points.txt").write_text(PLUGINS)
     monkeypatch.syspath_prepend(record.parent)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(record.parent), str(ROOT)]))
+    monkeypatch.setenv("PYTHONPATH", f"{record.parent}{os.pathsep}{ROOT}", prepend=os.pathsep)
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
 

@@ -9,12 +9,12 @@ import pytest
 from attrs import evolve
 
 import xlapy
-from tests.support import driver_device
+from tests.support import cli, driver_device
 from tests.support.backends import remote_backend
 from tests.support.driver_device import BUILDS, driven
 from tests.support.serving import adder, publish
 from xlapy.backend import BackendError, BackendUnavailableError
-from xlapy.cli import options as cli_options
+from xlapy.compiler import cache
 from xlapy.errors import UnsupportedError
 from xlapy.ir import F32
 from xlapy.runtime import Device, compile_parallel
@@ -51,6 +51,7 @@ def test_concurrent_first_calls_build_once():
 
 def test_cached_and_saved_programs_are_built_too(tmp_path, monkeypatch):
     monkeypatch.setenv("XLAPY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "fingerprint", lambda _: "as if it were installed")
     backend = driven("build_seconds=0.05")
     xlapy.compile(three_ops(), backend).save(tmp_path / "m.xlapy")
     assert not BUILDS
@@ -129,11 +130,19 @@ def test_what_the_driver_rejects_is_split_off():
         xlapy.compile(three_ops(), driven("rejects=sqrt"), False).prepare()
 
 
-def test_commands_build_before_their_first_call(tmp_path):
+def test_bench_counts_the_build_as_compiling(tmp_path, monkeypatch):
+    cli.install_plugin(tmp_path, "driven", f"from {driver_device.__name__} import xlapy_backend")
+    monkeypatch.syspath_prepend(tmp_path)
     path = publish(tmp_path, 1, adder(1, "2x3")) / "model.mlir"
-    model, inputs = cli_options.open_model(path, (), ())
-    compiled = cli_options.compile_to_run(model, inputs, driven("build_seconds=0.05"), True, ())
-    assert len(BUILDS) == 1 and compiled.report.compile_seconds >= 0.05
+    spec, call, built = driven("build_seconds=0.05").spec, xlapy.CompiledModel.__call__, []
+
+    def counting(*arguments):
+        built.append(len(BUILDS))
+        return call(*arguments)
+
+    monkeypatch.setattr(xlapy.CompiledModel, "__call__", counting)
+    (entry,) = cli.xlapy("bench", path, "-b", spec, "--seconds", 0, "--json").json["results"]
+    assert set(built) == {1} and entry["compile_seconds"] >= 0.05
 
 
 COUNT_UP = """func.func @main(%x: tensor<f32>) -> tensor<f32> {

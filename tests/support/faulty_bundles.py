@@ -22,24 +22,11 @@ EDITS = {
 
 @frozen
 class Options:
-    fault: str = "swapped"
+    fault: str = "adds"
 
 
-def _swap(node, build):
-    is_subtract = isinstance(node.op, ops.Subtract)
-    return build.subtract(*reversed(node.operands)) if is_subtract else None
-
-
-def _swapped(function):
-    done = set()
-
-    def once(node, build):
-        if node in done or (swapped := _swap(node, build)) is None:
-            return None
-        done.add(swapped.node)
-        return swapped
-
-    return rewrite(function, [once])
+def _add_instead(node, build):
+    return build.add(*node.operands) if isinstance(node.op, ops.Subtract) else None
 
 
 class MisbundlingCompiler(CpuCompiler):
@@ -48,8 +35,10 @@ class MisbundlingCompiler(CpuCompiler):
         self.fault = options.fault
 
     def compile_bundle(self, programs, options):
-        if self.fault == "swapped":
-            programs = [evolve(each, function=_swapped(each.function)) for each in programs]
+        if self.fault == "adds":
+            programs = [
+                evolve(each, function=rewrite(each.function, [_add_instead])) for each in programs
+            ]
         files = dict(super().compile_bundle(programs, options))
         if self.fault in EDITS:
             old, new = map(str.encode, EDITS[self.fault])

@@ -136,9 +136,8 @@ def _link(files: Mapping[str, bytes], manifest: Json) -> bytes:
 
 
 def target_of(manifest: Json) -> str:
-    return " ".join(
-        x for x in manifest["target"].values() if isinstance(x, str) and 0 < len(x) < 60
-    )
+    """The first entry says the most: a triple, or a driver."""
+    return str(next(iter(manifest["target"].values()), "its target"))
 
 
 def _words(variable: str) -> list[str]:
