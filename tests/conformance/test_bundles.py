@@ -1,8 +1,10 @@
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import xlapy
 from tests.support import faulty_bundles
 from xlapy import XlapyError
 from xlapy.backend import get_backend
@@ -10,7 +12,11 @@ from xlapy.ir import F32, Builder, TensorType
 from xlapy_conformance.bundles.program import BundleProgram
 from xlapy_conformance.bundles.properties import BUNDLE_PROPERTIES
 from xlapy_conformance.bundles.worker import BundleWorker
+from xlapy_conformance.hardware.opening import open_judge
 from xlapy_conformance.interface import Subject
+from xlapy_conformance.oracle import assert_conforms
+from xlapy_conformance.reproducers import read_reproducer
+from xlapy_conformance.settings import Settings
 
 pytestmark = pytest.mark.integration
 
@@ -25,10 +31,9 @@ def test_a_fault_that_only_a_bundle_has_is_found_shrunk_and_replayed(conform):
     assert done.report["matrix"] == {"negate": {"i32": "native"}, "subtract": {"i32": "wrong"}}
     (finding,) = done.report["findings"]
     assert finding["operations"] == 1
-    replay = shlex.split(finding["replay"])[2:]
-    assert conform(*replay).returncode == 1
-    replay.remove("--bundle")
-    assert conform(*replay).returncode == 0
+    assert conform(*shlex.split(finding["replay"])[2:]).returncode == 1
+    case = read_reproducer(Path(finding["path"]))
+    assert_conforms(case, xlapy.compile(case.function, "misbundled", False)(*case.arguments))
 
 
 @pytest.mark.parametrize("name", BUNDLE_PROPERTIES)
@@ -60,10 +65,27 @@ def test_a_fault_in_the_c_is_named(fault, message):
         BundleProgram(function, misbundled(fault)).call_twice([np.ones(5, np.float32)])
 
 
-def test_a_backend_with_no_bundles_is_refused_at_once(conform):
-    done = conform("npu", "--bundle")
-    assert done.returncode == 2 and done.report is None
-    assert "makes no bundles" in done.stderr and "compile_bundle" in done.stderr
+def test_a_backend_with_no_bundles_is_refused_before_any_check():
+    with pytest.raises(XlapyError, match=r"'npu': it makes no bundles.*compile_bundle"):
+        open_judge(Settings(backend="npu", bundle=True))
+
+
+def test_a_fault_in_a_drivers_table_is_found(monkeypatch):
+    backend = get_backend("opencl")
+    BUNDLE_PROPERTIES["bundle_capacities"](subject := Subject(backend, "0", 1))
+    kind, compile_bundle = type(compiler := backend.create_compiler()), compiler.compile_bundle
+
+    def with_short_reads(_, *arguments):
+        files = dict(compile_bundle(*arguments))
+        wrong = b"#define clEnqueueReadBuffer(q, m, w, at, n, ...) "
+        wrong += b"clEnqueueReadBuffer(q, m, w, at, (n) - 4 * ((n) > 64), __VA_ARGS__)\n"
+        include = b"#include <CL/cl.h>\n"
+        files["xlapy_opencl.c"] = files["xlapy_opencl.c"].replace(include, include + wrong)
+        return files
+
+    monkeypatch.setattr(kind, "compile_bundle", with_short_reads)
+    with pytest.raises(AssertionError, match="wrong at the length 40"):
+        BUNDLE_PROPERTIES["bundle_capacities"](subject)
 
 
 def test_a_missing_c_compiler_is_named(monkeypatch):

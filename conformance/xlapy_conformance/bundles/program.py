@@ -70,6 +70,8 @@ class BundleProgram:
         self.manifest: Json = json.loads(files.get(f"{_NAME}.manifest.json", b"{}"))
         if "sources" not in self.manifest:
             raise NoBundleError(f"it wrote only {', '.join(files)}")
+        if "driver" in self.manifest and not self.manifest["driver"]["table"]:
+            raise BackendError("its bundles have no driver table: set the compiler's driver_table")
         self.weights = files[f"{_NAME}.weights.bin"]
         self._executable = _link(files, self.manifest)
 
