@@ -5,8 +5,8 @@ import pytest
 from attrs import evolve
 
 from examples import c_backend
-from tests.support.c_kernels import STRICT, no_undefined_behaviour, run_routine  # noqa: F401
-from tests.support.cross import needs, sample
+from tests.support.c_kernels import CHECKED, STRICT, no_undefined_behaviour, run_routine  # noqa: F401
+from tests.support.cross import FULL, needs
 from tests.support.scalar_math import all_pairs, assert_identical, edge_values
 from xlapy.codegen import NATIVE_ELEMENTS, Dialect, Vectors
 from xlapy.ir import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, U16, integer_type, ops
@@ -78,16 +78,17 @@ def check_every_op(element, kind, **options):
 
 
 PAIRS = [(element, kind) for element in ELEMENTS for kind in DIALECTS]
-ALWAYS = [(I32, "scalars"), (U16, "scalars"), (F32, "vectors"), (BOOL, "vectors")]
+#: Promotion, signed overflow, and floats.
+CHOSEN = [(U16, "scalars"), (I32, "vectors"), (F32, "vectors"), (BOOL, "scalars")]
 
 
-@pytest.mark.parametrize(("element", "kind"), dict.fromkeys(ALWAYS + sample(PAIRS, 2)), ids=str)
+@pytest.mark.parametrize(("element", "kind"), PAIRS if FULL else CHOSEN, ids=str)
 def test_every_op_on_edge_values(element, kind):
-    check_every_op(element, kind)
+    check_every_op(element, kind, options=CHECKED if FULL else f"{CHECKED} -O0")
 
 
 @needs("clang")
-@pytest.mark.parametrize(("element", "kind"), sample(PAIRS, 2, seed=1), ids=str)
+@pytest.mark.parametrize(("element", "kind"), PAIRS if FULL else [(F32, "scalars")], ids=str)
 def test_every_op_from_clang(element, kind, monkeypatch):
     monkeypatch.setattr(c_backend, "COMPILER", ["clang"])
     check_every_op(element, kind, options=f"{STRICT} -O2")

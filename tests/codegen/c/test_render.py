@@ -122,7 +122,7 @@ def test_a_unit_of_one_thread_needs_no_spelling():
     check(dot(5, 11, 9, I8, I8), backend_for(machine, VECTORS))
 
 
-@pytest.mark.parametrize("transposed", ["l", "r"])
+@pytest.mark.parametrize("transposed", ["l", "r"] if FULL else ["l"])
 def test_a_unit_of_a_team(transposed):
     layout = FragmentLayout([(2, 0, 1), (2, 1, 0)], [(2, 2, 0), (2, 0, 2)])
     layouts = dict.fromkeys(("lhs_layout", "rhs_layout", "total_layout"), layout)

@@ -150,10 +150,10 @@ class Arithmetic:
 
     def compare(self, symbol: str, lhs: Term, rhs: Term) -> Term:
         text, lanes = self.text, lhs.lanes
-        if lhs.element.is_bool:
+        if lhs.element.is_bool and lanes > 1:
             # As unsigned numbers, so that true is the greater.
             lhs, rhs = (text.cast(x.raw, word(x.held)) for x in self._same_masks(lhs, rhs))
-        if lhs.element.is_integer:
+        if not lhs.element.is_float:
             # Compilers warn of a comparison whose answer they can see.
             rhs = text.copy(rhs) if rhs.text == lhs.text or _is_extreme(rhs) else rhs
             lhs = text.copy(lhs) if _is_extreme(lhs) else lhs
@@ -191,6 +191,8 @@ class Arithmetic:
                 # One test is enough: a NaN fails it, and which zero wins a tie is known.
                 wins_ties = value == 0 and bool(np.signbit(value)) == (beats == "<")
                 wins = self.compare(f"{beats}=" if wins_ties else beats, fixed, other)
+                if value == 0 and np.signbit(value) and not wins_ties:
+                    return self._only_sign(wins, other)
                 return self.select(wins, fixed, other)
         # The two orders differ only on a tie or a NaN. Or-ing their bits keeps a NaN, and gives -0
         # for two zeros. And-ing them gives +0.
@@ -200,6 +202,15 @@ class Arithmetic:
         if beats == "<":
             return self._named(either)
         return self.select(self.compare("==", lhs, rhs), both, either)
+
+    def _only_sign(self, condition: Term, value: Term) -> Term:
+        """Where `value < 0`, -0. clang 14 would turn the plain select's `<` into `<=`."""
+        bits = self.text.bitcast(value, word(value.held))
+        sign, every = (
+            self.text.like(bits, x) for x in (1 << bits.held.bits - 1, bits.held.integer_range[1])
+        )
+        kept = self.binary("&", bits, self.select(condition, sign, every))
+        return self._named(self.text.bitcast(kept, value.element))
 
     def _divide(self, symbol: str, lhs: Term, rhs: Term) -> Term:
         like = self.text.like
@@ -300,7 +311,5 @@ class Arithmetic:
 
 def _is_extreme(term: Term) -> bool:
     return (
-        term.known is not None
-        and term.lanes == 1
-        and term.known.item() in term.element.integer_range
+        term.known is not None and term.lanes == 1 and term.known.item() in term.held.integer_range
     )
