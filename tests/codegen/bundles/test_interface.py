@@ -227,11 +227,11 @@ def test_a_size_from_data_past_its_capacity_is_an_error(tmp_path):
     nodes += [("Range", ["zero", "stop", "one"], ["y"])]
     ports = [("x", TensorProto.INT64, [1, 2])], [("y", TensorProto.INT64, [None])]
     model = onnx_model(tmp_path, nodes, *ports)
-    with Bundle(tmp_path, model, buckets={"from_data": [40]}).open() as run:
-        for stop in (0, 1, 7, 40):
+    with Bundle(tmp_path, model, buckets={"from_data": [100]}).open() as run:
+        for stop in (0, 1, 7, 100):
             assert_equal(run(np.int64([[0, stop]])), [np.arange(stop)])
         with pytest.raises(BundleError, match=r"^CAPACITY:"):
-            run(np.int64([[0, 41]]))
+            run(np.int64([[0, 101]]))
 
 
 def test_an_input_that_decides_a_shape_is_compiled_in(tmp_path):
