@@ -41,8 +41,9 @@ class Kind:
     members: str = ""
     #: What `NAME_bundle_config.device` points to. Null must choose a default.
     device_type: str = "void"
-    #: How much memory the caller must give it, and how many tasks it gives the caller's pool.
-    memory_bytes: int = 0
+    #: How much memory the caller gives it. Never zero, since C has no empty array.
+    memory_bytes: int = 1
+    #: The most tasks that it gives the caller's pool at once.
     threads: int = 1
     #: Whether its programs run on the caller's own tensors, by slot, where `bundle->lent` has them.
     borrows: bool = False
