@@ -3,28 +3,18 @@
 from xlapy.backend import Backend, BackendUnavailableError, Compiler, DriverExecutor, hookimpl
 from xlapy_opencl.options import OpenClOptions
 
-# The other modules are imported on first use, so that it can be listed with no pyopencl.
-
-
-def _unavailable_reason(options: OpenClOptions) -> str | None:
-    try:
-        _count_devices(options)
-    except ModuleNotFoundError as error:
-        return f"{error.name} is not installed; run: pip install 'xlapy[opencl]'"
-    except BackendUnavailableError as error:
-        return str(error)
-    return None
-
 
 def _count_devices(options: OpenClOptions) -> int:
-    from xlapy_opencl.devices import find_devices
-
+    try:  # The other modules are imported on first use, so that listing needs no pyopencl.
+        from xlapy_opencl.devices import find_devices
+    except ModuleNotFoundError as error:
+        advice = "run: pip install 'xlapy[opencl]'"
+        raise BackendUnavailableError(f"{error.name} is not installed; {advice}") from None
     return len(find_devices(options))
 
 
 def _make_compiler(options: OpenClOptions) -> Compiler:
-    if reason := _unavailable_reason(options):
-        raise BackendUnavailableError(f"backend 'opencl' needs its device to compile: {reason}")
+    _count_devices(options)
     from xlapy_opencl.compiler import OpenClCompiler
 
     return OpenClCompiler(options)
@@ -46,6 +36,7 @@ def xlapy_backend() -> Backend:
         options=OpenClOptions,
         make_compiler=_make_compiler,
         make_executor=_make_executor,
-        check_available=_unavailable_reason,
+        # What counting raises is the reason.
+        check_available=lambda options: None if _count_devices(options) else "it has no device",
         count_devices=_count_devices,
     )

@@ -10,11 +10,16 @@ _INTEGERS = {
 }
 #: Only those that the specification makes exact, and `sqrt`. The SDK has formulas for the rest.
 _ON_FLOATS = {ops.Abs: "fabs", ops.Sqrt: "sqrt", ops.Floor: "floor", ops.RoundNearestEven: "rint"}
-_KERNEL = """\
-__kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))
-void {name}({parameters}) {
-{body}
-}"""
+_PRELUDE = """\
+#pragma OPENCL FP_CONTRACT OFF
+#if __clang_major__ >= 11 && (defined(__x86_64__) || defined(__aarch64__))
+#define LIKELY(test, probability) __builtin_expect_with_probability(test, 1, probability)
+#else
+#define LIKELY(test, probability) (test)
+#endif
+"""
+_KERNEL = """__kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))
+void {name}({parameters}) {\n{body}\n}"""
 # A packed structure is an access of a whole vector, at exactly the alignment that is known.
 _ACCESS = (
     "(({space} struct __attribute__((packed, aligned({alignment}))) { {type} all; } *)"
@@ -35,9 +40,8 @@ def opencl_c(*, fp16: bool, fp64: bool, fma: bool, subgroups: bool) -> Dialect:
     # With no instruction for it, `fma` would be emulated slowly.
     multiply_add = dict.fromkeys(floats if fma else (), "fma({0}, {1}, {2})")
     used = [name for name, is_used in (("cl_khr_fp16", fp16), ("cl_khr_fp64", fp64)) if is_used]
-    pragmas = ["FP_CONTRACT OFF", *(f"EXTENSION {name} : enable" for name in used)]
     return Dialect(
-        prelude="\n".join(f"#pragma OPENCL {pragma}" for pragma in pragmas),
+        prelude=_PRELUDE + "".join(f"#pragma OPENCL EXTENSION {x} : enable\n" for x in used),
         types=_INTEGERS | floats,
         kernel=_KERNEL,
         parameter="__global char *buffer{number}, ulong offset{number}",
@@ -51,6 +55,7 @@ def opencl_c(*, fp16: bool, fp64: bool, fma: bool, subgroups: bool) -> Dialect:
         local="{space} {type} {name}[{size}] __attribute__((aligned({alignment})))",
         load="{memory}[{index}]",
         store="{memory}[{index}] = {0}",
+        loop_test="LIKELY({0}, {probability})",
         bitcast="as_{type}({0})",
         functions=functions,
         multiply_add=multiply_add,

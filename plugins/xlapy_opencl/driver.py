@@ -72,7 +72,8 @@ class OpenClDriver(Driver):
         return self._kernels(program.build(code.options), code)
 
     def _kernels(self, program: cl.Program, code: DeviceCode) -> Module:
-        kernels, info = {x: cl.Kernel(program, x) for x in code.kernels}, cl.kernel_work_group_info
+        kernels = {x.function_name: x for x in program.all_kernels()}
+        info = cl.kernel_work_group_info
         for name, kernel in kernels.items():
             kernel.set_scalar_arg_dtypes([None, np.uint64] * (kernel.num_args // 2))
             threads = kernel.get_work_group_info(info.COMPILE_WORK_GROUP_SIZE, self.device)[0]

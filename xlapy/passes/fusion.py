@@ -67,11 +67,11 @@ class _Group:
     root: Node
     members: list[Node] = field(factory=list)
     kind: str = "loop"
-    #: What its members read and do not compute, but for scalar constants.
+    #: What its members read and do not compute, but for splats, which always join it.
     inputs: set[Value] = field(factory=set)
 
     def inputs_with(self, node: Node) -> set[Value]:
-        read = (x for x in node.operands if not _is_scalar_constant(x.node))
+        read = (x for x in node.operands if not _is_splat(x.node))
         return self.inputs.difference(node.results).union(read)
 
 
@@ -171,10 +171,11 @@ def _is_cheap(node: Node) -> bool:
         return True
     if isinstance(node.op, ops.Elementwise):
         return node.type.size == 1 and not any(each.is_float for each in node.elements)
-    return isinstance(node.op, _VIEWS) or _is_scalar_constant(node)
+    return isinstance(node.op, _VIEWS) or _is_splat(node)
 
 
-def _is_scalar_constant(node: Node) -> bool:
+def _is_splat(node: Node) -> bool:
+    node = node.operands[0].node if isinstance(node.op, ops.BroadcastInDim) else node
     return isinstance(node.op, ops.Constant) and node.type.size == 1
 
 

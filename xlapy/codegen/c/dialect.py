@@ -163,6 +163,9 @@ class Dialect:
     load: str = _C_LOAD
     store: str = _C_STORE
     prefetch: str | None = None
+    #: A loop's test `{0}`, which holds with this `{probability}`. Told nothing, a compiler gives its
+    #: registers to whichever loop is nested deepest.
+    loop_test: str = "{0}"
     bitcast: str = "((union { {source} from; {type} to; }){ {0} }).to"
     #: Each replaces the renderer's own spelling or formula, so it must be as accurate.
     functions: Functions = _C_FUNCTIONS
@@ -192,6 +195,7 @@ class Dialect:
             store=f"0 {_ACCESS}",
             exchange="0 distance type",
             prefetch="memory index",
+            loop_test="0 probability",
             bitcast="0 type count source",
             functions="0 1 2 result type count",
             multiply_add="0 1 2 result type count",
