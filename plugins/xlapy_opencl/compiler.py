@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from pathlib import Path
 from platform import machine as host_architecture
 
 import pyopencl as cl
@@ -55,9 +54,6 @@ class OpenClCompiler(SourceCompiler):
             flags.append("-cl-fp32-correctly-rounded-divide-sqrt")
         dialect = opencl_c(fp16=fp16, fp64=fp64, fma=fma, subgroups=subgroups)
         super().__init__(grid if on_grid else _vector_machine(device), dialect, " ".join(flags))
-        table = Path(__file__).with_name("xlapy_opencl.c"), "xlapy_opencl_driver"
-        named = options.device or options.platform
-        self.driver_table = DriverTable(*table, libraries=["OpenCL"], device=named)
         named = options.device or options.platform
         self.driver_table = DriverTable(*_TABLE, libraries=["OpenCL"], device=named)
 

@@ -163,8 +163,8 @@ class Dialect:
     load: str = _C_LOAD
     store: str = _C_STORE
     prefetch: str | None = None
-    #: A loop's test `{0}`, which holds with this `{probability}`. Told nothing, a compiler gives its
-    #: registers to whichever loop is nested deepest.
+    #: A loop's test `{0}`, which holds with this `{probability}`. Told nothing, a compiler gives
+    #: its registers to whichever loop is nested deepest.
     loop_test: str = "{0}"
     bitcast: str = "((union { {source} from; {type} to; }){ {0} }).to"
     #: Each replaces the renderer's own spelling or formula, so it must be as accurate.
