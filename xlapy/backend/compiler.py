@@ -155,6 +155,14 @@ class Compiler(ABC):
         return 1e-5 + nbytes / 1e10
 
     @property
+    def excess_precision(self) -> bool:
+        """Whether it computes bf16 in f32, and converts for free inside a kernel.
+
+        `precision="bf16"` then rounds the factors of products and most stored values, not each op.
+        """
+        return False
+
+    @property
     def bundles_hidden_values(self) -> bool:
         """Whether `compile_ahead_of_time` heeds `options.hidden`. If not, it gets no checks."""
         return makes_bundles(type(self))

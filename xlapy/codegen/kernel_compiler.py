@@ -35,6 +35,10 @@ class KernelCompiler(Compiler):
         return ()
 
     @property
+    def excess_precision(self) -> bool:
+        return self.narrow_storage
+
+    @property
     def _held(self) -> frozenset[ElementType]:
         return NATIVE_ELEMENTS | HALF_FLOATS if self.narrow_storage else NATIVE_ELEMENTS
 

@@ -50,12 +50,13 @@ class Stages:
     def optimized(self) -> Function:
         """From here on, tuples are flattened, in the signature too."""
         settings, keeps = self.settings, self.target.keeps_collective
+        waits = settings.keep_precision or (settings.precision and not self._keeps_excess)
         return settings.passes.run_stage(
             "optimize",
             self.graph,
             collectives=partial(passes.lower_collectives, grid=settings.grid, keeps=keeps),
             **(optimizations(settings.passes) if settings.optimize else {}),
-            recognize_layers=None if settings.precision else self._recognize_layers,
+            recognize_layers=None if waits else self._recognize_layers,
             tensors_only=_tensors_only,
         )
 
@@ -64,6 +65,11 @@ class Stages:
         if not self.settings.optimize or "recognize" in self.settings.passes.disabled:
             return function
         return recognize_layers(function, self.target.gains_by)
+
+    @property
+    def _keeps_excess(self) -> bool:
+        """Not for f16, which would then overflow elsewhere than `overflows` says."""
+        return self.settings.precision == "bf16" and self.target.compiler.excess_precision
 
     @lazy
     def narrowing(self) -> Narrowing | None:
@@ -82,7 +88,10 @@ class Stages:
             "narrow",
             self.optimized,
             group_quantized=lambda function: offer_groups(function, limits, supports, options),
-            precision=partial(narrowing.apply, holds=partial(holds, limits)) if narrowing else None,
+            precision=narrowing
+            and partial(
+                narrowing.apply, holds=partial(holds, limits), keeps_excess=self._keeps_excess
+            ),
             recognize_layers=self._recognize_layers if narrowing else None,
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import attrs
@@ -30,6 +31,7 @@ from xlapy.ir import (
 )
 from xlapy.ir.numerics import convert, widen
 from xlapy.passes.dead_code import eliminate_dead_code
+from xlapy.passes.fitting.excess_precision import ExcessPrecision
 from xlapy.passes.fitting.host_ops import recast
 from xlapy.passes.packing import derive_from
 
@@ -96,9 +98,12 @@ class Narrowing:
         foreign = op.takes_any_type and not isinstance(op, _TRANSPARENT)
         return foreign or not self.exempt.isdisjoint(names_of(node))
 
-    def apply(self, function: Function, holds: Callable[[ElementType], bool]) -> Function:
+    def apply(
+        self, function: Function, holds: Callable[[ElementType], bool], keeps_excess: bool = False
+    ) -> Function:
         """The signature stays. The host converts the types for which the device `holds` none."""
-        return eliminate_dead_code(_Narrower(self, holds).run(function, is_entry=True))
+        narrower = _Narrower(self, holds)
+        return eliminate_dead_code(narrower.run(function, keeps_excess, is_entry=True))
 
     def overflows(self, function: Function, arguments: Sequence[Any]) -> Iterator[Overflow]:
         """Runs the wide model with its masks clamped. Of a loop or branch it sees the results."""
@@ -171,7 +176,7 @@ class _Narrower:
     def __init__(self, narrowing: Narrowing, holds: Callable[[ElementType], bool]) -> None:
         self._narrowing, self._holds = narrowing, holds
 
-    def run(self, function: Function, is_entry: bool = False) -> Function:
+    def run(self, function: Function, keeps_excess: bool, is_entry: bool = False) -> Function:
         build, narrowed = Builder(function.name), self._narrowing.narrowed
         #: Each old value, wide or narrow as its node left it, and then in any type that was needed.
         made: dict[Value, Value] = {}
@@ -187,9 +192,27 @@ class _Narrower:
                 converted[old, type_] = self._convert(build, made[old], type_, at_edge)
             return converted[old, type_]
 
+        def as_f32(old: Value) -> Value:
+            if isinstance(old.op, ops.Constant) and old.element == F32:
+                # A mask must stay finite when a later value is rounded.
+                narrow = self._narrowing.elements[F32]
+                clamp = partial(_clamped, element=narrow)
+                return build.constant(derive_from(old, ("clamped", narrow), clamp))
+            return as_type(old, old.any_type)
+
+        excess = ExcessPrecision.plan(function, is_entry) if keeps_excess else ExcessPrecision()
         for node in function.nodes:
             build.location = node.location
-            op = self._narrow_op(node)
+            op = self._narrow_op(node, keeps_excess)
+            narrows_only_f32 = node.elements & self._narrowing.elements.keys() == {F32}
+            if op and narrows_only_f32 and node in excess.nodes:
+                results = build.apply_all(node.op, *map(as_f32, node.operands))
+                for old, new in zip(node.results, results):
+                    type_ = old.type if old in excess.values else narrowed(old.type)
+                    made[old] = self._convert(build, new, type_, at_edge=False)
+                continue
+            if op and narrows_only_f32 and excess.keeps_total(node):
+                op = node.op
             types = node.operand_types if op is None else map(narrowed, node.operand_types)
             operands = [as_type(*pair) for pair in zip(node.operands, types)]
             made.update(zip(node.results, build.apply_all(op or node.op, *operands)))
@@ -211,25 +234,25 @@ class _Narrower:
             return recast(build, value, type_)
         return build.convert(value, type_.element)
 
-    def _narrow_op(self, node: Node) -> Op | None:
+    def _narrow_op(self, node: Node, keeps_excess: bool) -> Op | None:
         """None if it stays wide. So does a constant, until something reads it narrow."""
         if isinstance(node.op, ops.Constant) or self._narrowing.spares(node):
             return None
         fields = (each for each in attrs.fields(type(node.op)) if each.init)
-        op = attrs.evolve(
-            node.op, **{x.alias: self._field(getattr(node.op, x.name)) for x in fields}
-        )
+        # The body of a reduction or a scatter must stay the plain op that schedules look for.
+        field = partial(self._field, keeps_excess and isinstance(node.op, _TRANSPARENT))
+        op = attrs.evolve(node.op, **{x.alias: field(getattr(node.op, x.name)) for x in fields})
         try:
             op.infer([self._narrowing.narrowed(each) for each in node.operand_types])
         except OpTypeError:
             return None
         return op
 
-    def _field(self, value: Any) -> Any:
+    def _field(self, keeps_excess: bool, value: Any) -> Any:
         if isinstance(value, Function):
-            return self.run(value)
+            return self.run(value, keeps_excess)
         if isinstance(value, ElementType):
             return self._narrowing.elements.get(value, value)
         if isinstance(value, tuple):
-            return tuple(map(self._field, value))
+            return tuple(self._field(keeps_excess, each) for each in value)
         return self._narrowing.narrowed(value)
