@@ -13,9 +13,9 @@ from tests.support.bundles import STRICT, write_files
 from tests.support.cli import DEMO_MODEL, shell
 from tests.support.cross import LINKER, TARGETS, needs, needs_qemu, sample
 from tests.support.programs import counted_loop
-from xlapy.backend import AotCompilationOptions, Backend
+from xlapy.backend import AotCompilationOptions, Backend, PipeOptions
 from xlapy.cli.demo import TOLERANCE, load_task
-from xlapy.codegen import CrossCompiler, describe_target
+from xlapy.codegen import PipeCompiler, describe_target
 from xlapy.codegen.cross.toolchain import emulator_command
 from xlapy.errors import LimitError, UnsupportedError
 from xlapy.ir import F32, I32, Builder, TensorType, ops
@@ -208,11 +208,11 @@ def test_a_model_that_needs_the_host_is_refused():
 
 
 def test_a_plugin_may_wrap_the_method_that_takes_one_graph():
-    class Signing(CrossCompiler):
+    class Signing(PipeCompiler):
         def compile_ahead_of_time(self, function, options):
             return {**super().compile_ahead_of_time(function, options), "net.sig": b"signed"}
 
-    compiler = Signing(describe_target(HOST))
+    compiler = Signing(PipeOptions(target=TARGETS["aarch64"].triple))
     backend = Backend(name="signing", api_version=1, make_compiler=lambda *_: compiler)
     model = affine(np.ones(2, np.float32))
     assert {"net.o", "net.sig"} < compile_ahead_of_time(model, backend=backend).keys()
