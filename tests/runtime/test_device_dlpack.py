@@ -17,6 +17,7 @@ from tests.support.serving import adder
 from xlapy.backend import DeviceBuffer, get_backend
 from xlapy.runtime import Device, dlpack
 from xlapy_conformance.interface import PROPERTIES, Subject
+from xlapy_cuda.device import CudaDriver
 
 CPU, CUDA, EXTENSION = 1, 2, 12
 
@@ -190,6 +191,11 @@ def test_the_kit_finds_an_import_that_ignores_the_offset(monkeypatch):
     monkeypatch.setattr(AddressExecutor, "import_buffer", lambda _, x, __, n: DeviceBuffer(x, n))
     with pytest.raises(AssertionError, match=r"imported 1 element\(s\) in"):
         PROPERTIES["dlpack"](subject)
+
+
+def test_cudas_emulator_shares_its_memory_if_it_claims_a_device(monkeypatch):
+    monkeypatch.setattr(CudaDriver, "dlpack_device", lambda _: (CUDA, 0))
+    PROPERTIES["dlpack"](Subject(get_backend("cuda:mode=emulate"), "0", 1))
 
 
 WITH_PYTORCH = """
