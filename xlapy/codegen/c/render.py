@@ -186,7 +186,8 @@ class _Renderer:
         name, element = self.text.fresh(), loop.counter.element
         self.values[loop.counter] = [Term(name, element, 1, element)]
         start, stop = self._scalar(loop.start).text, self._scalar(loop.stop).text
-        probability = f"{min(loop.trips / (loop.trips + 1), 0.999):.3f}f"
+        trips = max(loop.trips, 0)
+        probability = f"{min(trips / (trips + 1), 0.999):.3f}f"
         test = fill(self.dialect.loop_test, f"{name} < {stop}", probability=probability)
         header = f"for ({self.text.type(element)} {name} = {start}; {test}; ++{name})"
         with self.text.block(header):
