@@ -15,6 +15,7 @@ pytestmark = pytest.mark.integration
 
 #: Unless XLAPY_FULL is set, a run of the whole kit is cut down to a seeded sample.
 KIT_SAMPLE = "" if FULL else "--time-limit 10 --workers 1"
+SMALL_KIT_SAMPLE = "" if FULL else "--time-limit 2 --workers 1"
 
 _DISTRIBUTED = ("xlapy", "xlapy_jax", "xlapy_torch", "plugins", "conformance")
 _CLEAN = {"PYTHONPATH": "", "PIP_NO_COMPILE": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
@@ -71,6 +72,7 @@ def follow(page, terminal):
     for block in code_blocks(REPOSITORY / page):
         if block.language == "sh":
             commands = block.text.replace("acme --html", f"acme {KIT_SAMPLE} --html")
+            commands = commands.replace("conform nova", f"conform nova {SMALL_KIT_SAMPLE}")
             shown += terminal.run(commands, status=1 if block.note == "fails" else 0)
         elif block.language == "diff":
             apply_diff(terminal.folder / block.note, block.text)
@@ -97,11 +99,10 @@ def test_the_llvm_and_device_scaffolds_from_a_git_url(checkout, tmp_path):
     terminal.run("xlapy demo --backend acme --no-fallback; pytest xlapy-acme")
     assert "PASSED" in terminal.run(f"xlapy conform acme {KIT_SAMPLE}")
 
-    terminal.run("xlapy new-backend plain --kind device; pip install ./xlapy-plain")
-    assert "PASSED" in terminal.run(f"xlapy conform plain {KIT_SAMPLE.replace('10', '5')}")
     terminal.run(f"export XLAPY_CHECKOUT={shlex.quote(str(REPOSITORY))}")
     shown = follow("docs/new-device.md", terminal)
     results = (
         x.text for x in code_blocks(REPOSITORY / "docs/new-device.md") if x.language == "text"
     )
+    assert shown.count("PASSED") == 3
     assert [each for each in results if each not in shown] == []
