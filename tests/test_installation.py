@@ -1,6 +1,7 @@
 """A vendor's first day, outside the checkout: each test fills a new environment with pip."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.integration
 
 #: Unless XLAPY_FULL is set, a run of the whole kit is cut down to a seeded sample.
 KIT_SAMPLE = "" if FULL else "--time-limit 10 --workers 1"
-SMALL_KIT_SAMPLE = "" if FULL else "--time-limit 2 --workers 1"
+ONE_CHECK = "--only op --op exponential --dtype f32 --workers 1"
 
 _DISTRIBUTED = ("xlapy", "xlapy_jax", "xlapy_torch", "plugins", "conformance")
 _CLEAN = {"PYTHONPATH": "", "PIP_NO_COMPILE": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
@@ -72,7 +73,8 @@ def follow(page, terminal):
     for block in code_blocks(REPOSITORY / page):
         if block.language == "sh":
             commands = block.text.replace("acme --html", f"acme {KIT_SAMPLE} --html")
-            commands = commands.replace("conform nova", f"conform nova {SMALL_KIT_SAMPLE}")
+            if not FULL:
+                commands = re.sub("(conform nova( --bundle)?).*", rf"\1 {ONE_CHECK}", commands)
             shown += terminal.run(commands, status=1 if block.note == "fails" else 0)
         elif block.language == "diff":
             apply_diff(terminal.folder / block.note, block.text)

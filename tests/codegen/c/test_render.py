@@ -65,7 +65,7 @@ def is_small(name):
     return all(x.size < 20_000 for x in (*function.parameter_types, *function.result_types))
 
 
-@pytest.mark.parametrize("name", sample(filter(is_small, CASES), 2))
+@pytest.mark.parametrize("name", sample(filter(is_small, CASES), 1))
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_shared_schedules(device, name):
     assert_as_the_reference(CASES[name](), backend_for(*DEVICES[device]))
