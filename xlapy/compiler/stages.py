@@ -79,6 +79,10 @@ class Stages:
         choice = settings.precision, settings.keep_precision
         return plan_narrowing(self.graph, self.optimized, limits, *choice)
 
+    def _narrow_floats(self, narrowing: Narrowing, function: Function) -> Function:
+        limits = self.target.backend.capabilities
+        return narrowing.apply(function, partial(holds, limits), self._keeps_excess)
+
     @lazy
     def narrowed(self) -> Function:
         """`optimized`, with quantized groups, and in the precision that the user asked for."""
@@ -88,10 +92,7 @@ class Stages:
             "narrow",
             self.optimized,
             group_quantized=lambda function: offer_groups(function, limits, supports, options),
-            precision=narrowing
-            and partial(
-                narrowing.apply, holds=partial(holds, limits), keeps_excess=self._keeps_excess
-            ),
+            precision=partial(self._narrow_floats, narrowing) if narrowing else None,
             recognize_layers=self._recognize_layers if narrowing else None,
         )
 
