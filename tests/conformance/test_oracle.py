@@ -170,3 +170,17 @@ def budget_table():
 
 def test_the_manual_shows_the_budgets_in_force():
     assert budget_table() in (Path(__file__).parents[2] / "docs" / "conformance.md").read_text()
+
+
+def test_narrow_attention_may_round_its_weights_before_it_divides_them():
+    random = np.random.default_rng(0)
+    q, k, v = (random.standard_normal((1, 1, n, 4)).astype(BF16.dtype) for n in (2000, 3, 3))
+    case = case_of(lambda build, *given: build.apply(ops.Attention(1), *given), q, k, v)
+    scores = f32(q) @ f32(k).swapaxes(2, 3)
+    weights = np.exp(scores - scores.max(3, keepdims=True))
+
+    def mixed(rounded):
+        return (rounded @ f32(v) / weights.sum(3, keepdims=True)).astype(BF16.dtype)
+
+    assert accepts(case, mixed(f32(weights.astype(BF16.dtype))))
+    assert not accepts(case, mixed(weights * f32([1.03, 1, 1])))

@@ -192,6 +192,7 @@ class Oracle:
                     slack = slack + softmax.lost_in_total(op, result)
                 elif isinstance(op, ops.Attention):
                     slack = slack + softmax.lost_in_blocks(op, operands)
+                    slack = slack + softmax.lost_in_narrow_weights(op, operands)
                 result = result.loosened(slack)
             results.append(result)
         return results

@@ -40,3 +40,16 @@ def lost_in_blocks(op: ops.Attention, operands: Sequence[Estimate]) -> Array:
     total = mean * op.key_count(*[TensorType.of(each.value) for each in operands])
     element = max(value.element, F32, key=lambda each: each.bits)
     return np.where(total < largest(element), 4 * smallest_normal(element) * total, UNKNOWN)
+
+
+def lost_in_narrow_weights(op: ops.Attention, operands: Sequence[Estimate]) -> Array | float:
+    """The formula rounds each weight after dividing by the total, and a running softmax before.
+
+    So the two roundings are unrelated, and each weight may be off by half an epsilon of itself.
+    """
+    arrays = {name: each.value for name, each in op.named(operands).items()}
+    element = op.named(operands)["value"].element
+    if element.bits != 16:
+        return 0
+    sizes = op.evaluate(*(arrays | {"value": np.abs(arrays["value"])}).values())
+    return epsilon(element) / 2 * finite(np.asarray(sizes, np.float64))
