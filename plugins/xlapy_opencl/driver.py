@@ -3,6 +3,7 @@
 import os
 import threading
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,12 @@ from xlapy_opencl.options import OpenClOptions
 Module = dict[str, cl.Kernel]
 
 
+@cache
+def _context_of(device: cl.Device) -> cl.Context:
+    """One for the process: a driver's compiler may take a second to start in each."""
+    return cl.Context([device])
+
+
 class OpenClDriver(Driver):
     def __init__(self, options: OpenClOptions, ordinal: int) -> None:
         device = self.device = find_devices(options)[ordinal]
@@ -26,7 +33,7 @@ class OpenClDriver(Driver):
         if device.platform.name == "Portable Computing Language":
             # Or it builds each kernel again at its first launch, and leaves that out of the binary.
             os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
-        self._context = cl.Context([device])
+        self._context = _context_of(device)
         self._copies = self.create_queue()
         # Setting a kernel's arguments is the one call that threads may not make at once.
         self._launching = threading.Lock()
