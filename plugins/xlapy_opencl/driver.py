@@ -4,7 +4,7 @@ import os
 import threading
 from contextlib import nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
@@ -67,12 +67,13 @@ class OpenClDriver(Driver):
 
     def load(self, code: DeviceCode) -> Module:
         program = cl.Program(self._context, code.image.decode())
-        module = self._kernels(program.build(code.options, cache_dir=False), code)
+        program.build(code.options, cache_dir=False)  # type: ignore[arg-type]
+        module = self._kernels(program, code)
         self.binary(module)  # Only then does PoCL make machine code.
         return module
 
     def binary(self, module: Module) -> bytes:
-        return next(iter(module.values())).program.binaries[0]
+        return cast(cl.Program, next(iter(module.values())).program).binaries[0]
 
     def load_binary(self, code: DeviceCode, binary: bytes) -> Module:
         program = cl.Program(self._context, [self.device], [binary])
@@ -88,7 +89,7 @@ class OpenClDriver(Driver):
                 raise BackendError(f"{name} has too many threads: use opencl:work_group={most}")
             if b"sub_group_shuffle" in code.image:
                 query = cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE
-                size = kernel.get_sub_group_info(self.device, query, (threads,))
+                size = cast(int, kernel.get_sub_group_info(self.device, query, (threads,)))
                 if size < threads and size % SUBGROUP_THREADS:
                     raise BackendError(f"{name} has subgroups of {size}: use opencl:subgroups=off")
         return kernels

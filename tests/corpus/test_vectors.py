@@ -72,6 +72,11 @@ def test_case_on_the_npu(case):
     test_case("npu:devices=4", case)
 
 
+@pytest.mark.parametrize("case", sampled(find_cases, 8))
+def test_case_on_opencl(case):
+    test_case("opencl", case)
+
+
 @pytest.mark.parametrize("case", sampled(lambda root: find_cases(root, "testdata/*"), 100))
 def test_case_prints_and_reads_back(case):
     function = checked_program(parse_source(case.text())).function

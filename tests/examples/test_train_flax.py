@@ -29,7 +29,7 @@ def expected():
     return losses
 
 
-@pytest.mark.parametrize("platform", ["xlapy_cpu", "xlapy_npu"])
+@pytest.mark.parametrize("platform", ["xlapy_cpu", "xlapy_npu", *["xlapy_opencl"] * FULL])
 def test_the_loss_follows_jaxs(platform, expected):
     np.testing.assert_allclose(train(platform), expected, rtol=0.01)
 

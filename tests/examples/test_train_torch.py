@@ -15,7 +15,7 @@ pytestmark = pytest.mark.integration
 
 EVERY_RUN = [
     (x, y, z) for x in ("gpt", "resnet") for y in ("compile", "device") for z in ("cpu", "npu")
-]
+] + [("gpt", "compile", "opencl")]
 SAMPLE = [("gpt", "device", "cpu"), ("resnet", "compile", "cpu")]
 
 

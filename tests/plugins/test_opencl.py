@@ -78,7 +78,7 @@ def rows_and_a_product(b, x, y):
 
 
 @pytest.mark.parametrize("backend", [POCL, GRID])
-@pytest.mark.parametrize("name", CASES if FULL else random.Random(0).sample(sorted(CASES), 4))
+@pytest.mark.parametrize("name", CASES if FULL else random.Random(0).sample(sorted(CASES), 3))
 def test_every_schedule_gives_the_reference_values(name, backend):
     check(CASES[name](), backend)
 
@@ -91,7 +91,7 @@ def test_lengths_share_a_build(backend):
     for shape in [(70, 131), (67, 140), (80, 129), (65, 200)]:
         given = np.random.default_rng(0).integers(-9, 9, shape, np.int32)
         np.testing.assert_array_equal(run(given)[0], given.sum(1))
-    assert run.compilations <= 2
+    assert run.compilations == 2  # The first is for exactly its shapes.
 
 
 def test_a_profile_times_each_kernel():
@@ -267,15 +267,16 @@ def test_a_second_process_builds_no_kernel(tmp_path):
     assert "Built a " not in second
 
 
-def test_minilm_at_three_lengths():
+def test_minilm():
     model = xlapy.load(minilm_path())
     ours, cpu = (xlapy.compile(model, each, fallback=False) for each in (POCL, "cpu"))
-    for inputs in (padded_sentences(33, 20), padded_sentences(9, 4), padded_sentences(5)):
+    for lengths in [(33, 20), (9, 4), (5,)][: 3 if FULL else 1]:
+        inputs = padded_sentences(*lengths)
         np.testing.assert_allclose(ours(*inputs)[0], cpu(*inputs)[0], atol=1e-4)
 
 
 def test_the_kit(tmp_path):
-    options = ("--profile", "full") if FULL else ("--only", "interface")
+    options = ("--profile", "full", "--pack", "yes") if FULL else ("--time-limit", 5)
     command = ("conform", POCL, "-n", 1, "--timeout", 300, "--json", "report.json", *options)
     shell(sys.executable, "-m", "xlapy", *command, cwd=tmp_path)
     assert json.loads((tmp_path / "report.json").read_text())["passed"]
