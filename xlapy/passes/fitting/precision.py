@@ -192,13 +192,17 @@ class _Narrower:
                 converted[old, type_] = self._convert(build, made[old], type_, at_edge)
             return converted[old, type_]
 
-        def as_f32(old: Value) -> Value:
-            if isinstance(old.op, ops.Constant) and old.element == F32:
+        def as_f32(reader: Node, old: Value) -> Value:
+            if old.element != F32:
+                return as_type(old, old.type)
+            if isinstance(old.op, ops.Constant):
                 # A mask must stay finite when a later value is rounded.
                 narrow = self._narrowing.elements[F32]
                 clamp = partial(_clamped, element=narrow)
                 return build.constant(derive_from(old, ("clamped", narrow), clamp))
-            return as_type(old, old.any_type)
+            if made[old].element == F32 and excess.reads_rounded(reader, old):
+                return build.convert(as_type(old, narrowed(old.type)), F32)
+            return as_type(old, old.type)
 
         excess = ExcessPrecision.plan(function, is_entry) if keeps_excess else ExcessPrecision()
         for node in function.nodes:
@@ -206,7 +210,7 @@ class _Narrower:
             op = self._narrow_op(node, keeps_excess)
             narrows_only_f32 = node.elements & self._narrowing.elements.keys() == {F32}
             if op and narrows_only_f32 and node in excess.nodes:
-                results = build.apply_all(node.op, *map(as_f32, node.operands))
+                results = build.apply_all(node.op, *[as_f32(node, x) for x in node.operands])
                 for old, new in zip(node.results, results):
                     type_ = old.type if old in excess.values else narrowed(old.type)
                     made[old] = self._convert(build, new, type_, at_edge=False)
