@@ -23,7 +23,7 @@ from xlapy_conformance.isolation import OutOfTimeError
 from xlapy_conformance.judging import Judge
 from xlapy_conformance.outcomes import Result
 from xlapy_conformance.reports import write_reports
-from xlapy_conformance.reports.summary import Summary
+from xlapy_conformance.reports.summary import Summary, ran_nothing
 from xlapy_conformance.reports.terminal import summary_lines
 from xlapy_conformance.reproducers import (
     KnownFailure,
@@ -38,6 +38,8 @@ from xlapy_conformance.settings import Settings
 Task: TypeAlias = Callable[[Judge], Result]
 _RESULTS = pytest.StashKey[list[Json]]()
 _OUT_OF_TIME = "the time limit was reached"
+#: A time limit waits for at most this many checks to find one that the backend runs itself.
+_MOST_CHECKS_AWAITED = 32
 
 
 class CheckItem(pytest.Item):
@@ -120,7 +122,14 @@ class ConformanceRun:
         return min(filter(None, limits), default=None)
 
     def is_out_of_time(self) -> bool:
-        return time.monotonic() - self._started > (self._time_limit or float("inf"))
+        """Starting up may use a whole time limit, and that must not fail a sound backend."""
+        seconds, results = time.monotonic() - self._started, self._results
+        if seconds > (self.settings.budget or float("inf")):
+            return True
+        if seconds <= (self._time_limit or float("inf")):
+            return False
+        has_findings = (each.findings for each in results)
+        return len(results) >= _MOST_CHECKS_AWAITED or any(has_findings) or not ran_nothing(results)
 
     def _list_tasks(self) -> Iterator[tuple[str, Task]]:
         settings = self.settings

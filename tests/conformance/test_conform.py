@@ -112,9 +112,17 @@ def test_a_backend_that_runs_nothing_fails(conform):
 @pytest.mark.integration
 def test_a_time_limit_leaves_checks_out_and_says_so(conform):
     done = conform("faulty", "--time-limit", "0.001", "--only", "model")
-    assert (done.returncode, done.report["checks"]) == (1, [])
-    assert done.report["untested"] == sorted(f"model[{name}]" for name in MODELS)
-    assert done.report["not_run"] == len(MODELS)
+    (check,) = done.report["checks"]  # Starting up took all the time, but a sample is never empty.
+    assert done.returncode == 0
+    assert done.report["untested"] == sorted(f"model[{x}]" for x in {*MODELS} - {check["name"]})
+    assert done.report["not_run"] == len(MODELS) - 1
+
+
+@pytest.mark.integration
+def test_a_time_limit_ends_the_run_of_a_backend_that_runs_nothing(conform):
+    done = conform("faulty:fault=runs_nothing", "--time-limit", "0.001", "--only", "op")
+    assert "the backend ran nothing itself" in done.stdout
+    assert len(done.report["checks"]) == 32
 
 
 @pytest.mark.integration

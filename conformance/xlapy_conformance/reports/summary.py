@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 
 import attrs
@@ -14,6 +15,13 @@ from xlapy_conformance.outcomes import Finding, Outcome, Result, worst
 from xlapy_conformance.settings import Settings
 
 REPORT_VERSION = 1
+
+
+def ran_nothing(results: Sequence[Result]) -> bool:
+    """Whether no check passed, or programs were tried and none ran on the backend itself."""
+    if programs := [x for x in results if x.group not in ("interface", "known", "replay")]:
+        return not any(each.computed for each in programs if each.outcome is not Outcome.FALLBACK)
+    return not any(each.outcome.passes or each.findings for each in results)
 
 
 @frozen
@@ -56,15 +64,7 @@ class Summary:
 
     @property
     def ran_nothing(self) -> bool:
-        """Whether no check passed, or programs were tried and none ran on the backend itself."""
-        programs = [
-            each for each in self.results if each.group not in ("interface", "known", "replay")
-        ]
-        if programs:
-            return not any(
-                each.computed for each in programs if each.outcome is not Outcome.FALLBACK
-            )
-        return not any(each.outcome.passes or each.findings for each in self.results)
+        return ran_nothing(self.results)
 
     @property
     def passed(self) -> bool:
