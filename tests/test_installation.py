@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import sys
 
@@ -101,7 +100,6 @@ def test_the_llvm_and_device_scaffolds_from_a_git_url(checkout, tmp_path):
     terminal.run("xlapy demo --backend acme --no-fallback; pytest xlapy-acme")
     assert "PASSED" in terminal.run(f"xlapy conform acme {KIT_SAMPLE}")
 
-    terminal.run(f"export XLAPY_CHECKOUT={shlex.quote(str(REPOSITORY))}")
     shown = follow("docs/new-device.md", terminal)
     results = (
         x.text for x in code_blocks(REPOSITORY / "docs/new-device.md") if x.language == "text"

@@ -23,7 +23,9 @@ from xlapy.runtime import compile_ahead_of_time
 
 pytestmark = pytest.mark.integration("cc")
 
-TABLE = DriverTable(REPOSITORY / "examples/host_driver.c", "host_driver", libraries=["dl"])
+TABLE = DriverTable(
+    REPOSITORY / "xlapy/cli/templates/host_driver.c", "host_driver", libraries=["dl"]
+)
 
 
 class HostCompiler(SourceCompiler):
