@@ -213,6 +213,14 @@ def test_an_allocation_past_the_largest_gives_both_sizes():
         device.empty(TensorType((250_001,), F32))
 
 
+def test_closing_a_device_gives_its_idle_memory_back_to_the_driver():
+    run = xlapy.compile(doubling(), backend_of())
+    (kept,) = run(*run(np.ones(5, np.float32)))
+    run.device.close()
+    assert run.device.executor.driver.live_bytes == 256  # The smallest block.
+    assert run(kept)[0].tolist() == [8] * 5
+
+
 def test_spare_blocks_are_bounded_and_go_with_the_device(monkeypatch):
     monkeypatch.setattr(pool, "SPARE_LIMIT", 100_000)
     executor = DriverExecutor(driver := InterpretingDriver())

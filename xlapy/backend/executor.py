@@ -61,6 +61,9 @@ class StreamExecutor(ABC):
     def memset(self, buffer: DeviceBuffer, byte: int) -> None:
         self.copy_to_device(buffer, np.full(buffer.size, byte, np.uint8))
 
+    def free_spare_memory(self) -> None:  # noqa: B027
+        """Give the driver back what `deallocate` has kept for reuse, as others may need it."""
+
     def create_stream(self) -> Stream:
         """Override this, and `synchronize`, to use a driver's own streams and events."""
         stream = WorkerStream(self)

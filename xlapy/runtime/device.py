@@ -134,6 +134,7 @@ class Device:
     def close(self) -> None:
         """Free the idle memory and streams now. Arrays and models on the device stay usable."""
         _free_idle(self.pool, self.idle_streams)
+        self.executor.free_spare_memory()
 
     def __repr__(self) -> str:
         return f"Device({self.name!r})"

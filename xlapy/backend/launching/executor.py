@@ -54,6 +54,11 @@ class DriverExecutor(StreamExecutor):
     def deallocate(self, buffer: DeviceBuffer) -> None:
         self._pool.give_back(buffer.handle, buffer.size)
 
+    def free_spare_memory(self) -> None:
+        with suppress(Exception), self.driver.active():  # A faulted device refuses everything.
+            self.lifetimes.sweep()
+            self._pool.free_spare_blocks()
+
     def copy_to_device(self, buffer: DeviceBuffer, data: Array) -> None:
         self._move(data.size, "copy", "to", self.driver.copy_in, buffer.handle, data)
 
