@@ -178,6 +178,16 @@ def test_execute_async_returns_before_the_device_has_run_anything():
     assert result.tolist() == [2] * 5
 
 
+def test_after_a_reset_nothing_waits_for_a_stream_that_hangs():
+    executor, release = DriverExecutor(InterpretingDriver()), threading.Event()
+    (stream := executor.create_stream()).enqueue(lambda: release.wait(20))
+    hanging = stream.record_event()
+    executor.reset()
+    executor.synchronize()
+    assert not hanging.is_done()
+    release.set()
+
+
 def test_a_drivers_own_exception_names_the_kernel():
     class Faulting(InterpretingDriver):
         def launch(self, *_):

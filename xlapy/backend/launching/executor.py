@@ -94,6 +94,10 @@ class DriverExecutor(StreamExecutor):
         with suppress(Exception), self.driver.active():  # The next call reports a sticky fault.
             self.driver.wait_for_device()
 
+    def reset(self) -> None:
+        with self._streams_lock:
+            self._streams.clear()  # Or `synchronize` would wait for one that has hung.
+
     def counters(self) -> Mapping[str, float]:
         return {"modules_built": self.modules.built, "modules_from_cache": self.modules.cached}
 
