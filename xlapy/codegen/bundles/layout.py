@@ -65,8 +65,9 @@ class PlacedProgram:
         """An input that is appended to is padded beyond the largest shape that it may have."""
         shape = list(self.inputs[index].shape)
         for axis, size in enumerate(shape):
-            symbol = self.extents.places.get((index, axis))
-            for formula, relation in () if symbol is None else self.extents.guards:
+            if (symbol := self.extents.places.get((index, axis))) is None:
+                continue
+            for formula, relation in self.extents.guards:
                 rest = formulas.add(formula, formulas.atom(symbol))
                 if relation == ">=" and (limit := formulas.as_number(rest)) is not None:
                     shape[axis] = size = min(size, limit)
