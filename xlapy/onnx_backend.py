@@ -10,6 +10,7 @@ import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
 import xlapy
+from xlapy.backend import BackendError, get_backend
 from xlapy.errors import UnsupportedError, XlapyError
 from xlapy.importers.onnx import from_onnx
 
@@ -32,7 +33,10 @@ class PreparedModel(BackendRep):
 
 def supports_device(device: str) -> bool:
     name = _BACKENDS.get(device.removesuffix(":0"))
-    return any(status.name == name and status.available for status in xlapy.backends())
+    try:
+        return name is not None and not get_backend(name).unavailable_reason()
+    except BackendError:
+        return False
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:

@@ -39,4 +39,5 @@ def xlapy_backend() -> Backend:
         # What counting raises is the reason.
         check_available=lambda options: None if _count_devices(options) else "it has no device",
         count_devices=_count_devices,
+        driver_module="pyopencl",
     )

@@ -105,7 +105,7 @@ class OpenClDriver(Driver):
             module[launch.kernel](queue, *sizes, *flat)
 
     def wait(self, queue: cl.CommandQueue) -> None:
-        queue.finish()
+        cl.enqueue_marker(queue).wait()  # `finish` has no error for a command that failed.
 
     def record_event(self, queue: cl.CommandQueue) -> cl.Event:
         event = cl.enqueue_marker(queue)

@@ -129,6 +129,11 @@ def test_a_cpu_gets_vectors_of_its_width(reports):
     check(function, POCL)
 
 
+def test_the_vector_schedules_suit_a_device_with_no_vectors(reports):
+    reports(type=cl.device_type.GPU, native_vector_width_float=1)
+    check(traced(rows_and_a_product, (7, 13), (13, 5)), f"{POCL},schedules=vector")
+
+
 def test_kernels_stay_within_the_size_of_their_arguments(reports):
     chain = traced(lambda b, *terms: functools.reduce(b.add, terms), *[(5,)] * 20)
     reports(max_parameter_size=256)
@@ -209,6 +214,33 @@ def test_with_no_driver_the_listing_says_what_to_install(tmp_path):
     (entry,) = [each for each in listing.json["backends"] if each["name"] == "opencl"]
     assert entry["status"] == "unavailable"
     assert re.search("no OpenCL driver.*pocl-opencl-icd", entry["problem"])
+
+
+def test_a_listing_leaves_the_process_as_it_was():
+    """PoCL takes over signals, sets variables and starts threads, which a fork would not have."""
+    script = """
+import os, xlapy
+def state():
+    caught = [x for x in open("/proc/self/status") if x.startswith(("SigCgt", "SigIgn"))]
+    return caught, os.popen("env").read()
+before = state()
+assert [x.status for x in xlapy.backends() if x.name == "opencl"] == ["available"]
+assert state() == before
+if os.fork() == 0:
+    print(xlapy.backend.get_backend("opencl").unavailable_reason())
+else:
+    os.wait()
+"""
+    assert shell(sys.executable, "-c", script).out.split() == ["None"]
+
+
+def test_a_command_that_failed_is_a_fault_of_the_wait(monkeypatch):
+    driver = get_backend(POCL).create_executor().driver
+    failed = cl.UserEvent((queue := driver.create_queue()).context)
+    failed.set_status(-5)
+    monkeypatch.setattr(cl, "enqueue_marker", lambda queue: failed)
+    with pytest.raises(cl.Error):
+        driver.wait(queue)
 
 
 def test_a_kernel_that_does_not_build_gives_the_log_and_a_reproducer(monkeypatch):

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import sys
+from collections.abc import Callable
+from contextlib import closing
 from functools import cache, lru_cache
 from importlib import metadata
+from importlib.util import find_spec
 
 import pluggy
 from attrs import evolve, frozen
 
 from xlapy.backend.errors import BackendError, describe_exception, suggest
 from xlapy.backend.record import Backend
+from xlapy.child.supervisor import Child, ChildError
+from xlapy.errors import UnsupportedError
 
 ENTRY_POINT_GROUP = "xlapy"
+_PROBE_SECONDS = 60
 
 hookimpl = pluggy.HookimplMarker(ENTRY_POINT_GROUP)
 _hookspec = pluggy.HookspecMarker(ENTRY_POINT_GROUP)
@@ -66,7 +73,8 @@ def list_backends() -> tuple[BackendStatus, ...]:
         if status.backend is not None:
             owner = owners.setdefault(status.name, status)
             if owner is status:
-                status = _probe(status, status.backend)
+                probe = _probe_in_child if _would_load_driver(status.backend) else _probe
+                status = probe(status, status.backend)
             else:
                 taken = f"the name {status.name!r} is already taken by {owner.package}"
                 status = evolve(status, backend=None, problem=taken)
@@ -83,6 +91,37 @@ def _probe(status: BackendStatus, backend: Backend) -> BackendStatus:
     except BackendError as error:
         return evolve(status, backend=None, problem=str(error))
     return status
+
+
+def _would_load_driver(backend: Backend) -> bool:
+    module = backend.driver_module
+    try:
+        return bool(module and module not in sys.modules and find_spec(module))
+    except ImportError:
+        return False
+
+
+def _probe_in_child(status: BackendStatus, backend: Backend) -> BackendStatus:
+    try:
+        with closing(Child.worker(__name__, name="the check of its driver")) as child:
+            (reply,) = child.ask(backend.name.encode(), timeout=_PROBE_SECONDS)
+    except UnsupportedError:  # This system has no workers.
+        return _probe(status, backend)
+    except ChildError as error:
+        return evolve(status, problem=str(error))
+    is_broken, problem = json.loads(reply)
+    return evolve(status, backend=None if is_broken else backend, problem=problem)
+
+
+def start() -> Callable[[bytes], list[bytes]]:
+    """The job of `_probe_in_child`'s worker."""
+
+    def answer(name: bytes) -> list[bytes]:
+        backend = _find(name.decode())
+        status = _probe(BackendStatus(backend.name, "", backend), backend)
+        return [json.dumps([status.backend is None, status.problem]).encode()]
+
+    return answer
 
 
 def _find(name: str) -> Backend:

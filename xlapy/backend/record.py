@@ -138,6 +138,9 @@ class Backend:
     #: Gives the reason why this machine cannot run it, or None if it can.
     check_available: Callable[..., str | None] = lambda: None
     count_devices: Callable[..., int] = lambda: 1
+    #: A module through which it loads a driver that may take over signals or spoil `fork`. Until
+    #: the process has imported that, a listing checks the backend in a child.
+    driver_module: str = ""
 
     @property
     def spec(self) -> str:
