@@ -54,7 +54,7 @@ class OpenClCompiler(SourceCompiler):
             flags.append("-cl-fp32-correctly-rounded-divide-sqrt")
         dialect = opencl_c(fp16=fp16, fp64=fp64, fma=fma, subgroups=subgroups)
         super().__init__(grid if on_grid else _vector_machine(device), dialect, " ".join(flags))
-        named = options.device or options.platform
+        named = ",".join(filter(None, (options.platform, options.device)))
         self.driver_table = DriverTable(*_TABLE, libraries=["OpenCL"], device=named)
 
     def deviations(self) -> Sequence[Deviation]:

@@ -1,7 +1,8 @@
 /* A bundle's driver table for OpenCL 1.2 or later. Link with -lOpenCL.
  *
  * A device's name is its kind, a part of its own or its platform's name, or its number among the
- * usable devices, which are in the order of their kinds. The default is the first.
+ * usable devices, which are in the order of their kinds. Of several names with commas between
+ * them, all must fit. The default is the first.
  */
 #ifndef CL_TARGET_OPENCL_VERSION
 #define CL_TARGET_OPENCL_VERSION 120
@@ -19,6 +20,21 @@
 
 #include "xlapy_driver.h"
 
+#if defined(CL_VERSION_2_1) || defined(_WIN32)
+#define CAN_ASK_OF_SUBGROUPS 1
+#elif defined(__ELF__)
+#pragma weak clGetKernelSubGroupInfo
+#define CAN_ASK_OF_SUBGROUPS clGetKernelSubGroupInfo
+#endif
+#if defined(CAN_ASK_OF_SUBGROUPS) && !defined(CL_VERSION_2_1)
+/* OpenCL 2.1's, which an older loader lacks. */
+#define CL_KERNEL_MAX_SUB_GROUP_SIZE_FOR_NDRANGE 0x2033
+extern CL_API_ENTRY cl_int CL_API_CALL clGetKernelSubGroupInfo(cl_kernel, cl_device_id, cl_uint, size_t,
+                                                               const void *, size_t, void *, size_t *);
+#endif
+
+/* As in the Python driver: how many threads a kernel's shuffles count on. */
+enum { SUBGROUP_THREADS = 8 };
 enum { MOST_PLATFORMS = 16, MOST_DEVICES = 64, NAME_SIZE = 1024, KIND_COUNT = 3 };
 static const char *const KINDS[KIND_COUNT] = {"gpu", "accelerator", "cpu"};
 
@@ -63,14 +79,38 @@ static int contains(const char *text, const char *part) {
   }
 }
 
-/* A position in KINDS, or -1 if the device cannot build and run kernels. */
+static int is_true(cl_device_id id, cl_device_info what) {
+  cl_bool answer = CL_FALSE;
+  clGetDeviceInfo(id, what, sizeof answer, &answer, NULL);
+  return answer != CL_FALSE;
+}
+
+static int mentions(cl_device_id id, cl_device_info what, const char *part) {
+  size_t size = 0;
+  char *text;
+  int found;
+  clGetDeviceInfo(id, what, 0, NULL, &size);
+  text = calloc(size + 1, 1);
+  found = text && clGetDeviceInfo(id, what, size, text, NULL) == CL_SUCCESS && contains(text, part);
+  free(text);
+  return found;
+}
+
+/* A position in KINDS, or -1 if the device cannot build and run kernels. The rule is that of the
+ * Python driver, so that a number means the same device in both. */
 static int kind_of(cl_device_id id) {
-  cl_bool is_available = CL_FALSE, has_compiler = CL_FALSE;
+  char version[NAME_SIZE] = "", profile[NAME_SIZE] = "";
+  cl_device_fp_config floats = 0;
   cl_device_type type = 0;
-  clGetDeviceInfo(id, CL_DEVICE_AVAILABLE, sizeof is_available, &is_available, NULL);
-  clGetDeviceInfo(id, CL_DEVICE_COMPILER_AVAILABLE, sizeof has_compiler, &has_compiler, NULL);
+  clGetDeviceInfo(id, CL_DEVICE_VERSION, sizeof version, version, NULL);
+  clGetDeviceInfo(id, CL_DEVICE_PROFILE, sizeof profile, profile, NULL);
+  clGetDeviceInfo(id, CL_DEVICE_SINGLE_FP_CONFIG, sizeof floats, &floats, NULL);
   clGetDeviceInfo(id, CL_DEVICE_TYPE, sizeof type, &type, NULL);
-  if (!is_available || !has_compiler) return -1;
+  if (!is_true(id, CL_DEVICE_AVAILABLE) || !is_true(id, CL_DEVICE_COMPILER_AVAILABLE) ||
+      !is_true(id, CL_DEVICE_ENDIAN_LITTLE) || !(floats & CL_FP_ROUND_TO_NEAREST) ||
+      strcmp(version, "OpenCL 1.2") < 0 ||
+      (strcmp(profile, "FULL_PROFILE") && !mentions(id, CL_DEVICE_EXTENSIONS, "cles_khr_int64")))
+    return -1;
   return type & CL_DEVICE_TYPE_GPU ? 0 : type & CL_DEVICE_TYPE_ACCELERATOR ? 1 : 2;
 }
 
@@ -82,6 +122,18 @@ static int is_named(const char *name, cl_platform_id platform, cl_device_id id, 
   clGetDeviceInfo(id, CL_DEVICE_NAME, sizeof own, own, NULL);
   clGetPlatformInfo(platform, CL_PLATFORM_NAME, sizeof platforms, platforms, NULL);
   return contains(own, name) || contains(platforms, name);
+}
+
+static int has_names(const char *names, cl_platform_id platform, cl_device_id id, int kind, long number) {
+  for (;;) {
+    const size_t length = strcspn(names, ",");
+    char name[NAME_SIZE] = "";
+    if (length >= sizeof name) return 0;
+    memcpy(name, names, length);
+    if (length && !is_named(name, platform, id, kind, number)) return 0;
+    if (!names[length]) return 1;
+    names += length + 1;
+  }
 }
 
 static int find(Device *device, const char *name, cl_platform_id *platform) {
@@ -96,7 +148,7 @@ static int find(Device *device, const char *name, cl_platform_id *platform) {
       cl_uint count;
       if (clGetDeviceIDs(platforms[p], CL_DEVICE_TYPE_ALL, MOST_DEVICES, ids, &count) != CL_SUCCESS) continue;
       for (cl_uint d = 0; d < count && d < MOST_DEVICES; ++d)
-        if (kind_of(ids[d]) == kind && is_named(name, platforms[p], ids[d], kind, seen++)) {
+        if (kind_of(ids[d]) == kind && has_names(name, platforms[p], ids[d], kind, seen++)) {
           *platform = platforms[p];
           device->id = ids[d];
           return 0;
@@ -178,9 +230,46 @@ static void add_build_log(const Device *device, cl_program program) {
   free(log);
 }
 
+/* 0 if the loader cannot tell. */
+static size_t subgroup_size(const Device *device, cl_kernel kernel, size_t threads) {
+  size_t size = 0;
+#ifdef CAN_ASK_OF_SUBGROUPS
+  if (CAN_ASK_OF_SUBGROUPS)
+    clGetKernelSubGroupInfo(kernel, device->id, CL_KERNEL_MAX_SUB_GROUP_SIZE_FOR_NDRANGE, sizeof threads,
+                            &threads, sizeof size, &size, NULL);
+#endif
+  (void)device, (void)kernel, (void)threads;
+  return size;
+}
+
+/* Only a built kernel tells these limits. Shuffles in too small a subgroup would give wrong values. */
+static int check_limits(const Device *device, cl_kernel kernel, const char *name, int shuffles) {
+  size_t threads[3] = {0}, most = 0, subgroup;
+  int status = CHECK(clGetKernelWorkGroupInfo(kernel, device->id, CL_KERNEL_COMPILE_WORK_GROUP_SIZE,
+                                              sizeof threads, threads, NULL));
+  if (!status)
+    status = CHECK(clGetKernelWorkGroupInfo(kernel, device->id, CL_KERNEL_WORK_GROUP_SIZE, sizeof most,
+                                            &most, NULL));
+  if (status) return status;
+  if (threads[0] > most) {
+    snprintf(device->message, XLAPY_DRIVER_MESSAGE_SIZE,
+             "%.200s has too many threads: make the bundle with opencl:work_group=%lu", name,
+             (unsigned long)most);
+    return XLAPY_DRIVER_FAILED;
+  }
+  if (!shuffles) return 0;
+  subgroup = subgroup_size(device, kernel, threads[0]);
+  if (subgroup >= threads[0] || (subgroup && subgroup % SUBGROUP_THREADS == 0)) return 0;
+  snprintf(device->message, XLAPY_DRIVER_MESSAGE_SIZE,
+           "%.200s has subgroups of %lu: make the bundle with opencl:subgroups=false", name,
+           (unsigned long)subgroup);
+  return XLAPY_DRIVER_FAILED;
+}
+
 static int opencl_load(void *opened, const xlapy_code *code, void **loaded) {
   const Device *device = opened;
   const char *source = code->image;
+  const int shuffles = strstr(source, "sub_group_shuffle") != NULL;
   Module *module = calloc(1, sizeof *module + code->kernel_count * sizeof(cl_kernel));
   cl_program program;
   cl_int error;
@@ -191,8 +280,11 @@ static int opencl_load(void *opened, const xlapy_code *code, void **loaded) {
   if (!status && (status = CHECK(clBuildProgram(program, 1, &device->id, code->options, NULL, NULL))) != 0)
     add_build_log(device, program);
   while (!status && module->count < code->kernel_count) {
-    module->kernels[module->count] = clCreateKernel(program, code->kernels[module->count], &error);
-    if ((status = check(device, error, "clCreateKernel")) == 0) ++module->count;
+    const char *name = code->kernels[module->count];
+    const cl_kernel kernel = clCreateKernel(program, name, &error);
+    if ((status = check(device, error, "clCreateKernel")) != 0) break;
+    module->kernels[module->count++] = kernel;
+    status = check_limits(device, kernel, name, shuffles);
   }
   if (program) clReleaseProgram(program);
   if (status) opencl_unload(opened, module);

@@ -78,6 +78,61 @@ def test_a_kernel_that_does_not_build_gives_the_log(monkeypatch, tmp_path):
         bundle.open().__enter__()
 
 
+def test_init_refuses_a_kernel_that_the_driver_has_built_too_narrow(monkeypatch, tmp_path):
+    """PoCL 3.1 has no subgroups, so the image only names a shuffle and the answers are made up."""
+    render = OpenClCompiler.render
+
+    def shuffling(self, routines):
+        code = render(self, routines)
+        return evolve(code, image=code.image + b"\n// sub_group_shuffle\n")
+
+    monkeypatch.setattr(OpenClCompiler, "render", shuffling)
+    bundle = Bundle(tmp_path, negation(), backend=POCL)
+    (tmp_path / "limits.c").write_text("""
+        #include <stdlib.h>
+        #define SIZE(name) (size_t)atoi(getenv(name))
+        int __wrap_clGetKernelWorkGroupInfo(void *k, void *d, int what, size_t n, size_t *answer) {
+          (void)k, (void)d, (void)n;
+          *answer = what == 0x11B0 ? SIZE("MOST") : 64;  /* CL_KERNEL_WORK_GROUP_SIZE */
+          return 0;
+        }
+        int __wrap_clGetKernelSubGroupInfo(void *k, void *d, int what, size_t m, void *threads,
+                                           size_t n, size_t *answer) {
+          (void)k, (void)d, (void)what, (void)m, (void)threads, (void)n;
+          *answer = SIZE("SUBGROUP");
+          return 0;
+        }
+    """)
+    wrapped = (f"-Wl,--wrap=clGetKernel{each}GroupInfo" for each in ("Work", "Sub"))
+    bundle.build("main.c", "example", "limits.c", *wrapped)
+    shell("./example", cwd=tmp_path, MOST=64, SUBGROUP=16)
+    for most, subgroup, advice in ((32, 16, "work_group=32"), (64, 4, "subgroups=false")):
+        assert (
+            advice in shell("./example", cwd=tmp_path, status=1, MOST=most, SUBGROUP=subgroup).err
+        )
+
+
+def test_init_finds_that_there_is_no_room_for_the_scratch(tmp_path):
+    """As on a GPU whose driver allocates a buffer only when it is first used."""
+    build = Builder()
+    x = build.input([600, 2], F32)
+    square = build.matmul(x, build.transpose(x, (1, 0)))
+    bundle = Bundle(tmp_path, build.module(build.matmul(square, x)), backend=POCL)
+    (tmp_path / "lazy.c").write_text("""
+        #define CL_TARGET_OPENCL_VERSION 120
+        #include <CL/cl.h>
+        cl_int __wrap_clEnqueueWriteBuffer(void *queue, cl_mem buffer) {
+          size_t size;
+          (void)queue;
+          clGetMemObjectInfo(buffer, CL_MEM_SIZE, sizeof size, &size, NULL);
+          return size > 1 << 20 ? CL_MEM_OBJECT_ALLOCATION_FAILURE : CL_SUCCESS;
+        }
+    """)
+    bundle.build(SUPPORT / "bundle_driver.c", "driver", "lazy.c", "-Wl,--wrap=clEnqueueWriteBuffer")
+    with pytest.raises(BundleError, match=r"^OUT_OF_MEMORY:"), bundle.open():
+        pass
+
+
 def test_an_allocation_past_the_largest_gives_both_sizes(tmp_path):
     build = Builder()
     huge = build.broadcast_to(build.input([], F32), [2**29 - 1024])
@@ -89,8 +144,8 @@ def test_an_allocation_past_the_largest_gives_both_sizes(tmp_path):
 
 
 def test_the_caller_names_a_device(tmp_path):
-    bundle = Bundle(tmp_path, negation(), backend=POCL)
-    assert bundle.manifest["driver"]["device"] == "portable"
+    bundle = Bundle(tmp_path, negation(), backend=f"{POCL},device=cpu")
+    assert bundle.manifest["driver"]["device"] == "portable,cpu"
     (tmp_path / "choose.c").write_text("""
         #include <stdio.h>
         #include "net.h"
@@ -109,9 +164,10 @@ def test_the_caller_names_a_device(tmp_path):
         }
     """)
     bundle.build("choose.c", "choose")
-    lines = shell("./choose", "", "0", "CPU", "Portable", "99", "absent", cwd=tmp_path).out
+    absent = ["99", "absent", "absent,cpu", "portable,gpu"]
+    lines = shell("./choose", "", "0", "CPU", "Portable,cpu", *absent, cwd=tmp_path).out
     assert lines.splitlines()[:4] == ["opened"] * 4
-    assert re.findall(r"none of the \d+ OpenCL device\(s\) is '(\w+)'", lines) == ["99", "absent"]
+    assert re.findall(r"none of the \d+ OpenCL device\(s\) is '(.+)'", lines) == absent
     (tmp_path / "none").mkdir()
     missing = shell("./choose", "", cwd=tmp_path, OCL_ICD_VENDORS=tmp_path / "none").out
     assert "there is no OpenCL device: install" in missing
