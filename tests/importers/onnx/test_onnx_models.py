@@ -112,6 +112,6 @@ def test_the_backend_interface():
     model = parse_model("g (float[N] x) => (float[N] y) { y = Neg(x) }")
     x = np.ones(2, "f4")
     assert onnx_backend.is_compatible(model)
-    assert not onnx_backend.supports_device("TPU")
+    assert onnx_backend.supports_device("CPU") and not onnx_backend.supports_device("TPU")
     np.testing.assert_array_equal(onnx_backend.prepare(model).run({"x": x})["y"], -x)
     np.testing.assert_array_equal(onnx_backend.run_node(model.graph.node[0], [x])[0], -x)
