@@ -106,14 +106,14 @@ def test_a_warps_own_meetings_do_not_stand_in_for_a_barrier(dropped, monkeypatch
 
 
 def test_an_instruction_that_part_of_a_warp_skips_is_a_fault(monkeypatch):
-    def diverge(kernel, operands, machine):
+    def diverge(self, kernel, operands):
         writer, unit = Writer(operands, 1, 32, narrow_indices=True), UNITS[-1]
         with writer.loop(writer.thread):
             zeros = [writer.constant(0, x) for x in (unit.lhs, unit.rhs, unit.total)]
             writer.multiply_accumulate(unit, *zeros)
         return writer.finish()
 
-    monkeypatch.setattr(compiler, "schedule_grid", diverge)
+    monkeypatch.setattr(compiler.CudaCompiler, "schedule", diverge)
     run = xlapy.compile(dot(8, 8, 8, I8, I8), EMULATE, device=Device(get_backend(EMULATE)))
     with pytest.raises(DeviceError, match="CUDA_ERROR_LAUNCH_FAILED"):
         run(*[np.zeros((8, 8), np.int8)] * 2)

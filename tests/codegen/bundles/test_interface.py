@@ -221,13 +221,14 @@ def test_an_output_has_the_size_that_the_data_gives(tmp_path):
             assert_equal(run(x), [np.int64(np.nonzero(x))])
 
 
-def test_a_size_from_data_past_its_capacity_is_an_error(tmp_path):
+@pytest.mark.parametrize("capacities", [[100], [4, 100]])
+def test_a_size_from_data_past_its_capacity_is_an_error(tmp_path, capacities):
     nodes = [("ReduceMax", ["x"], ["most"]), ("Squeeze", ["most"], ["stop"])]
     nodes += [("Sub", ["stop", "stop"], ["zero"]), ("Size", ["most"], ["one"])]
     nodes += [("Range", ["zero", "stop", "one"], ["y"])]
     ports = [("x", TensorProto.INT64, [1, 2])], [("y", TensorProto.INT64, [None])]
     model = onnx_model(tmp_path, nodes, *ports)
-    with Bundle(tmp_path, model, buckets={"from_data": [100]}).open() as run:
+    with Bundle(tmp_path, model, buckets={"from_data": capacities}).open() as run:
         for stop in (0, 1, 7, 100):
             assert_equal(run(np.int64([[0, stop]])), [np.arange(stop)])
         with pytest.raises(BundleError, match=r"^CAPACITY:"):
