@@ -186,9 +186,7 @@ def test_each_command_takes_sizes_from_data_or_says_why_not(workspace):
     assert xlapy("bench", "m.onnx", "v.npy", "--seconds", 0, "--json").json["results"][0]["calls"]
     assert "f32[?]" in xlapy("inspect", "m.onnx", "v.npy").out
     assert not xlapy("diff", "m.onnx", "v.npy", "--json").json["reproducer"]
-    for command in (
-        ["convert", "v.npy"],
-        ["aot", "v.npy", "-o", "bundle"],
-        ["quantize", "--calibration", "v.npy"],
-    ):
+    bundle = xlapy("aot", "m.onnx", "v.npy", "--bucket", "from_data=800", "-o", "bundle", "--json")
+    assert [each["shape"] for each in bundle.json["manifest"]["outputs"]] == [[3], [800]]
+    for command in (["convert", "v.npy"], ["quantize", "--calibration", "v.npy"]):
         assert "comes from data" in refusal(command[0], "m.onnx", *command[1:])

@@ -169,6 +169,7 @@ print(xlapy.load(sys.argv[1])(numpy.ones((3, 128), "f"))[0].sum(), "llvmlite" in
 SERVE = """
 import json, sys, numpy as np, xlapy
 import xlapy.codegen.compiler as jit
+import xlapy_cpu.pool  # It assembles the thread pool, which is no part of the model.
 from tests.support.minilm import padded_sentences
 jit.render_program = jit.compile_object = xlapy.compiler.stages.Stages.__init__ = None
 shipped, lengths = xlapy.load(sys.argv[1]), json.loads(sys.argv[3])
