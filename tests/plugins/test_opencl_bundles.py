@@ -65,14 +65,18 @@ def test_every_failure_is_reported_and_releases_every_object(tmp_path):
     assert any(re.match(r"DEVICE kernel k\d+_.* -5 in clEnqueueNDRangeKernel", x) for x in errors)
 
 
-def test_a_kernel_that_does_not_build_gives_the_log(monkeypatch, tmp_path):
+def append_to_source(monkeypatch, text):
     render = OpenClCompiler.render
 
-    def spoiled(self, routines):
+    def longer(self, routines):
         code = render(self, routines)
-        return evolve(code, image=code.image + b"\n#error a planted fault\n")
+        return evolve(code, image=code.image + text)
 
-    monkeypatch.setattr(OpenClCompiler, "render", spoiled)
+    monkeypatch.setattr(OpenClCompiler, "render", longer)
+
+
+def test_a_kernel_that_does_not_build_gives_the_log(monkeypatch, tmp_path):
+    append_to_source(monkeypatch, b"\n#error a planted fault\n")
     bundle = Bundle(tmp_path, negation(), backend=POCL)
     with pytest.raises(BundleError, match=r"(?s)^BUILD: .*clBuildProgram.*a planted fault"):
         bundle.open().__enter__()
@@ -80,13 +84,7 @@ def test_a_kernel_that_does_not_build_gives_the_log(monkeypatch, tmp_path):
 
 def test_init_refuses_a_kernel_that_the_driver_has_built_too_narrow(monkeypatch, tmp_path):
     """PoCL 3.1 has no subgroups, so the image only names a shuffle and the answers are made up."""
-    render = OpenClCompiler.render
-
-    def shuffling(self, routines):
-        code = render(self, routines)
-        return evolve(code, image=code.image + b"\n// sub_group_shuffle\n")
-
-    monkeypatch.setattr(OpenClCompiler, "render", shuffling)
+    append_to_source(monkeypatch, b"\n// sub_group_shuffle\n")
     bundle = Bundle(tmp_path, negation(), backend=POCL)
     (tmp_path / "limits.c").write_text("""
         #include <stdlib.h>
